@@ -1,0 +1,1 @@
+"""fejax beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,61 @@
+"""Time fejax beside its peers, check that they agree, and print a Markdown table per suite."""
+
+import argparse
+import importlib
+import pkgutil
+import platform
+import sys
+
+import jax
+from tabulate import tabulate
+
+from benchmarks import suites
+from benchmarks.harness import measure
+
+HEADERS = ["Work", "Library", "Warm", "First call", "Scratch", "Ratio", "Floor"]
+
+
+def duration(seconds):
+    unit, size = ("s", 1) if seconds > 0.9995 else ("ms", 1e-3) if seconds > 1e-3 else ("µs", 1e-6)
+    return f"{seconds / size:.3g} {unit}"
+
+
+def rows(case):
+    """A row for fejax, then one for each peer, with the ratio of its time to fejax's."""
+    measurements = measure(case)
+    ours, *peers = measurements
+    for contender, result in zip([case.ours, *case.peers], measurements, strict=True):
+        ratio, is_ours = result.warm / ours.warm, result is ours
+        floor = ""
+        if case.floor and not is_ours and result.warm == min(peer.warm for peer in peers):
+            floor = f"{case.floor:.2g}×" + (" missed" if ratio < case.floor else "")
+        yield [
+            case.name if is_ours else "",
+            contender.name + (f" ({case.describe(result.answer)})" if case.describe else ""),
+            duration(result.warm),
+            duration(result.first_call),
+            f"{result.scratch_bytes / 1e6:.1f} MB",
+            "" if is_ours else f"{ratio:.0f}×" if ratio >= 100 else f"{ratio:.3g}×",
+            floor,
+        ]
+
+
+def main():
+    available = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", default=available, help=f"any of {available}")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only work whose name has this text")
+    options = parser.parse_args()
+    device = jax.devices()[0].device_kind
+    print(f"{device}, Python {platform.python_version()}, JAX {jax.__version__}")
+    for suite in options.suites:
+        table = []
+        for case in importlib.import_module(f"{suites.__name__}.{suite}").cases():
+            if options.k in case.name:
+                print(f"{suite}: {case.name}", file=sys.stderr)
+                table += rows(case)
+        print(f"\n## {suite}\n\n{tabulate(table, HEADERS, 'github')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

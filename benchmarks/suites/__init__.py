@@ -1,0 +1,1 @@
+"""One module per package. Each has `cases()`, which yields `Case`s."""

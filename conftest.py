@@ -1,0 +1,37 @@
+"""Settings shared by the tests and the doctests."""
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from hypothesis import settings
+
+matplotlib.use("agg")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _short_arrays():
+    with np.printoptions(precision=4, suppress=True):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Each compiled kernel holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def compilations(caplog):
+    """A function that counts the kernels compiled so far in this test."""
+    with jax.log_compiles():
+        yield lambda: sum("Finished XLA compilation" in r.getMessage() for r in caplog.records)

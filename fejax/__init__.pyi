@@ -1,0 +1,44 @@
+from . import optim
+from . import plot as plot
+from ._base.solver import ConvergenceWarning, Status
+from .core.bounds import dv_bound, elbo
+from .core.divergences import entropy, kl_divergence, renyi_divergence
+from .core.free_energy import (
+    fenchel_young_gap,
+    free_energy,
+    gibbs,
+    log_gibbs,
+    min_free_energy,
+)
+from .core.gaussian import DiagonalGaussian, FullGaussian
+from .core.penalties import KL, ChiSquare, Euclidean, Tsallis
+from .core.penalty import Penalty
+from .core.temperature import TemperatureSolution, solve_temperature
+from .core.thermodynamics import Thermodynamics, thermodynamics
+
+__all__ = [
+    "KL",
+    "ChiSquare",
+    "ConvergenceWarning",
+    "DiagonalGaussian",
+    "Euclidean",
+    "FullGaussian",
+    "Penalty",
+    "Status",
+    "TemperatureSolution",
+    "Thermodynamics",
+    "Tsallis",
+    "dv_bound",
+    "elbo",
+    "entropy",
+    "fenchel_young_gap",
+    "free_energy",
+    "gibbs",
+    "kl_divergence",
+    "log_gibbs",
+    "min_free_energy",
+    "optim",
+    "renyi_divergence",
+    "solve_temperature",
+    "thermodynamics",
+]

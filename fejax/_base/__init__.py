@@ -1,0 +1,1 @@
+"""Plumbing that every method shares: input checks, results, loops and sums."""

@@ -1,0 +1,62 @@
+"""Tools for writing derivative rules."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+
+def is_perturbed(tangent: Any) -> bool:
+    """Whether a rule with symbolic zeros is being asked for the derivative in this pytree."""
+    return any(not isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent))
+
+
+def sparse_jvp(fn: Callable[..., Any], primals: tuple, tangents: tuple) -> Any:
+    """The tangent of ``fn(*primals)``, skipping symbolic zeros: ``0 * inf`` would be NaN."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if is_perturbed(t)}
+
+    def of_moving(values: dict[int, Any]) -> Any:
+        filled = [values.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return fn(*jax.tree.unflatten(structure, filled))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+def value_and_slope(fn: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """An elementwise function and its derivative."""
+    return jax.jvp(fn, (x,), (jnp.ones_like(x),))
+
+
+def with_derivatives_of(fn: Callable[..., Any], value: Any, *args: Any) -> Any:
+    """``value``, a faster or more accurate evaluation of ``fn(*args)``, differentiated as that."""
+    return _with_derivatives_of(fn, lax.stop_gradient(value), args)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivatives_of(fn: Callable[..., Any], value: Any, args: tuple) -> Any:
+    return value
+
+
+@partial(_with_derivatives_of.defjvp, symbolic_zeros=True)
+def _borrowed_jvp(fn: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    return _with_derivatives_of(fn, *primals), sparse_jvp(fn, primals[1], tangents[1])
+
+
+def clip_rounding(x: Array) -> Array:
+    """Lift a quantity that only rounding can make negative to 0, keeping its derivatives."""
+    return x - lax.stop_gradient(jnp.minimum(x, 0))
+
+
+def implicit_root(residual: Callable[[Array], Array], root: Array) -> Array:
+    """A root of an elementwise equation, differentiated by the implicit function theorem."""
+
+    def solve_tangent(linearised: Callable[[Array], Array], change: Array) -> Array:
+        slope = linearised(jnp.ones_like(change))
+        return change / jnp.where(slope == 0, jnp.inf, slope)
+
+    return lax.custom_root(residual, lax.stop_gradient(root), lambda _, x: x, solve_tangent)

@@ -1,0 +1,52 @@
+"""The base of every result, penalty and distribution: a frozen dataclass that is a pytree."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+_LONGEST_ARRAY_SHOWN = 6
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that is part of the pytree's structure, and so is never traced."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+class Record:
+    """Subclasses become frozen dataclasses, registered with JAX, with a short ``repr``."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=False)(cls))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self) if field.repr]  # type: ignore[arg-type]
+        fields = ", ".join(f"{name}={self._describe(name)}" for name in names)
+        return f"{type(self).__name__}({fields})"
+
+    def _describe(self, name: str) -> str:
+        return _brief(getattr(self, name))
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_brief(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, (list, tuple)):
+        return "(" + ", ".join(map(_brief, value)) + ")"
+    if not isinstance(value, (jax.Array, np.ndarray)):
+        return repr(value)
+    is_opaque = isinstance(value, jax.core.Tracer) or jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.prng_key
+    )
+    if is_opaque or value.size > _LONGEST_ARRAY_SHOWN:
+        return f"{value.dtype}{list(value.shape)}"
+    text = np.array2string(
+        np.asarray(value), separator=", ", formatter={"float_kind": "{:.6g}".format}
+    )
+    return " ".join(text.split())

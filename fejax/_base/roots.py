@@ -1,0 +1,68 @@
+"""Roots of scalar equations, many at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from fejax._base.solver import Solution, Status, first_status, iterate
+
+
+class Root(Solution):
+    """An estimate of a root, inside a bracket."""
+
+    value: Array
+    lower: Array
+    upper: Array
+    last_error: Array
+
+
+def find_root(
+    newton: Callable[[Array], tuple[Array, Array]],
+    start: Array,
+    lower: Array,
+    upper: Array,
+    tol: Any,
+    max_steps: Any = 200,
+) -> Root:
+    """Newton's method, which bisects whenever it leaves the bracket or makes no progress.
+
+    Args:
+        newton: Gives, elementwise, a residual that is positive below the root, and a step.
+        start: The first point tried; all arrays have its shape.
+        lower: A point at or below the root.
+        upper: A point at or above the root.
+        tol: The residual at which one last Newton step ends the search.
+        max_steps: The step limit.
+    """
+    eps = jnp.finfo(start.dtype).eps
+
+    def step(root: Root) -> Root:
+        x = root.value
+        residual, move = newton(x)
+        error = jnp.abs(residual)
+        lower = jnp.where(residual > 0, x, root.lower)
+        upper = jnp.where(residual < 0, x, root.upper)
+        # NaN ends the search too: the caller's answer is then NaN.
+        done = ~((error > tol) & (upper - lower > 2 * eps * jnp.abs(x)))
+        # Moving by at least one rounding closes the bracket when the residual cannot get smaller.
+        least = jnp.where(done, 0, eps * jnp.abs(x))
+        trial = x + jnp.sign(residual) * jnp.maximum(jnp.abs(move), least)
+        trusted = (lower <= trial) & (trial <= upper) & (error < 0.9 * root.last_error)
+        trial = jnp.where(trusted, trial, jnp.where(done, x, (lower + upper) / 2))
+        running = root.status == Status.RUNNING.value
+        return Root(
+            jnp.where(running, trial, x),
+            lower,
+            upper,
+            jnp.where(trusted, error, jnp.inf),
+            status=first_status((done, Status.CONVERGED), default=root.status),
+            num_steps=root.num_steps + 1,
+        )
+
+    status = jnp.full_like(start, Status.RUNNING.value, jnp.int32)
+    first = Root(
+        start, lower, upper, jnp.full_like(start, jnp.inf), status=status, num_steps=jnp.int32(0)
+    )
+    return iterate(step, first, max_steps)

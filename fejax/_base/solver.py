@@ -1,0 +1,119 @@
+"""The loop that every iterative solver runs, and how its outcome reaches the user."""
+
+import dataclasses
+import enum
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base.records import Record
+
+
+class Status(enum.IntEnum):
+    """How a solver ended. Results hold it as an integer array, which compares with these."""
+
+    CONVERGED = 0
+    """The tolerance was met."""
+    RUNNING = 1
+    """More steps are needed; seen only in a state, between steps."""
+    MAX_STEPS = 2
+    """The step limit came first. The answer is the last iterate."""
+    STALLED = 3
+    """Rounding stopped progress short of the tolerance. The answer is the last iterate."""
+    INVALID = 4
+    """The input was not valid. The answer is NaN."""
+    INFEASIBLE = 5
+    """No solution exists. The answer is NaN."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver stopped before it met its tolerance."""
+
+
+class Solution(Record):
+    """What every iterative solver reports.
+
+    Attributes:
+        status: A `Status`, as an integer array.
+        num_steps: The number of steps taken.
+    """
+
+    status: Array = dataclasses.field(kw_only=True)
+    num_steps: Array = dataclasses.field(kw_only=True)
+
+    @property
+    def converged(self) -> Array:
+        """Whether the tolerance was met."""
+        return self.status == Status.CONVERGED.value
+
+    def _describe(self, name: str) -> str:
+        if name == "status" and jnp.ndim(self.status) == 0 and not is_traced(self.status):
+            return Status(int(self.status)).name
+        return super()._describe(name)
+
+
+State = TypeVar("State", bound=Any)
+Result = TypeVar("Result", bound=Solution)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf belongs to a JAX transformation, and so cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def first_status(*cases: tuple[Any, Status], default: Any = Status.RUNNING) -> Array:
+    """The status of the first case whose condition holds."""
+    status = jnp.asarray(default, jnp.int32)
+    for condition, outcome in reversed(cases):
+        status = jnp.where(condition, np.int32(outcome), status)
+    return status
+
+
+def has_answer(status: Array) -> Array:
+    """Whether a solver that ended so has an answer to give, converged or not."""
+    return status < Status.INVALID.value
+
+
+def iterate(step: Callable[[State], State], state: State, max_steps: Any) -> State:
+    """Apply ``step`` while any of ``state.status`` is RUNNING, up to ``max_steps`` in all.
+
+    The state is a `Solution`, and ``step`` counts ``num_steps`` so that it also works alone.
+    """
+
+    def unfinished(state: State) -> Array:
+        return jnp.any((state.status == Status.RUNNING.value) & (state.num_steps < max_steps))
+
+    state = lax.while_loop(unfinished, step, state)
+    ran_out = state.status == Status.RUNNING.value
+    return state.replace(status=first_status((ran_out, Status.MAX_STEPS), default=state.status))
+
+
+_ADVICE = {
+    Status.MAX_STEPS: "reached max_steps before its tolerance. Raise max_steps, or loosen tol.",
+    Status.STALLED: "cannot reach its tolerance at this precision. Loosen tol, or use float64.",
+    Status.INVALID: "was given values that are not valid. Check them for NaN and infinity.",
+    Status.INFEASIBLE: "was given a problem that has no solution.",
+}
+
+
+def report(
+    solver: str, result: Result, explain: Mapping[Status, Callable[[], str]] | None = None
+) -> Result:
+    """Outside ``jit`` and ``vmap``, raise if there is no answer and warn if it is unfinished.
+
+    ``explain`` gives the solver's own message for a status, built only when it is needed.
+    """
+    if isinstance(result.status, jax.core.Tracer):
+        return result
+    worst = Status(np.asarray(result.status).max(initial=0))
+    if worst in _ADVICE:
+        message = explain[worst]() if explain and worst in explain else f"{solver} {_ADVICE[worst]}"
+        if worst >= Status.INVALID:
+            raise ValueError(message)
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return result

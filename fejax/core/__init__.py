@@ -1,0 +1,1 @@
+"""The free-energy problem itself. Its public names are exported by `fejax`."""

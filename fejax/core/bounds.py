@@ -1,0 +1,186 @@
+"""Two variational bounds that are free energies: the ELBO, and Donsker-Varadhan's."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base import inputs
+from fejax._base.callables import Traced, trace_scalar
+from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import weigh
+from fejax.core.free_energy import free_energy, min_free_energy
+from fejax.core.problem import along, finite, normalised
+
+
+def elbo(
+    q: Any,
+    log_joint: ArrayLike | Callable[..., Array],
+    *,
+    key: Array | None = None,
+    num_samples: int = 64,
+    temperature: ArrayLike = 1.0,
+    args: tuple = (),
+    axis: int = -1,
+) -> Array:
+    """The evidence lower bound ``E_q[log p(x, y)] + T·H(q)``: minus the free energy of ``−log p``.
+
+    At ``T = 1`` it is at most ``log p(y)``, with equality at the posterior. It is exact on arrays.
+    On a distribution and a function it is a Monte Carlo mean, with an unbiased gradient.
+
+    Args:
+        q: Probabilities along ``axis``; or a `DiagonalGaussian`, `FullGaussian` or NumPyro
+            distribution, whose batch axes count as parts of one draw.
+        log_joint: ``log p(x, y)`` for each state; or ``log_joint(draw, *args)``, a scalar.
+        key: A PRNG key, for a distribution.
+        num_samples: The number of draws.
+        temperature: The weight of the entropy.
+        args: Further arguments of ``log_joint``.
+        axis: The axis of the states, for arrays.
+
+    Example:
+        >>> joint = jnp.array([0.1, 0.3])
+        >>> round(float(jnp.exp(elbo(joint / joint.sum(), jnp.log(joint)))), 4)
+        0.4
+    """
+    is_distribution = hasattr(q, "log_prob")
+    if is_distribution != callable(log_joint):
+        raise ValueError(
+            f"q is a {type(q).__name__} and log_joint is a {type(log_joint).__name__}. Pass two "
+            "arrays, or a distribution and a function."
+        )
+    temperature = inputs.as_non_negative("temperature", temperature)
+    if not callable(log_joint):
+        log_joint = _as_scores("log_joint", log_joint)
+        axis = inputs.states_axis("log_joint", np.shape(log_joint), axis)
+        q = inputs.as_array("q", q)
+        q = inputs.as_distribution("q", q, -1 if np.ndim(q) == 1 else axis)
+        return _exact_elbo(q, log_joint, temperature, axis)
+    if key is None:
+        raise ValueError("key is needed to sample from q. Pass `key=jax.random.key(0)`.")
+    if num_samples < 1:
+        raise ValueError(f"num_samples = {num_samples} gives no draws. Pass at least 1.")
+    traced = trace_scalar("log_joint", log_joint, _draw.eval_shape(q, key), args=args)
+    return _sampled_elbo(q, traced, key, temperature, num_samples)
+
+
+def _as_scores(name: str, scores: ArrayLike) -> Array:
+    scores = inputs.as_array(name, scores)
+    advice = "is not allowed. Pass real numbers, or -inf for what is impossible."
+    inputs.require(name, scores, lambda values: values < np.inf, advice)
+    return scores
+
+
+@partial(jax.jit, static_argnames="axis")
+def _exact_elbo(q: Array, log_joint: Array, temperature: Array, axis: int) -> Array:
+    loss = -log_joint.astype(inputs.float_dtype(q, log_joint))
+    return -free_energy(q, loss, temperature, axis=axis)
+
+
+@jax.jit
+def _draw(q: Any, key: Array) -> Any:
+    return q.sample(key)
+
+
+@partial(jax.jit, static_argnames="num_samples")
+def _sampled_elbo(
+    q: Any, log_joint: Traced, key: Array, temperature: Array, num_samples: int
+) -> Array:
+    draws = q.sample(key, (num_samples,))
+    is_reparameterised = getattr(q, "has_rsample", True)
+    if not is_reparameterised:
+        draws = lax.stop_gradient(draws)
+    log_q = q.log_prob(draws).reshape(num_samples, -1).sum(-1)
+    temperature = jnp.asarray(temperature, log_q.dtype)
+    # The sampled entropy cancels the noise of the log joint as q nears the posterior.
+    terms = jax.vmap(log_joint)(draws) - temperature[..., None] * log_q
+    if not is_reparameterised:
+        # The score-function estimator, with the mean of the other draws as its baseline.
+        others = (terms.sum(-1, keepdims=True) - terms) / max(num_samples - 1, 1)
+        advantage = jnp.where(jnp.isfinite(terms + others), terms - lax.stop_gradient(others), 0)
+        terms += jnp.expm1(log_q - lax.stop_gradient(log_q)) * advantage
+    return terms.mean(-1) * inputs.nan_unless(temperature >= 0, terms.dtype)
+
+
+def dv_bound(
+    scores_p: ArrayLike,
+    scores_q: ArrayLike,
+    *,
+    weights_p: ArrayLike | None = None,
+    weights_q: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+) -> Array:
+    """The Donsker-Varadhan bound on ``KL(p‖q)``: ``E_p[f] − log E_q[exp f]``, in nats.
+
+    It is tight at ``f = log(p/q)``. With exact weights it is a lower bound. On samples it is an
+    estimate of one, biased upward once the divergence exceeds about ``log m``.
+
+    Args:
+        scores_p: The critic ``f`` on samples of ``p``, shape ``(..., n)``.
+        scores_q: The critic on samples of ``q``, shape ``(..., m)``.
+        weights_p: Weights of the samples of ``p``; equal by default.
+        weights_q: Weights of the samples of ``q``.
+        temperature: A positive number that divides the scores. It broadcasts against the batch.
+
+    Example:
+        >>> round(float(dv_bound([1.0, 3.0], [0.0, 0.0])), 4)
+        2.0
+    """
+    scores_p, scores_q = _as_scores("scores_p", scores_p), _as_scores("scores_q", scores_q)
+    temperature = inputs.as_array("temperature", temperature)
+    inputs.require("temperature", temperature, lambda t: t > 0, "is not allowed. Pass one above 0.")
+    if inputs.is_narrowed(scores_p) and inputs.is_narrowed(scores_q):
+        # The bound ignores a shared offset. This one makes no score larger.
+        real = np.concatenate([scores[np.isfinite(scores)] for scores in (scores_p, scores_q)])
+        offset = np.clip(0, real.min(), real.max()) if real.size else 0
+        scores_p, scores_q = scores_p - offset, scores_q - offset
+    return _dv_bound(
+        scores_p,
+        scores_q,
+        None if weights_p is None else inputs.as_weights("weights_p", weights_p),
+        None if weights_q is None else inputs.as_weights("weights_q", weights_q),
+        temperature,
+    )
+
+
+@jax.jit
+def _dv_bound(
+    scores_p: Array,
+    scores_q: Array,
+    weights_p: Array | None,
+    weights_q: Array | None,
+    temperature: Array,
+) -> Array:
+    dtype = inputs.float_dtype(scores_p, scores_q)
+    inputs.states_axis("scores_p", jnp.shape(scores_p), -1)
+    inputs.states_axis("scores_q", jnp.shape(scores_q), -1)
+    inputs.broadcast_shape(
+        "Put the samples on the last axis.",
+        **{"the batch of scores_p": scores_p.shape[:-1], "that of scores_q": scores_q.shape[:-1]},
+    )
+    scores_p, scores_q = scores_p.astype(dtype), scores_q.astype(dtype)
+    temperature = finite(jnp.asarray(temperature, dtype))
+    if weights_q is not None:
+        weights_q = along("weights_q", jnp.asarray(weights_q, dtype), scores_q.shape, -1)
+    # Both terms carry any offset that the critic has; remove it before they cancel.
+    counted = scores_q if weights_q is None else jnp.where(weights_q > 0, scores_q, -jnp.inf)
+    offset = jnp.max(lax.stop_gradient(counted), -1, keepdims=True)
+    offset = jnp.where(jnp.isinf(offset), 0, offset)
+    is_valid = temperature > 0
+    if weights_p is None:
+        mean = jnp.mean(scores_p - offset, -1)
+    else:
+        weights_p = along("weights_p", jnp.asarray(weights_p, dtype), scores_p.shape, -1)
+        weights_p, has_valid_weights = normalised(weights_p, -1)
+        mean = jnp.sum(weigh(weights_p, scores_p - offset), -1)
+        is_valid &= has_valid_weights[..., 0]
+    # Without a prior, the free energy sums over the samples where the bound averages.
+    log_count = math.log(scores_q.shape[-1]) if weights_q is None else 0
+    soft_minimum = min_free_energy(offset - scores_q, temperature, weights_q)
+    value = (mean + soft_minimum) / temperature + log_count
+    return value * inputs.nan_unless(is_valid & (mean < jnp.inf), dtype)

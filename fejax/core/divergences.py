@@ -1,0 +1,103 @@
+"""Entropy and divergences of discrete distributions, in nats."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base import inputs
+from fejax._base.derivatives import clip_rounding
+from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import log_ratio, positive_or_one
+from fejax.core.free_energy import min_free_energy
+from fejax.core.penalties import KL
+from fejax.core.problem import along, normalised
+
+_kernel = partial(jax.jit, static_argnames="axis")
+
+
+def entropy(q: ArrayLike, *, axis: int = -1) -> Array:
+    """``−Σ q log q`` for probabilities ``q``. A state with ``q = 0`` has gradient 0.
+
+    Example:
+        >>> round(float(entropy([0.5, 0.5, 0.0])), 4)
+        0.6931
+    """
+    return _entropy(inputs.as_distribution("q", q, axis), axis)
+
+
+def kl_divergence(q: ArrayLike, p: ArrayLike, *, axis: int = -1) -> Array:
+    """``Σ q log(q/p)``: never negative, and accurate when the two are close.
+
+    Args:
+        q: Probabilities along ``axis``.
+        p: Non-negative weights, which are normalised and broadcast as a prior is.
+        axis: The axis of the states.
+
+    Example:
+        >>> round(float(kl_divergence([0.5, 0.5, 0.0], [0.25, 0.75, 0.0])), 4)
+        0.1438
+    """
+    return _kl_divergence(*_checked(q, p, axis), axis)
+
+
+def renyi_divergence(q: ArrayLike, p: ArrayLike, alpha: ArrayLike, *, axis: int = -1) -> Array:
+    """``log Σ q^α p^(1−α) / (α − 1)``, for ``α`` from 0 to ``inf``; at 1 it is `kl_divergence`.
+
+    The order ``alpha`` broadcasts against the batch, as a temperature does.
+
+    Example:
+        >>> print(renyi_divergence([0.5, 0.5], [0.25, 0.75], [0.5, 1.0, 2.0]))
+        [0.0693 0.1438 0.2877]
+    """
+    return _renyi_divergence(*_checked(q, p, axis), inputs.as_non_negative("alpha", alpha), axis)
+
+
+def _checked(q: ArrayLike, p: ArrayLike, axis: int) -> tuple[Array, Array]:
+    q = inputs.as_distribution("q", q, axis)
+    return q, inputs.as_weights("p", p, inputs.states_axis("q", np.shape(q), axis))
+
+
+def _pair(q: Array, p: Array, axis: int) -> tuple[Array, Array, Array, int]:
+    """Both as distributions, a factor that is NaN if they are not, and the negative axis."""
+    axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q, p)
+    p, is_valid = normalised(along("p", jnp.asarray(p, dtype), q.shape, axis), axis)
+    factor = inputs.nan_unless(is_valid & inputs.is_distribution(q, axis), dtype)
+    return q.astype(dtype), p, factor.squeeze(axis), axis
+
+
+@_kernel
+def _entropy(q: Array, axis: int) -> Array:
+    axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q)
+    value = 0 - KL().total(q.astype(dtype), None, axis)
+    return (value * inputs.nan_unless(inputs.is_distribution(q, axis), dtype)).squeeze(axis)
+
+
+@_kernel
+def _kl_divergence(q: Array, p: Array, axis: int) -> Array:
+    q, p, factor, axis = _pair(q, p, axis)
+    return KL().total(q, p, axis).squeeze(axis) * factor
+
+
+@_kernel
+def _renyi_divergence(q: Array, p: Array, alpha: Array, axis: int) -> Array:
+    """A free energy: of the loss ``±log(q/p)``, with ``q`` as prior, at ``T = 1/|α − 1|``."""
+    q, p, factor, axis = _pair(q, p, axis)
+    q, p = (jnp.moveaxis(x, axis, -1) for x in jnp.broadcast_arrays(q, p))
+    alpha = jnp.asarray(alpha, q.dtype)
+    log = jnp.where(q == 0, 0, log_ratio(positive_or_one(q), positive_or_one(p)))
+    mean = jnp.sum(q * log, -1, keepdims=True)
+    kl = KL().total(q, p, -1)
+    # Rounding in the sums of q and p shifts every log-ratio alike; KL's terms are free of it.
+    log += lax.stop_gradient(jnp.where(kl < 1, kl - mean, 0))
+    sign = jnp.where(alpha > 1, -1, 1)
+    is_outside = (p == 0) & (q > 0)
+    loss = jnp.where(is_outside | (q == 0), jnp.inf, sign[..., None] * log)
+    value = sign * min_free_energy(loss, 1 / positive_or_one(jnp.abs(alpha - 1)), q)
+    variance = jnp.sum(q * (log - mean) ** 2, -1)
+    near_one = kl[..., 0] + jnp.where(alpha == 1, alpha - 1, 0) * variance / 2
+    value = jnp.where(alpha == 1, near_one, clip_rounding(value))
+    value = jnp.where((alpha > 1) & is_outside.any(-1), jnp.inf, value)
+    return value * factor * inputs.nan_unless(alpha >= 0, q.dtype)

@@ -1,0 +1,96 @@
+"""The minimiser and the minimum of a `Problem`, with their exact derivatives.
+
+The rules call the functions that they differentiate, so they hold to every order.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base.derivatives import is_perturbed, sparse_jvp, value_and_slope, with_derivatives_of
+from fejax._base.numerics import positive_or_one
+from fejax.core.penalty import Penalty
+from fejax.core.problem import Problem
+
+
+def minimiser(penalty: Penalty, problem: Problem) -> tuple[Array, Array]:
+    """``q*`` and its threshold ``τ``."""
+    return _solve(penalty, problem.score, problem.reference, problem.axis)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _solve(penalty: Penalty, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
+    return penalty.solve(score, prior, axis)
+
+
+@partial(_solve.defjvp, symbolic_zeros=True)
+def _solve_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    """Let the weights move at a fixed ``τ``, then move ``τ`` to restore their sum."""
+    (penalty, score, prior), (d_penalty, d_score, d_prior) = primals, tangents
+    q, tau = _solve(penalty, score, prior, axis)
+    slope = penalty.slopes(q, score - tau, prior)
+    change = slope * d_score if is_perturbed(d_score) else 0
+    if is_perturbed((d_penalty, d_prior)):
+        change += sparse_jvp(
+            lambda penalty, prior: penalty.weights(score - tau, prior),
+            (penalty, prior),
+            (d_penalty, d_prior),
+        )
+    total_slope = positive_or_one(jnp.sum(slope, axis, keepdims=True))
+    total_change = jnp.sum(change, axis, keepdims=True)
+    return (q, tau), (change - slope / total_slope * total_change, total_change / total_slope)
+
+
+def _divergence_and_threshold(penalty: Penalty, problem: Problem) -> tuple[Array, Array]:
+    q, tau = minimiser(penalty, problem)
+    return penalty.total(q, problem.prior, problem.axis), tau
+
+
+@jax.custom_jvp
+def excess(penalty: Penalty, problem: Problem) -> Array:
+    """``J*`` less the least loss, at the finite temperature."""
+    return penalty.optimum(problem).excess
+
+
+@partial(excess.defjvp, symbolic_zeros=True)
+def _excess_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The envelope theorem: ``∂J*/∂L = q*``, ``∂J*/∂T = D(q*)``, and ``q*`` may be held fixed."""
+    (penalty, problem), (d_penalty, d_problem) = primals, tangents
+    value, temperature = excess(penalty, problem), problem.finite_temperature
+    q, _ = minimiser(penalty, problem)
+    change = jnp.zeros_like(value)
+    if is_perturbed(d_problem.loss):
+        change += problem.sum(q * d_problem.loss)
+    if is_perturbed(d_penalty):
+        change += temperature * sparse_jvp(
+            lambda penalty: penalty.total(q, problem.prior, problem.axis), (penalty,), (d_penalty,)
+        )
+    if is_perturbed((d_problem.temperature, d_problem.prior)):
+        _, *accurate = lax.stop_gradient(penalty).optimum(lax.stop_gradient(problem))
+        divergence, tau = with_derivatives_of(
+            _divergence_and_threshold, tuple(accurate), penalty, problem
+        )
+        if is_perturbed(d_problem.temperature):
+            change += divergence * d_problem.temperature
+        if is_perturbed(d_problem.prior):
+            # From the dual, which unlike D is smooth where the prior is zero.
+            shifted = problem.replace(temperature=temperature).score - tau
+            prior = jnp.broadcast_to(problem.prior, shifted.shape)
+            _, slope = value_and_slope(partial(penalty.conjugates, shifted), prior)
+            change -= problem.sum(temperature * slope * d_problem.prior)
+    return value, jnp.where(problem.is_empty, 0, change)
+
+
+def minimum(penalty: Penalty, problem: Problem) -> Array:
+    """``J*``."""
+    return at_limits(problem, excess(penalty, problem))
+
+
+def at_limits(problem: Problem, excess: Array) -> Array:
+    """``J*`` from its excess: infinite if no state is left, or if ``T`` is and ``D`` is not 0."""
+    grows = jnp.abs(excess) > problem.finite_temperature * jnp.finfo(excess.dtype).eps ** 2
+    limit = jnp.where(jnp.isinf(problem.temperature) & grows, jnp.sign(excess) * jnp.inf, 0)
+    return problem.least + excess + lax.stop_gradient(jnp.where(problem.is_empty, jnp.inf, limit))

@@ -1,0 +1,89 @@
+"""Energy, entropy and heat capacity of the Gibbs distribution."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base.derivatives import with_derivatives_of
+from fejax._base.inputs import ArrayLike
+from fejax._base.records import Record
+from fejax.core import duality, partition
+from fejax.core.penalties import KL
+from fejax.core.problem import Problem, checked, lowest_score, pose, score
+
+
+class Thermodynamics(Record):
+    """Summaries of ``q* = gibbs(loss, T, prior)``, with ``free_energy = energy − T·entropy``.
+
+    Attributes:
+        free_energy: ``J*``.
+        energy: The mean loss ``E_q[L]``.
+        entropy: ``−D(q*)``: the entropy, or ``−KL(q*‖prior)`` if there is a prior.
+        heat_capacity: ``∂energy/∂T = Var_q[L] / T²``, which peaks where ``q*`` changes fastest.
+    """
+
+    free_energy: Array
+    energy: Array
+    entropy: Array
+    heat_capacity: Array
+
+
+def thermodynamics(
+    loss: ArrayLike,
+    temperature: ArrayLike = 1.0,
+    prior: ArrayLike | None = None,
+    *,
+    axis: int = -1,
+) -> Thermodynamics:
+    """Summaries of the KL penalty's Gibbs distribution, with the arguments of `gibbs`.
+
+    A sweep over temperatures never holds all of its distributions in memory.
+
+    Example:
+        >>> print(thermodynamics([0.0, 1.0], [0.1, 0.42, 10.0]).heat_capacity)
+        [0.0045 0.4392 0.0025]
+    """
+    return _thermodynamics(*checked(loss, temperature, prior, axis), axis)
+
+
+@partial(jax.jit, static_argnames="axis")
+def _thermodynamics(
+    loss: Array, temperature: Array, prior: Array | None, offset: Array | None, axis: int
+) -> Thermodynamics:
+    problem = pose(loss, temperature, prior, axis)
+    above_least = summarise(problem)
+    shift = 0 if offset is None else offset
+    energy = problem.least + above_least.energy + jnp.where(problem.is_empty, jnp.inf, 0)
+    summary = above_least.replace(
+        free_energy=duality.at_limits(problem, above_least.free_energy) + shift,
+        energy=energy + shift,
+    )
+    return jax.tree.map(problem.result, summary)
+
+
+def summarise(problem: Problem) -> Thermodynamics:
+    """The summaries with the least loss as the origin: values in blocks, derivatives as defined."""
+    constant = lax.stop_gradient(problem)
+    moments = partition.moments(constant)
+    optimum = partition.optimum(constant, moments)
+    heat_capacity = partition.heat_capacity(constant, moments)
+    values = Thermodynamics(optimum.excess, moments.mean, -optimum.divergence, heat_capacity)
+    return with_derivatives_of(_by_definition, values, problem)
+
+
+def _by_definition(problem: Problem) -> Thermodynamics:
+    q, tau = duality.minimiser(KL(), problem)
+    # A state whose prior is zero keeps its loss: it matters to the derivative in the prior.
+    gap = jnp.where(jnp.isinf(problem.gap), 0, problem.gap)
+    energy = problem.sum(q * gap)
+    lowest = lowest_score(gap.dtype)
+    scores = jnp.clip(score(gap, problem.temperature), lowest, -lowest)
+    mean_score = problem.sum(q * scores)
+    return Thermodynamics(
+        free_energy=duality.excess(KL(), problem),
+        energy=energy,
+        entropy=tau - mean_score,  # Without a prior this lacks the constant log n.
+        heat_capacity=problem.sum(q * (scores - mean_score) ** 2),
+    )
