@@ -15,6 +15,7 @@ from .core.penalties import KL, ChiSquare, Euclidean, Tsallis
 from .core.penalty import Penalty
 from .core.temperature import TemperatureSolution, solve_temperature
 from .core.thermodynamics import Thermodynamics, thermodynamics
+from .optim.transforms import exponentiated_gradient, mirror_descent
 
 __all__ = [
     "KL",
@@ -31,12 +32,14 @@ __all__ = [
     "dv_bound",
     "elbo",
     "entropy",
+    "exponentiated_gradient",
     "fenchel_young_gap",
     "free_energy",
     "gibbs",
     "kl_divergence",
     "log_gibbs",
     "min_free_energy",
+    "mirror_descent",
     "optim",
     "renyi_divergence",
     "solve_temperature",

@@ -16,11 +16,32 @@ def positive_or_one(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def log_or_minus_inf(x: Array) -> Array:
+    """``log x``, with gradient 0 where ``x`` is 0."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(positive_or_one(x)))
+
+
 def weigh(weight: Array, value: Array) -> Array:
     """``weight * value``, where a zero weight cancels an infinite value."""
     is_infinite = jnp.isinf(value)
     finite = weight * jnp.where(is_infinite, 0, value)
     return jnp.where(is_infinite & (weight != 0), jax.lax.stop_gradient(weight * value), finite)
+
+
+@jax.custom_jvp
+def difference(a: Array, b: Array) -> Array:
+    """``a - b``, exactly 0 if ``b`` is a copy of ``a``.
+
+    If ``a`` is a product, XLA may fuse the two into one multiply-add, which skips the rounding
+    that ``b`` has had. The maximum changes no value, and comes between them.
+    """
+    return jnp.maximum(a, jnp.finfo(a.dtype).min) - b
+
+
+difference.defjvps(
+    lambda da, out, a, b: jnp.broadcast_to(da, out.shape),
+    lambda db, out, a, b: jnp.broadcast_to(-db, out.shape),
+)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.numerics import log_or_minus_inf, positive_or_one, weigh
 from fejax.core import duality
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -185,17 +185,13 @@ def _log_gibbs(
 ) -> Array:
     penalty, problem = _pose(loss, temperature, prior, penalty, axis)
     if not isinstance(penalty, KL):
-        return problem.checked(_log(duality.minimiser(penalty, problem)[0]))
-    # The score of a state that is merely worse stays finite, and hugely negative, at T = 0.
-    logits = problem.score + jnp.where(problem.temperature == 0, _log(problem.gap <= 0), 0)
+        return problem.checked(log_or_minus_inf(duality.minimiser(penalty, problem)[0]))
+    # At T = 0 the score of a state that is only a little worse is huge, but finite.
+    logits = problem.score + jnp.where((problem.temperature == 0) & (problem.gap > 0), -jnp.inf, 0)
     if problem.prior is not None:
-        logits = jnp.where(problem.prior > 0, logits + _log(problem.prior), -jnp.inf)
+        logits = jnp.where(problem.prior > 0, logits + log_or_minus_inf(problem.prior), -jnp.inf)
     total = positive_or_one(problem.sum(jnp.exp(logits)))
     return problem.checked(logits - jnp.log(total))
-
-
-def _log(x: Array) -> Array:
-    return jnp.where(x == 0, -jnp.inf, jnp.log(positive_or_one(x)))
 
 
 @_kernel

@@ -36,7 +36,7 @@ def boltzmann(score: Array, prior: Array | None) -> Array:
 def _sum(problem: Problem, fn: Callable[[Array, Any], Array]) -> Array:
     """Add up ``fn(gap, prior)`` over blocks of states."""
     return blocked_sum(
-        lambda loss, prior: fn(loss - problem.least, prior),
+        lambda loss, prior: fn(problem.replace(loss=loss).gap, prior),
         problem.loss,
         problem.prior,
         rows=block_rows(_ASSUMED_SWEEP),

@@ -12,7 +12,7 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.derivatives import is_perturbed
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import difference, positive_or_one
 from fejax._base.records import Record, static
 
 
@@ -95,7 +95,7 @@ class Problem(Record):
     @property
     def gap(self) -> Array:
         """The loss above the least. Subtracting before dividing keeps a tiny ``T`` finite."""
-        return self.loss - self.least
+        return difference(self.loss, self.least)
 
     @property
     def score(self) -> Array:

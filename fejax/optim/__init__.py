@@ -1,1 +1,21 @@
-"""Mirror descent."""
+"""Mirror descent: each step minimises a free energy whose prior is the current point."""
+
+from fejax.optim.maps import Box, DensityMatrix, MirrorMap, Orthant, Unconstrained
+from fejax.optim.simplex import MinimizeState, Minimum, init, minimize, step
+from fejax.optim.transforms import MirrorDescentState, exponentiated_gradient, mirror_descent
+
+__all__ = [
+    "Box",
+    "DensityMatrix",
+    "MinimizeState",
+    "Minimum",
+    "MirrorDescentState",
+    "MirrorMap",
+    "Orthant",
+    "Unconstrained",
+    "exponentiated_gradient",
+    "init",
+    "minimize",
+    "mirror_descent",
+    "step",
+]
