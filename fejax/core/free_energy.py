@@ -141,6 +141,8 @@ def checked_penalty(penalty: Penalty) -> Penalty:
     """The penalty, unless it is not one or has parameters on the host that it does not allow."""
     if not isinstance(penalty, Penalty):
         raise ValueError(f"penalty = {penalty!r} is not a Penalty. Pass one such as `fejax.KL()`.")
+    if vars(penalty) and any(np.ndim(x) for x in jax.tree.leaves(penalty)):
+        raise ValueError(f"The parameters of {penalty!r} must be scalars. Sweep them with `vmap`.")
     is_readable = vars(penalty) and not any(isinstance(x, Array) for x in vars(penalty).values())
     if is_readable and not np.all(penalty.is_valid()):
         name = type(penalty).__name__
