@@ -19,7 +19,7 @@ class Record:
     """Subclasses become frozen dataclasses, registered with JAX, with a short ``repr``."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=False)(cls))
+        _register(dataclasses.dataclass(frozen=True, repr=False)(cls))
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -32,6 +32,33 @@ class Record:
 
     def _describe(self, name: str) -> str:
         return _brief(getattr(self, name))
+
+
+def _register(cls: Any) -> None:
+    """Like ``register_dataclass``, which cannot be used here.
+
+    Its structures compare equal whenever the fields match, whatever the class, so now and then
+    ``jit`` would run the kernel that it compiled for one penalty on another.
+    """
+    is_static = {field.name: field.metadata.get("static") for field in dataclasses.fields(cls)}
+    fixed = [name for name in is_static if is_static[name]]
+    traced = [name for name in is_static if not is_static[name]]
+    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+    def flatten(record: Record) -> tuple[list[Any], tuple]:
+        values = vars(record)
+        return [values[name] for name in traced], tuple([values[name] for name in fixed])
+
+    def flatten_with_keys(record: Record) -> tuple[list[Any], tuple]:
+        children, settings = flatten(record)
+        return list(zip(keys, children, strict=True)), settings
+
+    def unflatten(settings: tuple, children: Any) -> Record:
+        record = object.__new__(cls)
+        vars(record).update(zip(fixed + traced, (*settings, *children), strict=True))
+        return record
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
 
 def _brief(value: Any) -> str:
