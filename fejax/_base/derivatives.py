@@ -33,7 +33,10 @@ def value_and_slope(fn: Callable[[Array], Array], x: Array) -> tuple[Array, Arra
 
 
 def with_derivatives_of(fn: Callable[..., Any], value: Any, *args: Any) -> Any:
-    """``value``, a faster or more accurate evaluation of ``fn(*args)``, differentiated as that."""
+    """``value``, a faster or more accurate evaluation of ``fn(*args)``, differentiated as that.
+
+    ``fn`` is called later, so it must take every traced value through ``args``.
+    """
     return _with_derivatives_of(fn, lax.stop_gradient(value), args)
 
 

@@ -33,9 +33,9 @@ def difference(a: Array, b: Array) -> Array:
     """``a - b``, exactly 0 if ``b`` is a copy of ``a``.
 
     If ``a`` is a product, XLA may fuse the two into one multiply-add, which skips the rounding
-    that ``b`` has had. The maximum changes no value, and comes between them.
+    that ``b`` has had. The maximum changes no finite value, and comes between them.
     """
-    return jnp.maximum(a, jnp.finfo(a.dtype).min) - b
+    return jnp.maximum(a, jnp.minimum(b, jnp.finfo(a.dtype).min)) - b
 
 
 difference.defjvps(

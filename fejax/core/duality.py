@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.derivatives import is_perturbed, sparse_jvp, value_and_slope, with_derivatives_of
+from fejax._base.inputs import nan_unless
 from fejax._base.numerics import positive_or_one
 from fejax.core.penalty import Penalty
 from fejax.core.problem import Problem
@@ -40,6 +41,7 @@ def _solve_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
             (d_penalty, d_prior),
         )
     total_slope = positive_or_one(jnp.sum(slope, axis, keepdims=True))
+    total_slope *= nan_unless(~jnp.isnan(jnp.sum(q, axis, keepdims=True)), q.dtype)
     total_change = jnp.sum(change, axis, keepdims=True)
     return (q, tau), (change - slope / total_slope * total_change, total_change / total_slope)
 

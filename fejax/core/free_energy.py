@@ -45,7 +45,7 @@ def gibbs(
          [0.1554 0.4223 0.4223]]
     """
     loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
-    return _gibbs(loss, temperature, prior, checked_penalty(penalty), axis)
+    return _gibbs(loss, temperature, prior, _argument(penalty), axis)
 
 
 def log_gibbs(
@@ -63,7 +63,7 @@ def log_gibbs(
         [    0. -1000.]
     """
     loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
-    return _log_gibbs(loss, temperature, prior, checked_penalty(penalty), axis)
+    return _log_gibbs(loss, temperature, prior, _argument(penalty), axis)
 
 
 def min_free_energy(
@@ -82,9 +82,7 @@ def min_free_energy(
         >>> print(min_free_energy([0.0, 1.0, 2.0], [0.0, 1.0, float("inf")], [1, 1, 1]))
         [0.    0.691 1.   ]
     """
-    return _min_free_energy(
-        *checked(loss, temperature, prior, axis), checked_penalty(penalty), axis
-    )
+    return _min_free_energy(*checked(loss, temperature, prior, axis), _argument(penalty), axis)
 
 
 def free_energy(
@@ -109,7 +107,7 @@ def free_energy(
         loss,
         inputs.as_non_negative("temperature", temperature),
         None if prior is None else inputs.as_weights("prior", prior, axis),
-        checked_penalty(penalty),
+        _argument(penalty),
         axis,
     )
 
@@ -134,20 +132,25 @@ def fenchel_young_gap(
     """
     loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
     axis = inputs.states_axis("loss", np.shape(loss), axis)
-    return _gap(_as_q(q, axis), loss, temperature, prior, checked_penalty(penalty), axis)
+    return _gap(_as_q(q, axis), loss, temperature, prior, _argument(penalty), axis)
 
 
 def checked_penalty(penalty: Penalty) -> Penalty:
     """The penalty, unless it is not one or has parameters on the host that it does not allow."""
     if not isinstance(penalty, Penalty):
         raise ValueError(f"penalty = {penalty!r} is not a Penalty. Pass one such as `fejax.KL()`.")
-    if vars(penalty) and any(np.ndim(x) for x in jax.tree.leaves(penalty)):
+    parameters = vars(penalty).values()
+    if any(np.ndim(x) for x in jax.tree.leaves(penalty)):
         raise ValueError(f"The parameters of {penalty!r} must be scalars. Sweep them with `vmap`.")
-    is_readable = vars(penalty) and not any(isinstance(x, Array) for x in vars(penalty).values())
-    if is_readable and not np.all(penalty.is_valid()):
+    if not any(isinstance(x, Array) for x in parameters) and not np.all(penalty.is_valid()):
         name = type(penalty).__name__
         raise ValueError(f"penalty = {penalty!r} is out of range. See `help({name})`.")
     return penalty
+
+
+def _argument(penalty: Penalty) -> Penalty | None:
+    """None stands for KL, which spares a small call a tenth of its time."""
+    return None if type(penalty) is KL else checked_penalty(penalty)
 
 
 def _as_q(q: ArrayLike, axis: int) -> Array:
@@ -156,15 +159,21 @@ def _as_q(q: ArrayLike, axis: int) -> Array:
 
 
 def _pose(
-    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty, axis: int
+    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
 ) -> tuple[Penalty, Problem]:
-    penalty = jax.tree.map(lambda x: jnp.asarray(x, inputs.float_dtype(loss, prior)), penalty)
+    dtype = inputs.float_dtype(loss, prior)
+    penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), penalty or KL())
     problem = pose(loss, temperature, prior, axis, penalty.support)
     return penalty, problem.replace(is_valid=problem.is_valid & penalty.is_valid())
 
 
 def _pose_with(
-    q: Array, loss: Array, temperature: Array, prior: Array | None, penalty: Penalty, axis: int
+    q: Array,
+    loss: Array,
+    temperature: Array,
+    prior: Array | None,
+    penalty: Penalty | None,
+    axis: int,
 ) -> tuple[Array, Penalty, Problem]:
     loss = jnp.asarray(loss, inputs.float_dtype(loss, q))
     penalty, problem = _pose(loss, temperature, prior, penalty, axis)
@@ -175,15 +184,17 @@ def _pose_with(
 
 @_kernel
 def _gibbs(
-    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty, axis: int
+    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
 ) -> Array:
     penalty, problem = _pose(loss, temperature, prior, penalty, axis)
-    return problem.checked(duality.minimiser(penalty, problem)[0])
+    # A bad loss spreads NaN by itself. A check of each row would split XLA's one softmax kernel.
+    temperature = problem.temperature * inputs.nan_unless(problem.is_valid, problem.loss.dtype)
+    return duality.minimiser(penalty, problem.replace(temperature=temperature))[0]
 
 
 @_kernel
 def _log_gibbs(
-    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty, axis: int
+    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
 ) -> Array:
     penalty, problem = _pose(loss, temperature, prior, penalty, axis)
     if not isinstance(penalty, KL):
@@ -202,7 +213,7 @@ def _min_free_energy(
     temperature: Array,
     prior: Array | None,
     offset: Array | None,
-    penalty: Penalty,
+    penalty: Penalty | None,
     axis: int,
 ) -> Array:
     penalty, problem = _pose(loss, temperature, prior, penalty, axis)
@@ -212,7 +223,12 @@ def _min_free_energy(
 
 @_kernel
 def _free_energy(
-    q: Array, loss: Array, temperature: Array, prior: Array | None, penalty: Penalty, axis: int
+    q: Array,
+    loss: Array,
+    temperature: Array,
+    prior: Array | None,
+    penalty: Penalty | None,
+    axis: int,
 ) -> Array:
     q, penalty, problem = _pose_with(q, loss, temperature, prior, penalty, axis)
     divergence = penalty.total(q, problem.prior, problem.axis)
@@ -231,7 +247,12 @@ def _times(temperature: Array, divergence: Array) -> Array:
 
 @_kernel
 def _gap(
-    q: Array, loss: Array, temperature: Array, prior: Array | None, penalty: Penalty, axis: int
+    q: Array,
+    loss: Array,
+    temperature: Array,
+    prior: Array | None,
+    penalty: Penalty | None,
+    axis: int,
 ) -> Array:
     q, penalty, problem = _pose_with(q, loss, temperature, prior, penalty, axis)
     temperature = problem.finite_temperature

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fejax._base.blocks import fused_sums
 from fejax._base.derivatives import clip_rounding
 from fejax._base.numerics import expm1_over, log1p_over, log_ratio, positive_or_one, xlogx
 from fejax.core import partition
@@ -39,8 +40,9 @@ class KL(Penalty):
     def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
         is_uniform = prior.ndim == 0
         weights = partition.boltzmann(score, None if is_uniform else prior)
-        total = positive_or_one(jnp.sum(weights, axis, keepdims=True))
-        return weights / total, jnp.log(total * prior if is_uniform else total)
+        total = jnp.sum(weights, axis, keepdims=True)
+        total = total + jnp.finfo(total.dtype).tiny if is_uniform else positive_or_one(total)
+        return weights / total, jnp.log(total) + (jnp.log(prior) if is_uniform else 0)
 
     def optimum(self, problem: Problem) -> Optimum:
         return partition.optimum(problem)
@@ -68,7 +70,13 @@ def _log_ratio_or_zero(q: Array, p: Array) -> Array:
     return log_ratio(jnp.where(either_is_zero, 1, q), jnp.where(either_is_zero, 1, p))
 
 
-class Euclidean(Penalty):
+class _PiecewiseLinear(Penalty):
+    def sums(self, terms: tuple[Array, ...], axis: int) -> list[Array]:
+        # Without `exp` or `log`, which a fused sum cannot vectorise, memory is the limit.
+        return fused_sums(terms, axis)
+
+
+class Euclidean(_PiecewiseLinear):
     """``½‖q − p‖²``, or ``½‖q‖²`` without a prior: ``q* = (p − L/T − τ)₊``, the sparsemax."""
 
     def divergence(self, q: Array, prior: Array) -> Array:
@@ -93,7 +101,7 @@ class Euclidean(Penalty):
         return jnp.ones_like(prior, bool)
 
 
-class ChiSquare(Penalty):
+class ChiSquare(_PiecewiseLinear):
     """``½ Σ (q − p)²/p``, with ``p`` uniform without a prior: ``q* = p·(1 − L/T − τ)₊``."""
 
     def divergence(self, q: Array, prior: Array) -> Array:

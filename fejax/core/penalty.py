@@ -118,26 +118,28 @@ class Penalty(Record):
 
         def threshold_for_largest(weight: Array) -> Array:
             shift = self.mirror(jnp.broadcast_to(weight, prior.shape), prior)
-            tau = jnp.max(score - shift, axis, keepdims=True)
-            return jnp.where(tau < lowest, 0, tau)
+            if prior.ndim == 0:  # The best score is 0.
+                return jnp.full_like(lax.slice_in_dim(score, 0, 1, axis=axis), -shift)
+            return jnp.maximum(jnp.max(score - shift, axis, keepdims=True), lowest)
 
         def weights_at(tau: Array) -> Array:
             return self.weight(jnp.maximum(score - tau, lowest), prior)
 
         def newton(tau: Array) -> tuple[Array, Array]:
-            mass, slope = (
-                jnp.sum(terms, axis, keepdims=True) for terms in value_and_slope(weights_at, tau)
-            )
+            mass, slope = self.sums(value_and_slope(weights_at, tau), axis)
             # In the mirror's coordinates the equation is linear when all weights are equal.
             excess, stretch = value_and_slope(lambda mass: self.mirror(mass, one), mass)
-            return jnp.where(is_empty, 0, mass - 1), excess / (stretch * slope)
+            return mass - 1, excess / (stretch * slope)
 
         # The largest weight lies between 1/n and 1.
         lower, upper = threshold_for_largest(one), threshold_for_largest(one / score.shape[axis])
-        is_empty = jnp.max(score, axis, keepdims=True) < lowest
         tau = find_root(newton, lower, lower, upper, 16 * jnp.finfo(score.dtype).eps).value
         q = jnp.where(score < lowest, 0, weights_at(tau))
-        return q / positive_or_one(jnp.sum(q, axis, keepdims=True)), tau
+        return q / positive_or_one(self.sums((q,), axis)[0]), tau
+
+    def sums(self, terms: tuple[Array, ...], axis: int) -> list[Array]:
+        """Sums of weights and their slopes, in the way that suits the formula for `weight`."""
+        return [jnp.sum(term, axis, keepdims=True) for term in terms]
 
     def optimum(self, problem: Problem) -> Optimum:
         """The minimum of the free energy. Not differentiable."""

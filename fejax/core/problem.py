@@ -76,11 +76,11 @@ class Problem(Record):
 
     Attributes:
         loss: The loss as it was given.
-        least: The least loss that ``q`` can reach, or 0 if there is none. It has no gradient.
+        least: The least loss that ``q`` can reach, but less than infinity. It has no gradient.
         temperature: ``T``.
         prior: Normalised weights, or None.
         is_empty: Whether every state is removed.
-        is_valid: Whether the input was valid.
+        is_valid: Whether the input other than the loss was valid.
         axis: The axis of the states, negative.
     """
 
@@ -119,7 +119,7 @@ class Problem(Record):
 
     def checked(self, values: Array) -> Array:
         """``values``, but NaN for the problems whose input was not valid."""
-        return values * inputs.nan_unless(self.is_valid, values.dtype)
+        return values * inputs.nan_unless(self.is_valid & (self.least > -jnp.inf), values.dtype)
 
     def result(self, values: Array) -> Array:
         """One checked value per problem, in the batch's shape."""
@@ -150,8 +150,8 @@ def pose(
     padding = (1,) * (len(batch) - temperature.ndim)
     temperature = jnp.expand_dims(temperature.reshape(padding + temperature.shape), axis)
     is_empty = least == jnp.inf
-    is_valid &= (least > -jnp.inf) & (temperature >= 0)
-    least = jnp.where(is_empty, 0, least)
+    is_valid &= temperature >= 0
+    least = jnp.minimum(least, jnp.finfo(dtype).max)
     return Problem(loss, least, temperature, prior, is_empty, is_valid, axis)
 
 

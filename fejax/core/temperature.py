@@ -127,7 +127,7 @@ def _solve(
     is_infeasible = (past_hot > rounding) | ((past_cold > rounding) & (name != "kl"))
     at_limit = (past_cold >= 0) | (past_hot >= 0)
     status = first_status(
-        (~problem.is_valid | problem.is_empty | jnp.isnan(goal + cold), Status.INVALID),
+        (problem.is_empty | jnp.isnan(problem.checked(goal + cold)), Status.INVALID),
         (is_infeasible, Status.INFEASIBLE),
         (at_limit, Status.CONVERGED),
         default=root.status,

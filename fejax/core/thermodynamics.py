@@ -68,7 +68,7 @@ def summarise(problem: Problem) -> Thermodynamics:
     constant = lax.stop_gradient(problem)
     moments = partition.moments(constant)
     optimum = partition.optimum(constant, moments)
-    heat_capacity = partition.heat_capacity(constant, moments)
+    heat_capacity = partition.heat_capacity((constant, moments))
     values = Thermodynamics(optimum.excess, moments.mean, -optimum.divergence, heat_capacity)
     return with_derivatives_of(_by_definition, values, problem)
 

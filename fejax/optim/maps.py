@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.derivatives import value_and_slope
+from fejax._base.inputs import float_dtype, states_axis
 from fejax._base.numerics import log_or_minus_inf, matmul, two_sum
 from fejax._base.records import Record, static
 from fejax.core.free_energy import gibbs, min_free_energy
@@ -55,9 +56,9 @@ class MirrorMap(Record):
         """Which dual coordinates must be read anew from ``x``."""
         return ~(jnp.abs(x - expected) <= _resolution(x) * jnp.abs(expected))
 
-    def pull(self, dual: Array, prior: Array | None) -> Array:
-        """The gradient of the divergence to the prior."""
-        return dual if prior is None else dual - self.mirror(prior)
+    def pull(self, dual: Array, prior: Array | None) -> tuple[Array, Any]:
+        """The gradient of the divergence to the prior, and its curvature in units of the map's."""
+        return dual if prior is None else dual - self.mirror(prior), 1
 
     def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
         """Subtract ``move``: gives the dual, what its rounding has lost so far, and the point."""
@@ -160,7 +161,7 @@ class Simplex(Orthant):
         return dual, lost, self.inverse(dual + lost)
 
     def _sum(self, x: Array) -> Array:
-        return jnp.sum(x, self.axis, jnp.result_type(x, jnp.float32), keepdims=True)
+        return jnp.sum(x, states_axis("params", x.shape, self.axis), float_dtype(x), keepdims=True)
 
 
 class PenalisedSimplex(Simplex):
@@ -174,11 +175,17 @@ class PenalisedSimplex(Simplex):
     def is_zero(self, dual: Array) -> Array:
         return dual == 0
 
-    def pull(self, dual: Array, prior: Array | None) -> Array:
+    def pull(self, dual: Array, prior: Array | None) -> tuple[Array, Any]:
         prior = jnp.ones_like(dual) if prior is None else prior
         prior = prior / self._sum(prior)
         inside = self.penalty.support(prior)
-        return jnp.where(inside, self.penalty.mirror(dual, jnp.where(inside, prior, 1)), jnp.inf)
+        pull, curvature = value_and_slope(
+            lambda q: self.penalty.mirror(q, jnp.where(inside, prior, 1)), dual
+        )
+        _, own_curvature = value_and_slope(lambda q: self.penalty.mirror(q, dual), dual)
+        ratio = jnp.where(inside & (dual > SMALLEST_WEIGHT), curvature / own_curvature, 1)
+        stiffness = jnp.nanmax(lax.stop_gradient(ratio), self.axis, keepdims=True, initial=1)
+        return jnp.where(inside, pull, jnp.inf), stiffness
 
     def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
         move = jnp.where(self.penalty.support(dual), move, 0)
@@ -197,7 +204,7 @@ class DensityMatrix(MirrorMap):
     """
 
     def mirror(self, x: Array) -> Array:
-        return _matrix_function(lambda values: jnp.log(jnp.maximum(values, _resolution(x))), x)
+        return _matrix_function(lambda values: jnp.log(jnp.maximum(values, _resolution(values))), x)
 
     def inverse(self, dual: Array) -> Array:
         power = _matrix_function(jnp.exp, dual)
@@ -206,7 +213,7 @@ class DensityMatrix(MirrorMap):
     def contains(self, x: Array) -> Array:
         if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
             raise ValueError(f"params has shape {x.shape}. Pass square matrices, (..., n, n).")
-        least = jnp.linalg.eigvalsh(x.astype(jnp.result_type(x, jnp.float32)))[..., :1, None]
+        least = jnp.linalg.eigvalsh(x.astype(float_dtype(x)))[..., :1, None]
         skew = jnp.max(jnp.abs(x - x.mT), (-2, -1), keepdims=True)
         return jnp.maximum(jnp.abs(_trace(x) - 1), jnp.maximum(skew, -least)) <= _sum_tolerance(x)
 

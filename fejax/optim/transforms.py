@@ -211,8 +211,9 @@ def _update(
             prior = None if prior is None else jnp.broadcast_to(prior.astype(dual.dtype), x.shape)
             # The pull is taken at the end of the step, so no step size can make it overshoot.
             strength = step * finite(jnp.asarray(temperature, dual.dtype))
-            pull = weigh(strength / (1 + strength), geometry.pull(dual, prior))
-            move = move / (1 + strength) + pull
+            pull, stiffness = geometry.pull(dual, prior)
+            damping = 1 + strength * stiffness
+            move = move / damping + weigh(strength / damping, pull)
             is_valid &= temperature >= 0
         dual, lost, point = geometry.advance(dual, lost, move)
         change = (geometry.approach(x, point, dual) - x) * inputs.nan_unless(is_valid, dual.dtype)
@@ -237,9 +238,13 @@ def _follow(
     """The dual coordinates, read anew wherever the user has changed the parameters."""
     has_moved = geometry.has_moved(x, expected)
 
-    # A change too small to be followed still has a derivative.
-    def with_drift(x: Array, expected: Array, dual: Array) -> Array:
-        return _dual_of(geometry, x) + jnp.where(has_moved, 0, dual - _dual_of(geometry, expected))
-
     value = jnp.where(has_moved, _dual_of(geometry, x), dual)
-    return with_derivatives_of(with_drift, value, x, expected, dual), jnp.where(has_moved, 0, lost)
+    dual = with_derivatives_of(_with_drift, value, geometry, x, expected, dual, has_moved)
+    return dual, jnp.where(has_moved, 0, lost)
+
+
+def _with_drift(
+    geometry: MirrorMap, x: Array, expected: Array, dual: Array, has_moved: Array
+) -> Array:
+    """A change in ``x`` that is too small to be followed still has a derivative."""
+    return _dual_of(geometry, x) + jnp.where(has_moved, 0, dual - _dual_of(geometry, expected))

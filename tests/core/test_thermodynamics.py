@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_less
 from scipy.special import logsumexp, softmax
 
 from fejax import Status, solve_temperature, thermodynamics
@@ -44,7 +44,10 @@ def test_a_sweep_matches_float64(name, prior):
     sweep = jax.vmap(thermodynamics, (None, 0, None))(loss, temperatures, prior)
     expected = np.array([exact(loss, float(t), prior) for t in temperatures]).T
     rounding = 2e-6 * np.abs(loss.min())
-    assert_allclose(sweep.free_energy, expected[0], rtol=1e-5, atol=rounding)
+    # A logarithm of a sum is good to one rounding, unless every loss is small beside T.
+    scale = np.minimum(temperatures, np.ptp(loss[np.isfinite(loss)]))
+    error = np.abs(sweep.free_energy - expected[0])
+    assert_array_less(error, rounding + 1e-5 * np.abs(expected[0]) + 2e-7 * scale)
     assert_allclose(sweep.energy, expected[1], rtol=1e-5, atol=rounding)
     assert_allclose(sweep.entropy, expected[2], rtol=1e-5, atol=5e-6)
     assert_allclose(sweep.heat_capacity, expected[3], rtol=1e-4, atol=1e-30)

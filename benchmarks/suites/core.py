@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import fejax
+from benchmarks.harness import Case, Contender, close
+
+
+def normal(*shape):
+    return jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+
+
+def plain_minimum(loss, temperature, prior=None):
+    weights = None if prior is None else prior / prior.sum()
+    return -temperature * jax.nn.logsumexp(-loss / temperature, b=weights)
+
+
+def plain_thermodynamics(loss, temperature):
+    q = jax.nn.softmax(-loss / temperature)
+    minimum, energy = plain_minimum(loss, temperature), jnp.sum(q * loss)
+    variance = jnp.sum(q * (loss - energy) ** 2)
+    return minimum, energy, (energy - minimum) / temperature, variance / temperature**2
+
+
+def plain_elbo(q, log_joint, temperature):
+    return jnp.sum(q * log_joint) + temperature * jnp.sum(jax.scipy.special.entr(q))
+
+
+def plain_dv_bound(scores_p, scores_q, temperature):
+    log_mean = jax.nn.logsumexp(scores_q / temperature) - jnp.log(scores_q.size)
+    return scores_p.mean() / temperature - log_mean
+
+
+def softmin(loss):
+    return jax.nn.softmax(-loss)
+
+
+def project(loss):
+    return jax.vmap(optax.projections.projection_simplex)(-loss)
+
+
+def sparsemax(loss):
+    return fejax.gibbs(loss, penalty=fejax.Euclidean())
+
+
+def against(name, ours, peer_name, peer, *args, **options):
+    contenders = Contender("fejax", ours, args), [Contender(peer_name, jax.jit(peer), args)]
+    return Case(name, *contenders, **options)
+
+
+def sweeps():
+    loss, temperatures = normal(10**6), jnp.geomspace(0.01, 100, 256)
+    prior, loosely = jnp.abs(loss[::-1]), close(rtol=1e-3, atol=1e-3)
+
+    def sweep(name, ours, peer, args, axes, **options):
+        ours, peer = jax.vmap(ours, axes), jax.vmap(peer, axes)
+        return against(f"{name}, 10⁶ × 256 T", ours, "plain JAX", peer, *args, **options)
+
+    pair = (loss, temperatures), (None, 0)
+    yield sweep("min_free_energy", fejax.min_free_energy, plain_minimum, *pair, floor=10)
+    yield sweep(
+        "thermodynamics", fejax.thermodynamics, plain_thermodynamics, *pair, floor=25, check=loosely
+    )
+    yield sweep(
+        "min_free_energy with a prior",
+        fejax.min_free_energy,
+        plain_minimum,
+        (loss, temperatures, prior),
+        (None, 0, None),
+        check=loosely,
+    )
+    slopes = (jax.grad(fn, 1) for fn in (fejax.min_free_energy, plain_minimum))
+    yield sweep("its gradient in T", *slopes, *pair, check=loosely)
+    yield sweep(
+        "dv_bound",
+        lambda p, q, t: fejax.dv_bound(p, q, temperature=t),
+        plain_dv_bound,
+        (loss + 1, loss, temperatures),
+        (None, None, 0),
+    )
+    yield sweep(
+        "elbo",
+        lambda q, log_joint, t: fejax.elbo(q, log_joint, temperature=t),
+        plain_elbo,
+        (softmin(loss), loss, temperatures),
+        (None, None, 0),
+    )
+
+
+def cases():
+    yield from sweeps()
+    for shape in [(65536, 16), (1024, 1024), (37, 50_001), (1, 10**6)]:
+        name = f"gibbs, Euclidean, {shape}"
+        yield against(name, sparsemax, "optax", project, normal(*shape), floor=10)
+    for shape in [(65536, 16), (1024, 4096), (1, 10**6)]:
+        name = f"gibbs, KL, {shape}"
+        yield against(name, fejax.gibbs, "softmax", softmin, normal(*shape), floor=1 / 1.3)
+    yield against("gibbs, 100 states", fejax.gibbs, "softmax", softmin, normal(100), floor=1 / 2)
+
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda loss: jnp.sum(fn(loss) ** 2)))
+
+    for name, ours, peer in [("KL", fejax.gibbs, softmin), ("Euclidean", sparsemax, project)]:
+        name = f"grad of gibbs, {name}, (1000, 1000)"
+        yield against(name, gradient(ours), "plain JAX", gradient(peer), normal(1000, 1000))
+    single = normal(10**6), 1.0
+    for ours, peer in [
+        (fejax.min_free_energy, plain_minimum),
+        (fejax.thermodynamics, plain_thermodynamics),
+    ]:
+        yield against(f"{ours.__name__}, 10⁶, one T", ours, "plain JAX", peer, *single)
