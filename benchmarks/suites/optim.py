@@ -25,7 +25,7 @@ def at_its_best(make_solver, settings, start, relatives, hyperparams):
         solver = make_solver(setting, maxiter=1)
         update = jax.jit(solver.update)
         params, state = start, solver.init_state(start, hyperparams, relatives)
-        for count in range(1, int(min(best[0], 300))):
+        for count in range(1, int(min(best[0], 60 if setting else 1000))):
             params, state = update(params, state, hyperparams, relatives)
             if true_gap(params, relatives) <= GAP:
                 best = count, setting
@@ -33,32 +33,42 @@ def at_its_best(make_solver, settings, start, relatives, hyperparams):
     count, setting = best
     solver = make_solver(setting, maxiter=count)
     run = jax.jit(lambda start, relatives: solver.run(start, hyperparams, relatives).params)
-    name = f"{type(solver).__name__}, step {setting:g}, {count} steps"
+    name = f"{type(solver).__name__}, {count} steps" + (f" of {setting:.0f}" if setting else "")
     return Contender(name, run, (start, relatives))
 
 
 def jaxopt_peers(start, relatives, step_sizes):
+    """Without step sizes to try, the one solver that needs none: it searches along each step."""
     if not (jaxopt := installed("jaxopt")):
         return []
 
     def projected(step_size, maxiter):
         projection = jaxopt.projection.projection_simplex
-        return jaxopt.ProjectedGradient(negative_growth, projection, step_size, maxiter, tol=0)
+        return jaxopt.ProjectedGradient(
+            negative_growth, projection, stepsize=step_size, maxiter=maxiter, tol=0
+        )
 
     def mirrored(step_size, maxiter):
         step = jaxopt.MirrorDescent.make_projection_grad(lambda x, _: jax.nn.softmax(x), jnp.log)
-        return jaxopt.MirrorDescent(negative_growth, step, step_size, maxiter, tol=0)
+        return jaxopt.MirrorDescent(
+            negative_growth, step, stepsize=step_size, maxiter=maxiter, tol=0
+        )
 
+    if step_sizes is None:
+        return [at_its_best(projected, [0], start, relatives, 1.0)]
     return [
         at_its_best(projected, step_sizes, start, relatives, 1.0),
         at_its_best(mirrored, step_sizes, start, relatives, None),
     ]
 
 
-def portfolio(volatility):
+def portfolios():
+    """A market factor and ten sectors, with daily volatilities from 1% to 8%."""
     rng = np.random.default_rng(0)
-    noise = volatility * (rng.normal(size=(5000, 500)) + rng.normal(size=(5000, 1)) / 2)
-    relatives, start = jnp.asarray(np.exp(noise), jnp.float32), jnp.full(500, 1 / 500)
+    sectors = rng.normal(size=(5000, 10))[:, np.arange(500) % 10]
+    shocks = rng.normal(size=(5000, 500)) + (sectors + rng.normal(size=(5000, 1))) / 2
+    relatives = jnp.asarray(np.exp(shocks * np.geomspace(0.008, 0.065, 500)), jnp.float32)
+    start = jnp.full(500, 1 / 500)
 
     def minimize(start, relatives):
         return fejax.optim.minimize(negative_growth, start, args=(relatives,), tol=GAP).params
@@ -67,14 +77,21 @@ def portfolio(volatility):
         # In float32 the gap itself is known to about 1e-6.
         assert all(true_gap(weights, relatives) <= GAP + 2e-6 for weights in answers)
 
-    step_sizes = np.array([30, 10, 3, 1, 0.3]) / volatility**2
-    return Case(
-        f"minimize, 500 assets, 5,000 days, volatility {volatility}",
-        Contender("fejax", minimize, (start, relatives)),
-        jaxopt_peers(start, relatives, step_sizes),
-        floor=2,
-        check=check,
-    )
+    for name, fn, step_sizes in [
+        ("no step size given", minimize, None),
+        (
+            "under jit, peers given their best step size",
+            jax.jit(minimize),
+            np.geomspace(3e4, 30, 13),
+        ),
+    ]:
+        yield Case(
+            f"minimize, 500 assets, 5,000 days, {name}",
+            Contender("fejax", fn, (start, relatives)),
+            jaxopt_peers(start, relatives, step_sizes),
+            floor=2,
+            check=check,
+        )
 
 
 def online(size):
@@ -102,6 +119,5 @@ def online(size):
 
 
 def cases():
-    yield portfolio(0.02)
-    yield portfolio(0.1)
+    yield from portfolios()
     yield online(10_000)

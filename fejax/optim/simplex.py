@@ -46,7 +46,7 @@ class MinimizeState(Minimum):
 
     Attributes:
         gradient: The gradient at ``params``.
-        scale: The gap at a generic point: the size of the objective's variation.
+        scale: The size of the objective's variation.
         tol: The gap to reach, or None for the least that rounding reliably allows.
         step_sizes: The next step size with the Euclidean penalty, and with KL.
         uses_kl: Whose turn it is.
@@ -140,14 +140,19 @@ def _interior(weights: Array) -> Array:
     return jnp.maximum(weights / jnp.sum(weights, -1, keepdims=True), SMALLEST_WEIGHT)
 
 
+def _variation(fun: Traced, params: Array) -> Array:
+    """The gap at a generic point, which unlike that at a warm start tells the objective's scale."""
+    ramp = jnp.linspace(1, 3, params.shape[-1], dtype=params.dtype)
+    gap = _evaluate(fun, _interior(jnp.broadcast_to(ramp, params.shape)))[2]
+    return jnp.where(jnp.isfinite(gap), gap, _evaluate(fun, params)[2])
+
+
 @jax.jit
 def _init(fun: Traced, params: Array, tol: Array | None) -> MinimizeState:
     is_valid = inputs.is_distribution(params, -1).all() & (tol is None or tol >= 0)
     params = _interior(params)
-    ramp = jnp.linspace(1, 3, params.shape[-1], dtype=params.dtype)
-    points = jnp.stack([params, _interior(jnp.broadcast_to(ramp, params.shape))])
-    (value, _), (gradient, _), (gap, scale) = lax.map(partial(_evaluate, fun), points)
-    scale = jnp.where(jnp.isfinite(scale), scale, gap)
+    value, gradient, gap = _evaluate(fun, params)
+    scale = _variation(fun, params) if tol is None else gap
     state = MinimizeState(
         params,
         value,
@@ -155,7 +160,7 @@ def _init(fun: Traced, params: Array, tol: Array | None) -> MinimizeState:
         gradient,
         scale,
         tol,
-        step_sizes=jnp.array([1 / params.shape[-1], 1], params.dtype) / gap,
+        step_sizes=jnp.array([params.shape[-1] ** -0.5, 1], params.dtype) / gap,
         uses_kl=jnp.bool(False),
         recent_values=jnp.full(_MEMORY, value),
         best_gap=gap,
@@ -240,7 +245,7 @@ def _minimize(fun: Traced, params: Array, tol: Array | None, max_steps: int) -> 
     constant = lax.stop_gradient(fun)
     first = _init(constant, *lax.stop_gradient((params, tol)))
     state = iterate(partial(_step, constant), first, max_steps)
-    is_active = state.params * state.scale > _above_least(state.gradient)
+    is_active = state.params * _variation(constant, state.params) > _above_least(state.gradient)
     is_active |= state.params == state.params.max(-1, keepdims=True)
     params = _minimiser(fun, state.params, is_active)
     factor = inputs.nan_unless(has_answer(state.status), params.dtype)
