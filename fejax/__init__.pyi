@@ -1,4 +1,4 @@
-from . import optim
+from . import maxent, optim
 from . import plot as plot
 from ._base.solver import ConvergenceWarning, Status
 from .core.bounds import dv_bound, elbo
@@ -38,6 +38,7 @@ __all__ = [
     "gibbs",
     "kl_divergence",
     "log_gibbs",
+    "maxent",
     "min_free_energy",
     "mirror_descent",
     "optim",

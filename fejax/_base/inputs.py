@@ -112,14 +112,15 @@ def _is_unit_or_empty(total: Any, dtype: Any) -> Any:
     return (abs(total - 1) <= max(1e-3, 2 * float(jnp.finfo(dtype).eps))) | (total == 0)
 
 
-def as_columns(name: str, value: ArrayLike) -> Numbers:
+def as_columns(name: str, value: ArrayLike, *, check_finite: bool = True) -> Numbers:
     """Finite data with one row per example; a 1-D array is one column."""
     value = as_array(name, value)
     if np.ndim(value) not in (1, 2) or 0 in np.shape(value):
         raise ValueError(
             f"{name} has shape {np.shape(value)}. Pass (rows, columns), with at least one of each."
         )
-    require(name, value, np.isfinite, "is not finite. Drop or fill in that row.")
+    if check_finite:
+        require(name, value, np.isfinite, "is not finite. Drop or fill in that row.")
     return value[:, None] if value.ndim == 1 else value
 
 

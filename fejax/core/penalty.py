@@ -116,12 +116,6 @@ class Penalty(Record):
         score = jnp.where(inside, score, -jnp.inf)
         lowest = lowest_score(score.dtype)
 
-        def threshold_for_largest(weight: Array) -> Array:
-            shift = self.mirror(jnp.broadcast_to(weight, prior.shape), prior)
-            if prior.ndim == 0:  # The best score is 0.
-                return jnp.full_like(lax.slice_in_dim(score, 0, 1, axis=axis), -shift)
-            return jnp.maximum(jnp.max(score - shift, axis, keepdims=True), lowest)
-
         def weights_at(tau: Array) -> Array:
             return self.weight(jnp.maximum(score - tau, lowest), prior)
 
@@ -131,11 +125,22 @@ class Penalty(Record):
             excess, stretch = value_and_slope(lambda mass: self.mirror(mass, one), mass)
             return mass - 1, excess / (stretch * slope)
 
-        # The largest weight lies between 1/n and 1.
-        lower, upper = threshold_for_largest(one), threshold_for_largest(one / score.shape[axis])
+        lower, upper = self.bracket(score, prior, axis)
         tau = find_root(newton, lower, lower, upper, 16 * jnp.finfo(score.dtype).eps).value
         q = jnp.where(score < lowest, 0, weights_at(tau))
         return q / positive_or_one(self.sums((q,), axis)[0]), tau
+
+    def bracket(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
+        """Bounds on ``τ``: it makes the largest weight at most 1, and at least ``1/n``."""
+
+        def threshold_for_largest(weight: float) -> Array:
+            shift = self.mirror(jnp.full_like(prior, weight), prior)
+            if prior.ndim == 0:  # The best score is 0.
+                return jnp.full_like(lax.slice_in_dim(score, 0, 1, axis=axis), -shift)
+            threshold = jnp.max(score - shift, axis, keepdims=True)
+            return jnp.maximum(threshold, lowest_score(score.dtype))
+
+        return threshold_for_largest(1), threshold_for_largest(1 / score.shape[axis])
 
     def sums(self, terms: tuple[Array, ...], axis: int) -> list[Array]:
         """Sums of weights and their slopes, in the way that suits the formula for `weight`."""

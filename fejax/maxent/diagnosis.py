@@ -1,0 +1,108 @@
+"""Why a fit has no answer, in the user's terms. This runs on the host, and only after a failure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base.solver import Status
+from fejax.maxent import solver
+from fejax.maxent.dual import Dual
+from fejax.maxent.features import SparseFeatures
+from fejax.maxent.problem import Problem
+
+_MAX_STEPS = 200
+# A conflict among more targets than this is not pruned one by one, nor listed in full.
+_LONGEST_LIST = 12
+
+NO_ROOM = (
+    "No weights within bounds sum to 1. They bound probabilities: the lower ones must sum to at "
+    "most 1 and the upper ones to at least 1."
+)
+OTHER_ARGUMENTS = (
+    "a target, prior weight, slack or bound is NaN, negative where it may not be, or out of order."
+)
+
+
+@jax.jit
+def _attempt(problem: Problem, is_kept: Array) -> tuple[Array, Array]:
+    """Whether some of the targets are infeasible, and each one's part in the proof."""
+    dual = Dual.of(problem)
+    lower, upper = jnp.where(is_kept, dual.lower, -jnp.inf), jnp.where(is_kept, dual.upper, jnp.inf)
+    state = solver.run(dual.replace(lower=lower, upper=upper), _MAX_STEPS)
+    return state.status == Status.INFEASIBLE.value, jnp.abs(state.multipliers) * state.first_spread
+
+
+def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
+    """A few groups of features whose targets cannot all be met; none if the bounds are at fault.
+
+    Args:
+        problem: An infeasible problem.
+        groups: The group of each feature.
+    """
+    problem = lax.stop_gradient(problem)
+
+    def is_infeasible(kept: Sequence[int]) -> bool:
+        return bool(_attempt(problem, np.isin(groups, kept))[0])
+
+    _, blame = _attempt(problem, np.ones(len(groups), bool))
+    suspects = list(np.argsort(-np.bincount(groups, blame), kind="stable"))
+    count = 0
+    while count < len(suspects) and not is_infeasible(suspects[:count]):
+        count = max(1, 2 * count)
+    suspects = suspects[:count]
+    for suspect in suspects[::-1] if len(suspects) <= 4 * _LONGEST_LIST else []:
+        others = [other for other in suspects if other != suspect]
+        suspects = others if is_infeasible(others) else suspects
+    return sorted(map(int, suspects))
+
+
+def listed(names: Sequence[str]) -> str:
+    """``a, b and c``, cut short if it is long."""
+    if len(names) > _LONGEST_LIST:
+        names = [*names[:_LONGEST_LIST], f"{len(names) - _LONGEST_LIST} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def infeasible(problem: Problem, labels: Any) -> str:
+    """Name the features whose targets conflict."""
+    problem, num_features = lax.stop_gradient(problem), problem.features.shape[1]
+    at_fault = conflict(problem, np.arange(num_features))
+    if not at_fault:
+        return NO_ROOM
+    names = [
+        f"features[:, {j}]" if labels is None else f"features[{labels[j]!r}]" for j in at_fault
+    ]
+    advice = "Correct the targets, or pass slack to match them approximately."
+    if len(at_fault) == 1:
+        (j,) = at_fault
+        origin = 0.0 if problem.origin is None else float(problem.origin[j])
+        lower, upper = (
+            np.broadcast_to(end, num_features)[j] for end in (problem.lower, problem.upper)
+        )
+        column = np.asarray(problem.features.scores(np.eye(1, num_features, j)[0]), float)
+        if problem.prior is not None:
+            column = column[np.asarray(problem.penalty.support(problem.prior))]
+        if lower > column.max() or upper < column.min():
+            target = origin + float(lower if lower > column.max() else upper)
+            return (
+                f"targets[{j}] = {target:.8g} lies outside the range [{origin + column.min():.8g}, "
+                f"{origin + column.max():.8g}] of {names[0]}, so the problem is infeasible. {advice}"
+            )
+    kind = "distribution" if problem.bounds is None else "distribution within the bounds"
+    return f"The targets of {listed(names)} are infeasible: no {kind} has those means. {advice}"
+
+
+def invalid(problem: Problem) -> str:
+    """Name the first feature that is not finite, or else the rules for the other arguments."""
+    features = lax.stop_gradient(problem.features)
+    bad = np.argwhere(~np.isfinite(features.values))
+    if not len(bad):
+        return f"An argument is not valid: {OTHER_ARGUMENTS}"
+    index = tuple(bad[0])
+    is_sparse = isinstance(features, SparseFeatures)
+    row, column = (features.rows[index], features.columns[index]) if is_sparse else index
+    return f"features[{row}, {column}] = {features.values[index]} is not finite. Drop or fill in that row."

@@ -1,0 +1,153 @@
+"""The fitted distribution in the user's units, with implicit derivatives."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base import inputs
+from fejax._base.derivatives import sparse_jvp, with_derivatives_of
+from fejax._base.inputs import ArrayLike
+from fejax._base.solver import Solution, has_answer
+from fejax.core import duality
+from fejax.core.penalty import Penalty
+from fejax.maxent import newton, solver
+from fejax.maxent.bounded import Bounded
+from fejax.maxent.dual import Dual
+from fejax.maxent.features import Features, identity
+from fejax.maxent.problem import Problem, as_features
+
+
+class Distribution(Solution):
+    """The result of `fit`.
+
+    Attributes:
+        probs: One probability for each state.
+        multipliers: ``λ``, per unit of each feature. Collinear features share theirs.
+        log_partition: ``−min_free_energy(−features @ λ, 1, prior)``: for KL,
+            ``log E_p[exp(λ·f)]``, or the logarithm of the sum if there is no prior.
+        divergence: ``D(probs)``: for KL, the divergence from the prior, or minus the entropy.
+        residual: Each mean less its target, or less the nearest point of its interval.
+        ess: The effective sample size ``1 / Σ probs²``.
+        reference: A point ``f₀`` at which ``q = p``, as ``(origin, centre, threshold)``; see `score`.
+        penalty: The penalty that was used.
+    """
+
+    probs: Array
+    multipliers: Array
+    log_partition: Array
+    divergence: Array
+    residual: Array
+    ess: Array
+    reference: tuple[Any, Array, Array] = dataclasses.field(repr=False)
+    penalty: Penalty = dataclasses.field(repr=False)
+
+    def score(self, features: Any) -> Array:
+        """``λ·f − τ`` at any points, one per row. For KL it is ``log(q/p)``, the log density ratio."""
+        origin, centre, threshold = self.reference
+        matrix, own_origin = as_features(features, origin)
+        if matrix.shape[1:] != self.multipliers.shape:
+            raise ValueError(
+                f"features has shape {matrix.shape}, but the multipliers have shape "
+                f"{self.multipliers.shape}. Pass one row for each point; `vmap` over several fits."
+            )
+        centre = centre - own_origin if origin is None and own_origin is not None else centre
+        return _score(matrix.replace(centre=centre), self.multipliers, threshold)
+
+    def weight(self, features: Any, prior: ArrayLike) -> Array:
+        """The weights that new states would get beside the old ones, before any bounds.
+
+        ``prior`` is on the scale of the normalised prior: ``1/n`` if that was uniform.
+        """
+        return _weight(self.penalty, self.score(features), inputs.as_non_negative("prior", prior))
+
+
+@jax.jit
+def _score(features: Features, multipliers: Array, threshold: Array) -> Array:
+    return features.scores(multipliers) - threshold
+
+
+@jax.jit
+def _weight(penalty: Penalty, score: Array, prior: Array) -> Array:
+    return penalty.weight(score, jnp.asarray(prior, score.dtype))
+
+
+def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution:
+    """Read a state, which was found without derivatives, as a function of the problem."""
+    state = lax.stop_gradient(state)
+    multipliers = _multipliers(dual.widened(state.is_widened), state)
+    scores = _scores(dual, multipliers, state.scores)
+    probs, threshold, _ = with_derivatives_of(Dual.weights, state.weights, dual, scores)
+    mean = with_derivatives_of(_mean, state.mean, dual, probs)
+    nearest = jnp.where(
+        dual.lower == dual.upper, dual.lower, jnp.clip(mean, dual.lower, dual.upper)
+    )
+
+    penalty = dual.penalty
+    if isinstance(penalty, Bounded):
+        # Normalising the weights has moved those on a bound by a rounding.
+        probs += lax.stop_gradient(jnp.clip(probs, penalty.lower, penalty.upper) - probs)
+    centre, scale = dual.features.centre, dual.features.scale
+    multipliers *= scale
+    origin = 0 if problem.origin is None else problem.origin
+    minimum = duality.minimum(penalty, dual.free_energy(scores))[0]
+    answers = (
+        probs,
+        multipliers,
+        jnp.sum(multipliers * (origin + centre)) - minimum,
+        penalty.total(probs, dual.base.prior, -1)[0],
+        (mean - nearest) / scale,
+        1 / jnp.sum(probs**2),
+    )
+    factor = inputs.nan_unless(has_answer(state.status), probs.dtype)
+    return Distribution(
+        *(answer * factor for answer in answers),
+        reference=(problem.origin, centre, threshold),
+        penalty=problem.penalty,
+        status=state.status,
+        num_steps=state.num_steps,
+    )
+
+
+def _scores(dual: Dual, multipliers: Array, known: Array) -> Array:
+    return with_derivatives_of(lambda dual, x: dual.features.scores(x), known, dual, multipliers)
+
+
+def _mean(dual: Dual, probs: Array) -> Array:
+    return dual.features.sums(probs, identity)[0]
+
+
+@jax.custom_jvp
+def _multipliers(dual: Dual, state: solver.State) -> Array:
+    return state.multipliers
+
+
+@partial(_multipliers.defjvp, symbolic_zeros=True)
+def _multipliers_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The multipliers of the targets that bind move so that Φ's gradient stays zero."""
+    dual, state = primals
+    multipliers = _multipliers(dual, state)
+    is_active = (dual.lower == dual.upper) | (state.multipliers != 0)
+
+    def gradient(dual: Dual) -> Array:
+        mean = _mean(dual, dual.weights(_scores(dual, multipliers, state.scores)).probs)
+        return jnp.where(is_active, mean - dual.goal(multipliers, mean), 0)
+
+    slopes = dual.weights(_scores(dual, multipliers, state.scores)).slopes
+
+    def hessian(v: Array) -> Array:
+        return jnp.where(is_active, dual.hessian_times(slopes, jnp.where(is_active, v, 0)), 0)
+
+    constant = lax.stop_gradient(dual)
+    zeros, tol = jnp.zeros_like(state.mean), solver.tolerance(constant) ** 0.75
+    model = newton.model(constant, state.weights.slopes, zeros, 4 * state.damping, tol, exact=True)
+
+    def solve(times: Any, b: Array) -> Array:
+        # Refinement undoes the damping, and the rounding in a Hessian that was formed.
+        return lax.fori_loop(0, 3, lambda _, x: x + model.solve(b - times(x), is_active), 0 * b)
+
+    push = sparse_jvp(gradient, (dual,), (tangents[0],))
+    return multipliers, -lax.custom_linear_solve(hessian, push, solve, symmetric=True)

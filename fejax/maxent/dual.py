@@ -1,0 +1,161 @@
+"""The dual of maximum entropy: a free energy whose loss is ``−λ·z``, as a function of ``λ``.
+
+    Φ(λ) = −J*(−λ·z) − Σ min(λ·lower, λ·upper) + ½ Σ (slack·λ)²
+
+It is convex, and its gradient is the amount by which ``q* = gibbs(−λ·z)`` misses the targets.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base import inputs
+from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.records import Record
+from fejax.core import duality
+from fejax.core import problem as core
+from fejax.core.penalty import Penalty
+from fejax.maxent.bounded import Bounded
+from fejax.maxent.features import Features, identity
+from fejax.maxent.problem import Problem
+
+
+class Weights(NamedTuple):
+    """``q*`` for some scores, the threshold that is taken from them, and ``∂q/∂score``."""
+
+    probs: Array
+    threshold: Array
+    slopes: Array
+
+
+class Dual(Record):
+    """A `Problem` in the units of ``z``, with every optional part filled in.
+
+    Attributes:
+        base: The core's problem with a loss of zero; it holds the normalised prior.
+        has_room: Whether the bounds allow weights that sum to 1.
+    """
+
+    features: Features
+    lower: Array
+    upper: Array
+    rounding: Array
+    slack: Array | None
+    penalty: Penalty
+    base: core.Problem
+    has_room: Array
+    tol: Array | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Dual":
+        """Centre the features on their targets, where the weights will have their mean."""
+        dtype = inputs.float_dtype(problem.features.values, problem.lower, problem.upper)
+        features = problem.features.replace(values=jnp.asarray(problem.features.values, dtype))
+        num_states, num_features = features.shape
+
+        def vector(values: Any, size: int = num_features) -> Array:
+            return jnp.broadcast_to(jnp.asarray(values, dtype), size)
+
+        lower, upper = vector(problem.lower), vector(problem.upper)
+        penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), problem.penalty)
+        prior = None if problem.prior is None else jnp.asarray(problem.prior, dtype)
+        base = core.pose(jnp.zeros(num_states, dtype), jnp.ones(()), prior, -1, penalty.support)
+        is_valid = penalty.is_valid() & jnp.all((lower <= upper) & (lower < jnp.inf))
+
+        centre = lower
+        if problem.is_loose:
+            (mean,) = features.sums(vector(base.reference, num_states), identity)
+            centre = jnp.clip(mean, lower, upper)
+            if problem.slack is not None:
+                centre = jnp.where(problem.slack > 0, mean, centre)
+                is_valid &= jnp.all((problem.slack >= 0) & (problem.slack < jnp.inf))
+        centre = lax.stop_gradient(centre)
+        features = features.centred_on(centre)
+
+        has_room = jnp.bool(True)
+        if problem.bounds is not None:
+            inside = penalty.support(base.reference)
+            low, high = (vector(end, num_states) * inside for end in problem.bounds)
+            penalty = Bounded(penalty, low, jnp.minimum(high, 1))
+            margin = 16 * jnp.finfo(dtype).eps
+            has_room = (low.sum() <= 1 + margin) & (high.sum() >= 1 - margin)
+            is_valid &= jnp.all((low >= 0) & (low <= high))
+
+        def scaled(end: Array) -> Array:
+            return weigh(features.scale, end - centre)
+
+        size = jnp.abs(centre) + (0 if problem.rounded_about is None else problem.rounded_about)
+        return cls(
+            features,
+            scaled(lower),
+            scaled(upper),
+            2 * jnp.finfo(dtype).eps * size * features.scale,
+            None if problem.slack is None else vector(problem.slack) * features.scale,
+            penalty,
+            base.replace(is_valid=base.is_valid & is_valid),
+            has_room,
+            problem.tol,
+        )
+
+    @property
+    def stiffness(self) -> Array:
+        """The curvature that slack adds to each multiplier."""
+        return jnp.zeros_like(self.lower) if self.slack is None else self.slack**2
+
+    def packed(self) -> "Dual":
+        """The form that the solver iterates on."""
+        return self.replace(features=self.features.packed())
+
+    def widened(self, by: Array) -> "Dual":
+        """With each target moved outward by ``by`` times its rounding."""
+        margin = by * self.rounding
+        return self.replace(lower=self.lower - margin, upper=self.upper + margin)
+
+    def free_energy(self, scores: Array) -> core.Problem:
+        """The core's problem with the loss ``−scores``."""
+        inside = self.penalty.support(self.base.reference)
+        best = jnp.max(jnp.where(inside, lax.stop_gradient(scores), -jnp.inf), keepdims=True)
+        return self.base.replace(loss=-scores, least=-best)
+
+    def weights(self, scores: Array) -> Weights:
+        """The Gibbs distribution of the loss ``−scores``."""
+        problem = self.free_energy(scores)
+        probs, tau = duality.minimiser(self.penalty, problem)
+        slopes = self.penalty.slopes(probs, problem.score - tau, problem.reference)
+        return Weights(probs, (tau - problem.least)[0], slopes)
+
+    def goal(self, multipliers: Array, mean: Array) -> Array:
+        """The mean to reach: a multiplier's sign tells which end of an interval holds it."""
+        nearest = jnp.where(
+            mean < self.lower, self.lower, jnp.where(mean > self.upper, self.upper, mean)
+        )
+        end = jnp.where(
+            multipliers > 0, self.lower, jnp.where(multipliers < 0, self.upper, nearest)
+        )
+        return jnp.where(self.lower == self.upper, self.lower, end) - self.stiffness * multipliers
+
+    def curvature_along(self, slopes: Array, change: Array) -> Array:
+        """How the weights respond to a change in the scores, keeping their sum."""
+        return slopes * (change - jnp.sum(slopes * change) / positive_or_one(slopes.sum()))
+
+    def hessian_times(self, slopes: Array, direction: Array) -> Array:
+        """The product of Φ's Hessian with a vector."""
+        response = self.curvature_along(slopes, self.features.scores(direction))
+        return self.features.sums(response, identity)[0] + self.stiffness * direction
+
+    def shortfall(self, multipliers: Array, scores: Array, threshold: Array) -> Array:
+        """By how much the best of all weights fall short of the targets along the multipliers.
+
+        If it is positive, it proves that there is no solution. Features with slack take no part.
+        """
+        if self.slack is not None:
+            multipliers = jnp.where(self.slack > 0, 0, multipliers)
+            soft_scores, scores = scores, self.features.scores(multipliers)
+            threshold += jnp.mean(scores - soft_scores)
+        needed = jnp.sum(weigh(multipliers, jnp.where(multipliers > 0, self.lower, self.upper)))
+        highest = -self.free_energy(scores).least[0]
+        if isinstance(self.penalty, Bounded):
+            highest = jnp.minimum(highest, self.penalty.highest_mean(scores, threshold))
+        return needed - highest

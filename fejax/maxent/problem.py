@@ -1,0 +1,172 @@
+"""A maximum-entropy problem, as users state it and as the solver takes it."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.experimental import sparse
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.records import Record, static
+from fejax._base.solver import is_traced
+from fejax.core.free_energy import checked_penalty
+from fejax.core.penalties import KL
+from fejax.core.penalty import Penalty
+from fejax.maxent.features import SAMPLE_ROWS, Features, SparseFeatures
+
+
+class Interval(Record):
+    """Ranges in place of exact targets. An end may be infinite, and both may be equal.
+
+    Attributes:
+        lower: A number, or one for each feature.
+        upper: Likewise.
+    """
+
+    lower: ArrayLike = -np.inf
+    upper: ArrayLike = np.inf
+
+
+class Problem(Record):
+    """The checked arguments of `fit`, with features and targets measured from ``origin``.
+
+    Attributes:
+        rounded_about: The size of ``origin``, if the targets were rounded before it was removed.
+        is_loose: Whether a mean may end away from its target, through slack or an interval.
+    """
+
+    features: Features
+    origin: Any
+    lower: Array
+    upper: Array
+    rounded_about: Array | None
+    prior: Array | None
+    penalty: Penalty
+    slack: Array | None
+    bounds: tuple[Array, Array] | None
+    tol: Array | None
+    is_loose: bool = static()
+
+
+def pose(
+    features: Any,
+    targets: ArrayLike | Interval,
+    prior: ArrayLike | None = None,
+    *,
+    penalty: Penalty = KL(),
+    slack: ArrayLike | None = None,
+    bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    tol: ArrayLike | None = None,
+) -> Problem:
+    """Check the arguments of `fit`, for your own loop over `init` and `step`."""
+    labels = getattr(features, "columns", None) if hasattr(features, "iloc") else None
+    matrix, origin = as_features(features)
+    num_states, num_features = matrix.shape
+
+    def per_feature(name: str, value: ArrayLike, may_be_scalar: bool = True) -> Numbers:
+        value = inputs.as_array(name, _in_order(name, value, labels))
+        inputs.require(name, value, lambda v: v == v, "is not a number.")
+        return _sized(name, value, num_features, "column", may_be_scalar)
+
+    if isinstance(targets, Interval):
+        lower = per_feature("targets.lower", targets.lower)
+        upper = per_feature("targets.upper", targets.upper)
+        _require_order("targets", lower, upper)
+    else:
+        lower = upper = per_feature("targets", targets, may_be_scalar=num_features == 1)
+        inputs.require("targets", lower, np.isfinite, "is not finite. Use an Interval for a bound.")
+    if prior is not None:
+        prior = _sized("prior", inputs.as_weights("prior", prior), num_states, "row", False)
+    if slack is not None:
+        slack = per_feature("slack", slack)
+        advice = "is not allowed. Pass finite numbers that are at least 0."
+        inputs.require("slack", slack, lambda s: (s >= 0) & (s < np.inf), advice)
+    # Targets that arrive in float32 were rounded about zero, not about the origin.
+    was_rounded = not inputs.is_narrowed(lower)
+    return Problem(
+        matrix,
+        origin,
+        *((lower, upper) if origin is None else (lower - origin, upper - origin)),
+        np.abs(origin) if origin is not None and was_rounded else None,
+        prior,
+        checked_penalty(penalty),
+        slack,
+        None if bounds is None else _as_bounds(bounds, num_states),
+        None if tol is None else inputs.as_non_negative("tol", tol),
+        is_loose=isinstance(targets, Interval) or slack is not None,
+    )
+
+
+def as_features(features: Any, origin: Any = None) -> tuple[Features, Any]:
+    """The matrix less its origin. If none is given, float64 on the host gets one of its own."""
+    if isinstance(features, Features):
+        return features, origin
+    if scipy.sparse.issparse(features):
+        entries = features.tocoo()
+        values = inputs.as_array("features", entries.data)
+        return _sparse(values, entries.row, entries.col, entries.shape), origin
+    if isinstance(features, (sparse.BCOO, sparse.BCSR)):
+        entries = features.to_bcoo() if isinstance(features, sparse.BCSR) else features
+        entries = entries.update_layout(n_batch=0, n_dense=0) if entries.n_sparse < 2 else entries
+        return _sparse(entries.data, *entries.indices.T, entries.shape), origin
+    # Finiteness is checked by the solver, which reads every value anyway.
+    values = inputs.as_columns("features", features, check_finite=False)
+    if origin is None and inputs.is_narrowed(values):
+        sample = values[:: -(-len(values) // SAMPLE_ROWS)]
+        origin = np.partition(sample, len(sample) // 2, 0)[len(sample) // 2].astype(np.float32)
+        origin = np.where(np.isfinite(origin), origin, 0)
+    if origin is not None and inputs.is_narrowed(values) and not is_traced(origin):
+        centred = np.empty(values.shape, np.float32)
+        return Features(np.subtract(values, np.asarray(origin, np.float64), out=centred)), origin
+    return Features(values if origin is None else values - origin), origin
+
+
+def _sparse(values: Numbers, rows: Any, columns: Any, shape: tuple[int, ...]) -> SparseFeatures:
+    return SparseFeatures(values, rows=rows, columns=columns, size=tuple(shape))
+
+
+def _in_order(name: str, value: Any, labels: Any) -> Any:
+    """Values with labels, such as a pandas Series, in the order of a data frame's columns."""
+    if labels is None or not hasattr(value, "keys"):
+        return value
+    if set(value.keys()) != set(labels):
+        raise ValueError(
+            f"{name} has the labels {list(value.keys())}, but features has the columns "
+            f"{list(labels)}. Pass the same labels, or a plain array."
+        )
+    return [value[label] for label in labels]
+
+
+def _sized(name: str, value: Numbers, size: int, unit: str, may_be_scalar: bool) -> Numbers:
+    if np.shape(value) != (size,) and not (may_be_scalar and np.ndim(value) == 0):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but features has {size} {unit}s. Pass one value "
+            f"for each {unit}, with the states in rows; use `jax.vmap` for several fits."
+        )
+    return np.asarray(value) if inputs.on_host(value) else value
+
+
+def _require_order(name: str, lower: Numbers, upper: Numbers) -> None:
+    if inputs.on_host(upper):
+        advice = "is above its upper end, or is +inf. Pass the lower end first."
+        lower = np.broadcast_arrays(lower, upper)[0] if inputs.on_host(lower) else lower
+        inputs.require(f"{name}.lower", lower, lambda v: (v <= upper) & (v < np.inf), advice)
+
+
+def _as_bounds(bounds: Any, num_states: int) -> tuple[Numbers, Numbers]:
+    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+        raise ValueError("bounds must be a pair (lower, upper). Pass None for an end that is free.")
+    lower, upper = (
+        _sized(
+            "bounds",
+            inputs.as_non_negative("bounds", free if end is None else end),
+            num_states,
+            "row",
+            True,
+        )
+        for end, free in zip(bounds, (0.0, 1.0), strict=True)
+    )
+    _require_order("bounds", lower, upper)
+    return lower, upper

@@ -1,0 +1,186 @@
+"""Damped Newton steps on the dual."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base.roots import find_root
+from fejax._base.solver import Solution, Status, first_status, iterate
+from fejax.maxent import newton
+from fejax.maxent.dual import Dual, Weights
+from fejax.maxent.features import identity
+
+# Steps are searched for between e^-60 times Newton's and this multiple of it.
+_LOG_SHORTEST, _LONGEST = -60.0, 16.0
+# The search ends when the slope along the step has fallen to this share of its first value.
+_SLOPE_LEFT = 0.1
+
+
+class State(Solution):
+    """An iterate, in the solver's own units. Pass it to `result` to read it.
+
+    Attributes:
+        multipliers: ``λ``.
+        scores: ``λ·z``, updated by increments so that it can be finer than ``λ``.
+        weights: The distribution that has these scores.
+        mean: Its mean of ``z``.
+        first_spread: The prior's mean of ``|z|``.
+        error: The largest residual, relative to its feature's spread.
+        damping: The least damping; it rises if the Hessian cannot be factored.
+        needs_exact: Whether a Hessian from a sample of the rows has proved too rough.
+        is_widened: Whether the targets have been widened by their rounding.
+        must_restart: Whether that has only just happened.
+    """
+
+    multipliers: Array
+    scores: Array
+    weights: Weights
+    mean: Array
+    first_spread: Array
+    error: Array
+    damping: Array
+    needs_exact: Array
+    is_widened: Array
+    must_restart: Array
+
+
+def tolerance(dual: Dual) -> Array:
+    """The relative residual that counts as a match."""
+    default = 1e-5 if dual.lower.dtype == jnp.float32 else 1e-11
+    return jnp.asarray(default if dual.tol is None else dual.tol, dual.lower.dtype)
+
+
+def least_damping(dual: Dual) -> Array:
+    """Enough to outweigh the rounding in the Hessian."""
+    return 4 * jnp.finfo(dual.lower.dtype).eps * jnp.ones((), dual.lower.dtype)
+
+
+def _error(dual: Dual, multipliers: Array, mean: Array, spread: Array) -> Array:
+    goal = dual.goal(multipliers, mean)
+    miss = jnp.abs(mean - goal)
+    size = spread + dual.features.resolution + dual.stiffness * jnp.abs(multipliers)
+    return jnp.max(jnp.where(miss == 0, 0, miss / size))
+
+
+def init(dual: Dual) -> State:
+    """Start from the prior."""
+    multipliers, scores = jnp.zeros_like(dual.lower), dual.base.loss
+    weights = dual.weights(scores)
+    mean, spread = dual.features.sums(weights.probs, identity, jnp.abs)
+    error = _error(dual, multipliers, mean, spread)
+    is_valid = dual.base.is_valid.all() & (tolerance(dual) >= 0)
+    status = first_status(
+        (~is_valid, Status.INVALID),
+        (~dual.has_room, Status.INFEASIBLE),
+        (~jnp.isfinite(spread).all(), Status.INVALID),
+        (error <= tolerance(dual) / 10, Status.CONVERGED),
+    )
+    no = jnp.bool(False)
+    return State(
+        multipliers,
+        scores,
+        weights,
+        mean,
+        spread,
+        error,
+        least_damping(dual),
+        no,
+        no,
+        no,
+        status=status,
+        num_steps=jnp.int32(0),
+    )
+
+
+def step(dual: Dual, state: State) -> State:
+    """One Newton step, with a search along it."""
+    dual, tol = dual.widened(state.is_widened), tolerance(dual)
+    gradient = state.mean - dual.goal(state.multipliers, state.mean)
+    is_exact_target = dual.lower == dual.upper
+    # An interval's multiplier keeps its sign within a step. At zero it may only go downhill.
+    side = jnp.sign(jnp.where(state.multipliers == 0, -gradient, state.multipliers))
+    is_free, side = is_exact_target | (side != 0), jnp.where(is_exact_target, 0, side)
+
+    size = jnp.minimum(state.error, 1)
+    model = newton.model(
+        dual,
+        state.weights.slopes,
+        gradient,
+        damping=state.damping + size / 1e4,
+        tol=jnp.clip(jnp.sqrt(size), 0.01, 0.1),
+        exact=state.needs_exact,
+    )
+    direction = newton.direction(model, state.multipliers, gradient, side, is_free)
+    is_usable = jnp.isfinite(direction).all()
+    direction = jnp.where(is_usable, direction, 0)
+    room = newton.distance_to_zero(state.multipliers, direction, side)
+    change = dual.features.scores(direction)
+    length = _search(dual, state, direction, change, gradient, jnp.minimum(room.min(), _LONGEST))
+
+    multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
+    multipliers, scores = (
+        jnp.where(state.must_restart, 0, x) for x in (multipliers, state.scores + length * change)
+    )
+    weights = dual.weights(scores)
+    mean, spread = dual.features.sums(weights.probs, identity, jnp.abs)
+    # On the boundary the spread vanishes with the residual, so it has a floor.
+    spread += tol * state.first_spread
+    error = _error(dual, multipliers, mean, spread)
+
+    has_slowed = ~(error < state.error / 2)
+    # Without a `tol`, a digit more is taken if it comes easily.
+    is_done = (error <= tol) & (dual.tol is not None or (error <= tol / 10) | has_slowed)
+    margin = jnp.maximum(tol / 2, least_damping(dual)) * jnp.sum(jnp.abs(multipliers) * spread)
+    is_infeasible = ~is_done & (dual.shortfall(multipliers, scores, weights.threshold) > margin)
+    # Targets that were computed from the features may contradict them by a rounding.
+    must_restart = is_infeasible & ~state.is_widened
+    status = first_status(
+        (is_done, Status.CONVERGED), (is_infeasible & state.is_widened, Status.INFEASIBLE)
+    )
+    return State(
+        multipliers,
+        scores,
+        weights,
+        mean,
+        state.first_spread,
+        error,
+        jnp.where(is_usable, state.damping, 16 * state.damping),
+        state.needs_exact | has_slowed,
+        state.is_widened | must_restart,
+        must_restart,
+        status=status,
+        num_steps=state.num_steps + 1,
+    )
+
+
+def run(dual: Dual, max_steps: int) -> State:
+    """The last iterate. It has no derivatives."""
+    dual = lax.stop_gradient(dual).packed()
+    return iterate(partial(step, dual), init(dual), max_steps)
+
+
+def _search(
+    dual: Dual, state: State, direction: Array, change: Array, gradient: Array, longest: Array
+) -> Array:
+    """Where Φ stops falling. It uses slopes, which stay accurate when values no longer differ."""
+    first_slope = jnp.sum(gradient * direction)
+    stiffness = jnp.sum(dual.stiffness * direction**2)
+    log_longest = jnp.log(longest)
+
+    def newton_step(log_length: Array) -> tuple[Array, Array]:
+        length = jnp.exp(log_length)
+        weights = dual.weights(state.scores + length * change)
+        rise = jnp.sum((weights.probs - state.weights.probs) * change) + length * stiffness
+        curvature = jnp.sum(change * dual.curvature_along(weights.slopes, change)) + stiffness
+        share = 1 + rise / first_slope
+        share = jnp.where((share > 0) & (log_length >= log_longest), 0, share)
+        move = jnp.log1p(-share * first_slope / (length * jnp.maximum(curvature, 0)))
+        move = jnp.where(jnp.abs(share) <= _SLOPE_LEFT, jnp.clip(move, -0.2, 0.2), move)
+        # The search takes the residual's sign for its step, which must not pass the longest.
+        return share, jnp.minimum(move, log_longest - log_length)
+
+    start, shortest = jnp.minimum(0, log_longest), jnp.full_like(longest, _LOG_SHORTEST)
+    log_length = find_root(newton_step, start, shortest, log_longest, _SLOPE_LEFT, 40).value
+    length = jnp.where(log_length >= log_longest - 1e-5, longest, jnp.exp(log_length))
+    return jnp.where(first_slope < 0, length, 0)
