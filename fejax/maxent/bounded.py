@@ -36,7 +36,7 @@ class Bounded(Penalty):
         return jnp.where(weight > self.upper, self.upper, weight)
 
     def bracket(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
-        """Every weight at its upper bound; and none above its share of what the lower ones leave."""
+        """All weights at their upper bounds; and none above its share of what the lower leave."""
         is_kept = (score > -jnp.inf) & (self.upper > 0)
         share = jnp.maximum(1 - self.lower.sum(), jnp.finfo(score.dtype).eps) / score.size
         full, spare = (score - self.mirror(q, prior) for q in (self.upper, self.lower + share))

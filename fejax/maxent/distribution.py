@@ -32,7 +32,7 @@ class Distribution(Solution):
         divergence: ``D(probs)``: for KL, the divergence from the prior, or minus the entropy.
         residual: Each mean less its target, or less the nearest point of its interval.
         ess: The effective sample size ``1 / Σ probs²``.
-        reference: A point ``f₀`` at which ``q = p``, as ``(origin, centre, threshold)``; see `score`.
+        reference: The origin, centre and threshold from which `score` measures.
         penalty: The penalty that was used.
     """
 
@@ -46,7 +46,7 @@ class Distribution(Solution):
     penalty: Penalty = dataclasses.field(repr=False)
 
     def score(self, features: Any) -> Array:
-        """``λ·f − τ`` at any points, one per row. For KL it is ``log(q/p)``, the log density ratio."""
+        """``λ·f − τ`` at any points, one per row. For KL it is the log density ratio of q to p."""
         origin, centre, threshold = self.reference
         matrix, own_origin = as_features(features, origin)
         if matrix.shape[1:] != self.multipliers.shape:
@@ -97,7 +97,7 @@ def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution
     answers = (
         probs,
         multipliers,
-        jnp.sum(multipliers * (origin + centre)) - minimum,
+        jnp.sum(multipliers * (origin + centre)) + state.offset - minimum,
         penalty.total(probs, dual.base.prior, -1)[0],
         (mean - nearest) / scale,
         1 / jnp.sum(probs**2),
@@ -105,7 +105,7 @@ def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution
     factor = inputs.nan_unless(has_answer(state.status), probs.dtype)
     return Distribution(
         *(answer * factor for answer in answers),
-        reference=(problem.origin, centre, threshold),
+        reference=(problem.origin, centre, threshold + state.offset),
         penalty=problem.penalty,
         status=state.status,
         num_steps=state.num_steps,
@@ -142,12 +142,12 @@ def _multipliers_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return jnp.where(is_active, dual.hessian_times(slopes, jnp.where(is_active, v, 0)), 0)
 
     constant = lax.stop_gradient(dual)
-    zeros, tol = jnp.zeros_like(state.mean), solver.tolerance(constant) ** 0.75
-    model = newton.model(constant, state.weights.slopes, zeros, 4 * state.damping, tol, exact=True)
+    zeros, tol = jnp.zeros_like(state.mean), solver.tolerance(constant)
+    damping = jnp.finfo(zeros.dtype).eps ** 1.25
+    model = newton.model(constant, state.weights.slopes, zeros, damping, tol, is_hard=True)
 
     def solve(times: Any, b: Array) -> Array:
-        # Refinement undoes the damping, and the rounding in a Hessian that was formed.
-        return lax.fori_loop(0, 3, lambda _, x: x + model.solve(b - times(x), is_active), 0 * b)
+        return model.solve(b, is_active)
 
     push = sparse_jvp(gradient, (dual,), (tangents[0],))
     return multipliers, -lax.custom_linear_solve(hessian, push, solve, symmetric=True)

@@ -16,6 +16,7 @@ from fejax._base.numerics import positive_or_one, weigh
 from fejax._base.records import Record
 from fejax.core import duality
 from fejax.core import problem as core
+from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.maxent.bounded import Bounded
 from fejax.maxent.features import Features, identity
@@ -115,9 +116,14 @@ class Dual(Record):
 
     def free_energy(self, scores: Array) -> core.Problem:
         """The core's problem with the loss ``−scores``."""
+        # Only a closed form needs the best score at 0; moving it there would round the others.
+        is_closed = isinstance(self.penalty, KL) or self.base.prior is None
+        least = -self._best(scores)[None] if is_closed else self.base.least
+        return self.base.replace(loss=-scores, least=least)
+
+    def _best(self, scores: Array) -> Array:
         inside = self.penalty.support(self.base.reference)
-        best = jnp.max(jnp.where(inside, lax.stop_gradient(scores), -jnp.inf), keepdims=True)
-        return self.base.replace(loss=-scores, least=-best)
+        return jnp.max(jnp.where(inside, lax.stop_gradient(scores), -jnp.inf))
 
     def weights(self, scores: Array) -> Weights:
         """The Gibbs distribution of the loss ``−scores``."""
@@ -155,7 +161,7 @@ class Dual(Record):
             soft_scores, scores = scores, self.features.scores(multipliers)
             threshold += jnp.mean(scores - soft_scores)
         needed = jnp.sum(weigh(multipliers, jnp.where(multipliers > 0, self.lower, self.upper)))
-        highest = -self.free_energy(scores).least[0]
+        highest = self._best(scores)
         if isinstance(self.penalty, Bounded):
             highest = jnp.minimum(highest, self.penalty.highest_mean(scores, threshold))
         return needed - highest

@@ -1,6 +1,7 @@
 """Newton's direction for the dual: by Cholesky, or by conjugate gradients for many features."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,13 +9,13 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_factor, cho_solve
 from jax.scipy.sparse.linalg import cg
 
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import positive_or_one
 from fejax.maxent.dual import Dual
 from fejax.maxent.features import Features, SparseFeatures, identity
 
 # Above this many features, the Hessian is never formed.
 _LARGEST_HESSIAN = 512
-_MAX_CG_STEPS = 500
+_MAX_CG_STEPS, _MAX_REFINEMENTS = 500, 20
 # A Hessian from this many rows per feature is good to a few percent, if the weights are even.
 _ROWS_PER_FEATURE = 1024
 _LEAST_STRIDE = 8
@@ -28,42 +29,54 @@ class Model(NamedTuple):
     solve: Callable[[Array, Array], Array]
 
 
-def model(dual: Dual, slopes: Array, gradient: Array, damping: Any, tol: Any, exact: Any) -> Model:
-    """Φ's Hessian, plus ``damping`` times each feature's mean square, which copes with collinearity.
+def model(
+    dual: Dual, slopes: Array, gradient: Array, damping: Any, tol: Any, is_hard: Any
+) -> Model:
+    """Φ's Hessian, with ``damping`` times each feature's mean square added to its diagonal.
 
     Args:
         dual: The problem.
         slopes: ``∂q/∂score``.
         gradient: Gives a size to features on which no weight can move.
-        damping: Relative to the diagonal.
+        damping: Keeps steps short in directions that collinearity leaves flat.
         tol: The relative residual at which conjugate gradients stop.
-        exact: Whether to use every row of a tall matrix, rather than a sample.
+        is_hard: Whether to spare no effort. Otherwise a tall matrix is only sampled, and the
+            Cholesky solution stands as it is.
     """
     features = dual.features
-    is_free_form = isinstance(features, SparseFeatures) or features.shape[1] > _LARGEST_HESSIAN
-    if is_free_form:
-        (squares,) = features.sums(slopes, jnp.square)
-    else:
-        hessian, squares = _dense_hessian(features, slopes, exact)
+    is_formed = not isinstance(features, SparseFeatures) and features.shape[1] <= _LARGEST_HESSIAN
+    if is_formed:
+        hessian, squares = _dense_hessian(features, slopes, is_hard)
         hessian += jnp.diag(dual.stiffness)
+    else:
+        (squares,) = features.sums(slopes, jnp.square)
+    limits = jnp.finfo(squares.dtype)
     diagonal = jnp.maximum(squares, gradient**2) + dual.stiffness
-    diagonal = jnp.where(diagonal > jnp.finfo(diagonal.dtype).tiny ** 0.75, diagonal, 1)
+    diagonal = jnp.where(diagonal > limits.tiny**0.75, diagonal, 1)
+    # Enough to outweigh the rounding in a Hessian that was formed.
+    ridge = damping + 4 * limits.eps * features.shape[1] ** 0.5
 
-    def times(v: Array) -> Array:
-        product = dual.hessian_times(slopes, v) if is_free_form else matmul(hessian, v)
-        return product + damping * diagonal * v
+    def exactly_times(v: Array) -> Array:
+        return dual.hessian_times(slopes, v) + damping * diagonal * v
 
     def solve(b: Array, is_free: Array) -> Array:
         unit = jnp.where(is_free, lax.rsqrt(diagonal), 0)
-        if is_free_form:
-            solution, _ = cg(
-                lambda v: unit * times(unit * v), unit * b, tol=tol, maxiter=_MAX_CG_STEPS
-            )
-            return unit * solution
-        matrix = hessian * unit * unit[:, None] + jnp.diag(jnp.where(is_free, damping, 1))
-        return unit * cho_solve(cho_factor(matrix, lower=True), unit * b)
 
-    return Model(times, solve)
+        def iteratively(max_steps: int, precondition: Any = None) -> Array:
+            def times(v: Array) -> Array:
+                return unit * exactly_times(unit * v)
+
+            return cg(times, unit * b, tol=tol, maxiter=max_steps, M=precondition)[0]
+
+        if not is_formed:
+            return unit * iteratively(_MAX_CG_STEPS)
+        matrix = hessian * unit * unit[:, None] + jnp.diag(jnp.where(is_free, ridge, 1))
+        directly = partial(cho_solve, cho_factor(matrix, lower=True))
+        # Forming the Hessian squares the features' condition number; products with them do not.
+        refined = iteratively(jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)
+        return unit * jnp.where(is_hard, refined, directly(unit * b))
+
+    return Model(exactly_times, solve)
 
 
 def _dense_hessian(features: Features, slopes: Array, exact: Any) -> tuple[Array, Array]:

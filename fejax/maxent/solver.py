@@ -15,6 +15,8 @@ from fejax.maxent.features import identity
 _LOG_SHORTEST, _LONGEST = -60.0, 16.0
 # The search ends when the slope along the step has fallen to this share of its first value.
 _SLOPE_LEFT = 0.1
+# After this many steps, the targets are taken to be out of reach by a rounding, and are widened.
+_PATIENCE = 30
 
 
 class State(Solution):
@@ -22,25 +24,27 @@ class State(Solution):
 
     Attributes:
         multipliers: ``λ``.
-        scores: ``λ·z``, updated by increments so that it can be finer than ``λ``.
+        scores: ``λ·z − offset``, updated by increments so that it can be finer than ``λ``.
+        offset: Keeps the scores small near the threshold, where sparse weights need their digits.
         weights: The distribution that has these scores.
         mean: Its mean of ``z``.
         first_spread: The prior's mean of ``|z|``.
         error: The largest residual, relative to its feature's spread.
-        damping: The least damping; it rises if the Hessian cannot be factored.
-        needs_exact: Whether a Hessian from a sample of the rows has proved too rough.
+        is_hard: Whether progress has been slow, so that rough Hessians will not do.
+        may_extend: Whether the next step may be longer than Newton's.
         is_widened: Whether the targets have been widened by their rounding.
         must_restart: Whether that has only just happened.
     """
 
     multipliers: Array
     scores: Array
+    offset: Array
     weights: Weights
     mean: Array
     first_spread: Array
     error: Array
-    damping: Array
-    needs_exact: Array
+    is_hard: Array
+    may_extend: Array
     is_widened: Array
     must_restart: Array
 
@@ -49,11 +53,6 @@ def tolerance(dual: Dual) -> Array:
     """The relative residual that counts as a match."""
     default = 1e-5 if dual.lower.dtype == jnp.float32 else 1e-11
     return jnp.asarray(default if dual.tol is None else dual.tol, dual.lower.dtype)
-
-
-def least_damping(dual: Dual) -> Array:
-    """Enough to outweigh the rounding in the Hessian."""
-    return 4 * jnp.finfo(dual.lower.dtype).eps * jnp.ones((), dual.lower.dtype)
 
 
 def _error(dual: Dual, multipliers: Array, mean: Array, spread: Array) -> Array:
@@ -80,12 +79,13 @@ def init(dual: Dual) -> State:
     return State(
         multipliers,
         scores,
+        jnp.zeros_like(error),
         weights,
         mean,
         spread,
         error,
-        least_damping(dual),
         no,
+        ~no,
         no,
         no,
         status=status,
@@ -102,26 +102,26 @@ def step(dual: Dual, state: State) -> State:
     side = jnp.sign(jnp.where(state.multipliers == 0, -gradient, state.multipliers))
     is_free, side = is_exact_target | (side != 0), jnp.where(is_exact_target, 0, side)
 
-    size = jnp.minimum(state.error, 1)
+    size, eps = jnp.minimum(state.error, 1), jnp.finfo(gradient.dtype).eps
     model = newton.model(
         dual,
         state.weights.slopes,
         gradient,
-        damping=state.damping + size / 1e4,
+        damping=size**1.5 / 1e4 + eps**1.25,
         tol=jnp.clip(jnp.sqrt(size), 0.01, 0.1),
-        exact=state.needs_exact,
+        is_hard=state.is_hard,
     )
     direction = newton.direction(model, state.multipliers, gradient, side, is_free)
-    is_usable = jnp.isfinite(direction).all()
-    direction = jnp.where(is_usable, direction, 0)
+    direction = jnp.where(jnp.isfinite(direction).all(), direction, -gradient)
     room = newton.distance_to_zero(state.multipliers, direction, side)
     change = dual.features.scores(direction)
-    length = _search(dual, state, direction, change, gradient, jnp.minimum(room.min(), _LONGEST))
+    longest = jnp.minimum(room.min(), jnp.where(state.may_extend, _LONGEST, 1))
+    length = _search(dual, state, direction, change, gradient, longest)
 
+    shift = state.weights.threshold
     multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
-    multipliers, scores = (
-        jnp.where(state.must_restart, 0, x) for x in (multipliers, state.scores + length * change)
-    )
+    moved = multipliers, state.scores - shift + length * change, state.offset + shift
+    multipliers, scores, offset = (jnp.where(state.must_restart, 0, x) for x in moved)
     weights = dual.weights(scores)
     mean, spread = dual.features.sums(weights.probs, identity, jnp.abs)
     # On the boundary the spread vanishes with the residual, so it has a floor.
@@ -131,8 +131,17 @@ def step(dual: Dual, state: State) -> State:
     has_slowed = ~(error < state.error / 2)
     # Without a `tol`, a digit more is taken if it comes easily.
     is_done = (error <= tol) & (dual.tol is not None or (error <= tol / 10) | has_slowed)
-    margin = jnp.maximum(tol / 2, least_damping(dual)) * jnp.sum(jnp.abs(multipliers) * spread)
-    is_infeasible = ~is_done & (dual.shortfall(multipliers, scores, weights.threshold) > margin)
+
+    def disproves(multipliers: Array, scores: Array, threshold: Array) -> Array:
+        margin = jnp.maximum(tol / 2, 4 * eps) * jnp.sum(jnp.abs(multipliers) * spread)
+        return dual.shortfall(multipliers, scores, threshold) > margin
+
+    is_infeasible = disproves(multipliers, scores + offset, weights.threshold + offset)
+    is_infeasible = (
+        ~is_done
+        & ~state.must_restart
+        & (is_infeasible | disproves(direction, change, change.max()))
+    )
     # Targets that were computed from the features may contradict them by a rounding.
     must_restart = is_infeasible & ~state.is_widened
     status = first_status(
@@ -141,13 +150,15 @@ def step(dual: Dual, state: State) -> State:
     return State(
         multipliers,
         scores,
+        offset,
         weights,
         mean,
         state.first_spread,
         error,
-        jnp.where(is_usable, state.damping, 16 * state.damping),
-        state.needs_exact | has_slowed,
-        state.is_widened | must_restart,
+        state.is_hard | has_slowed,
+        # A long step along a flat direction overshoots the others, which a plain one mends.
+        ~has_slowed | ~state.may_extend,
+        state.is_widened | must_restart | (state.num_steps >= _PATIENCE),
         must_restart,
         status=status,
         num_steps=state.num_steps + 1,
@@ -170,7 +181,7 @@ def _search(
 
     def newton_step(log_length: Array) -> tuple[Array, Array]:
         length = jnp.exp(log_length)
-        weights = dual.weights(state.scores + length * change)
+        weights = dual.weights(state.scores - state.weights.threshold + length * change)
         rise = jnp.sum((weights.probs - state.weights.probs) * change) + length * stiffness
         curvature = jnp.sum(change * dual.curvature_along(weights.slopes, change)) + stiffness
         share = 1 + rise / first_slope
