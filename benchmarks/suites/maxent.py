@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.experimental.sparse import BCOO
 from scipy import optimize
 
 from benchmarks.harness import Case, Contender, installed
@@ -101,8 +102,8 @@ def sparse():
     targets = weights @ features / weights.sum()
     problem = features, targets, np.sqrt(features.mean(0))
     return Case(
-        "fit, 200,000 × 5,000 sparse, from SciPy",
-        Contender("fejax", lambda: probs(features, targets)),
+        "fit, 200,000 × 5,000 sparse",
+        Contender("fejax", probs, (BCOO.from_scipy_sparse(features), jnp.asarray(targets))),
         [Contender("SciPy L-BFGS-B", scipy_fit, (*problem, "L-BFGS-B"), jittable=False)],
         check=matches(*problem),
     )

@@ -88,12 +88,13 @@ def infeasible(problem: Problem, labels: Any) -> str:
             column = column[np.asarray(problem.penalty.support(problem.prior))]
         if lower > column.max() or upper < column.min():
             target = origin + float(lower if lower > column.max() else upper)
+            span = f"[{origin + column.min():.8g}, {origin + column.max():.8g}]"
             return (
-                f"targets[{j}] = {target:.8g} lies outside the range [{origin + column.min():.8g}, "
-                f"{origin + column.max():.8g}] of {names[0]}, so the problem is infeasible. {advice}"
+                f"targets[{j}] = {target:.8g} lies outside the range {span} of {names[0]}, so the "
+                f"problem is infeasible. {advice}"
             )
     kind = "distribution" if problem.bounds is None else "distribution within the bounds"
-    return f"The targets of {listed(names)} are infeasible: no {kind} has those means. {advice}"
+    return f"It is infeasible to match {listed(names)}: no {kind} has such means. {advice}"
 
 
 def invalid(problem: Problem) -> str:
@@ -105,4 +106,5 @@ def invalid(problem: Problem) -> str:
     index = tuple(bad[0])
     is_sparse = isinstance(features, SparseFeatures)
     row, column = (features.rows[index], features.columns[index]) if is_sparse else index
-    return f"features[{row}, {column}] = {features.values[index]} is not finite. Drop or fill in that row."
+    value = features.values[index]
+    return f"features[{row}, {column}] = {value} is not finite. Drop or fill in that row."

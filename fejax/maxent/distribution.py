@@ -17,7 +17,7 @@ from fejax.core.penalty import Penalty
 from fejax.maxent import newton, solver
 from fejax.maxent.bounded import Bounded
 from fejax.maxent.dual import Dual
-from fejax.maxent.features import Features, identity
+from fejax.maxent.features import Features
 from fejax.maxent.problem import Problem, as_features
 
 
@@ -117,7 +117,7 @@ def _scores(dual: Dual, multipliers: Array, known: Array) -> Array:
 
 
 def _mean(dual: Dual, probs: Array) -> Array:
-    return dual.features.sums(probs, identity)[0]
+    return dual.features.sum(probs)
 
 
 @jax.custom_jvp

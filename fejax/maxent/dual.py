@@ -19,7 +19,7 @@ from fejax.core import problem as core
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.maxent.bounded import Bounded
-from fejax.maxent.features import Features, identity
+from fejax.maxent.features import Features
 from fejax.maxent.problem import Problem
 
 
@@ -67,7 +67,7 @@ class Dual(Record):
 
         centre = lower
         if problem.is_loose:
-            (mean,) = features.sums(vector(base.reference, num_states), identity)
+            mean = features.sum(vector(base.reference, num_states))
             centre = jnp.clip(mean, lower, upper)
             if problem.slack is not None:
                 centre = jnp.where(problem.slack > 0, mean, centre)
@@ -149,7 +149,7 @@ class Dual(Record):
     def hessian_times(self, slopes: Array, direction: Array) -> Array:
         """The product of Φ's Hessian with a vector."""
         response = self.curvature_along(slopes, self.features.scores(direction))
-        return self.features.sums(response, identity)[0] + self.stiffness * direction
+        return self.features.sum(response) + self.stiffness * direction
 
     def shortfall(self, multipliers: Array, scores: Array, threshold: Array) -> Array:
         """By how much the best of all weights fall short of the targets along the multipliers.

@@ -41,11 +41,6 @@ class Features(Record):
         """The numbers of states and of features."""
         return self.values.shape
 
-    @property
-    def resolution(self) -> Any:
-        """What the rounding in a mean of ``z`` is relative to, beyond the mean of ``|z|``."""
-        return 0.0
-
     def centred_on(self, centre: Array) -> Self:
         """The same features about ``centre``, scaled to a size near 1."""
         sample = self.every(-(-self.shape[0] // SAMPLE_ROWS)).values
@@ -60,15 +55,23 @@ class Features(Record):
         """The fastest form to multiply by many times."""
         if self.values.size > _LARGEST_COPY:
             return self
-        return _Packed(self._centred(self.values).T)
+        return _Packed((self.values.T - self.centre[:, None]) * self.scale[:, None])
 
     def scores(self, multipliers: Array) -> Array:
         """``z @ multipliers``."""
-        return jnp.sum((self.values - self.centre) * (self.scale * multipliers), -1)
+        # Were the centre constant, XLA would lift a centred copy of the matrix out of the loop.
+        centre = self.centre + 0 * lax.stop_gradient(multipliers)
+        return jnp.sum((self.values - centre) * (self.scale * multipliers), -1)
 
-    def sums(self, weights: Array, *functions: Elementwise) -> list[Array]:
-        """``weights @ fn(z)`` for each function."""
+    def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
+        """``weights @ z``, or of its square, accurate enough for a Newton direction."""
+        return self._sums(weights, fn)[0]
 
+    def mean_and_spread(self, probs: Array) -> list[Array]:
+        """``probs @ z``, to full accuracy, and ``probs @ |z|``."""
+        return self._sums(probs, identity, jnp.abs)
+
+    def _sums(self, weights: Array, *functions: Elementwise) -> list[Array]:
         def block(values: Array, weights: Array) -> list[Array]:
             return [matmul(weights, fn(self._centred(values))) for fn in functions]
 
@@ -101,8 +104,11 @@ class _Packed(Features):
     def scores(self, multipliers: Array) -> Array:
         return matmul(multipliers, self.values)
 
-    def sums(self, weights: Array, *functions: Elementwise) -> list[Array]:
-        return [jnp.sum(fn(self.values) * weights, -1) for fn in functions]
+    def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
+        return matmul(fn(self.values), weights)
+
+    def mean_and_spread(self, probs: Array) -> list[Array]:
+        return [jnp.sum(self.values * probs, -1), self.sum(probs, jnp.abs)]
 
     def gram(self, weights: Array) -> Array:
         columns = self.values * jnp.sqrt(weights)
@@ -126,42 +132,45 @@ class SparseFeatures(Features):
     def shape(self) -> tuple[int, ...]:
         return self.size
 
-    @property
-    def resolution(self) -> Any:
-        return jnp.abs(self.centre * self.scale)
-
     def centred_on(self, centre: Array) -> Self:
         largest = jax.ops.segment_max(jnp.abs(self.values), self.columns, self.shape[1])
         size = lax.stop_gradient(jnp.maximum(largest, jnp.abs(centre)))
         return self.replace(centre=centre, scale=1 / positive_or_one(size))
 
     def packed(self) -> Features:
-        centre = self.centre * self.scale
-        return self.replace(values=self.values * self.scale[self.columns], centre=centre, scale=1.0)
+        values = self.values * _take(self.scale, self.columns)
+        return self.replace(values=values, centre=self.centre * self.scale, scale=1.0)
 
     def scores(self, multipliers: Array) -> Array:
         multipliers = multipliers * self.scale
-        terms = self.values * multipliers[self.columns]
+        terms = self.values * _take(multipliers, self.columns)
         total = jax.ops.segment_sum(terms, self.rows, self.shape[0])
         return total - jnp.sum(self.centre * multipliers)
 
-    def sums(self, weights: Array, *functions: Elementwise) -> list[Array]:
-        centre, scale = (jnp.broadcast_to(a, self.shape[1]) for a in (self.centre, self.scale))
-        entries = (self.values - centre[self.columns]) * scale[self.columns]
+    def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
+        centre = jnp.broadcast_to(self.centre, self.shape[1])
+        if fn is identity:
+            total = self._by_column(_take(weights, self.rows) * self.values)
+            return (total - centre * weights.sum()) * self.scale
+        entries = fn(self.values - _take(centre, self.columns)) - _take(fn(centre), self.columns)
+        total = self._by_column(_take(weights, self.rows) * entries)
+        return (total + fn(centre) * weights.sum()) * fn(self.scale)
 
-        def total(fn: Elementwise) -> Array:
-            at_zero = fn(-centre * scale)
-            changes = weights[self.rows] * (fn(entries) - at_zero[self.columns])
-            return self._column_sums(changes) + at_zero * weights.sum()
+    def mean_and_spread(self, probs: Array) -> list[Array]:
+        # A scatter adds in order, so it is given multiples of a unit that add without rounding.
+        terms = _take(probs, self.rows) * self.values
+        magnitude = self._by_column(jnp.abs(terms))
+        limits, (_, exponent) = jnp.finfo(terms.dtype), jnp.frexp(magnitude)
+        unit = _take(jnp.maximum(jnp.ldexp(4 * limits.eps, exponent), limits.tiny), self.columns)
+        coarse = jnp.round(terms / unit) * unit
+        total = self._by_column(coarse) + self._by_column(terms - coarse)
+        # The centre is taken off after the sum, so rounding is relative to both.
+        mean, spread = total - self.centre * probs.sum(), magnitude + jnp.abs(self.centre)
+        return [mean * self.scale, spread * self.scale]
 
-        return [total(fn) for fn in functions]
+    def _by_column(self, terms: Array) -> Array:
+        return jax.ops.segment_sum(terms, self.columns, self.shape[1])
 
-    def _column_sums(self, terms: Array) -> Array:
-        """A scatter adds in order, so it is given multiples of a unit that add without rounding."""
-        magnitude = jax.ops.segment_sum(jnp.abs(terms), self.columns, self.shape[1])
-        _, exponent = jnp.frexp(lax.stop_gradient(magnitude))
-        limits = jnp.finfo(terms.dtype)
-        unit = jnp.maximum(jnp.ldexp(4 * limits.eps, exponent), limits.tiny)[self.columns]
-        coarse = jnp.round(lax.stop_gradient(terms) / unit) * unit
-        parts = jnp.stack([coarse, terms - coarse], -1)
-        return jax.ops.segment_sum(parts, self.columns, self.shape[1]).sum(-1)
+
+def _take(values: Array, indices: Array) -> Array:
+    return values.at[indices].get(mode="clip", wrap_negative_indices=False)

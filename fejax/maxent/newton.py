@@ -11,7 +11,7 @@ from jax.scipy.sparse.linalg import cg
 
 from fejax._base.numerics import positive_or_one
 from fejax.maxent.dual import Dual
-from fejax.maxent.features import Features, SparseFeatures, identity
+from fejax.maxent.features import Features, SparseFeatures
 
 # Above this many features, the Hessian is never formed.
 _LARGEST_HESSIAN = 512
@@ -49,7 +49,7 @@ def model(
         hessian, squares = _dense_hessian(features, slopes, is_hard)
         hessian += jnp.diag(dual.stiffness)
     else:
-        (squares,) = features.sums(slopes, jnp.square)
+        squares = features.sum(slopes, jnp.square)
     limits = jnp.finfo(squares.dtype)
     diagonal = jnp.maximum(squares, gradient**2) + dual.stiffness
     diagonal = jnp.where(diagonal > limits.tiny**0.75, diagonal, 1)
@@ -73,8 +73,9 @@ def model(
         matrix = hessian * unit * unit[:, None] + jnp.diag(jnp.where(is_free, ridge, 1))
         directly = partial(cho_solve, cho_factor(matrix, lower=True))
         # Forming the Hessian squares the features' condition number; products with them do not.
-        refined = iteratively(jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)
-        return unit * jnp.where(is_hard, refined, directly(unit * b))
+        # Under vmap both branches run, so the limit on steps also says whether any are wanted.
+        refined = partial(iteratively, jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)
+        return unit * lax.cond(is_hard, refined, lambda: directly(unit * b))
 
     return Model(exactly_times, solve)
 
@@ -83,7 +84,7 @@ def _dense_hessian(features: Features, slopes: Array, exact: Any) -> tuple[Array
     def covariance(stride: int) -> tuple[Array, Array]:
         sample, weights = features.every(stride), slopes[::stride]
         total = positive_or_one(weights.sum())
-        mean, gram = sample.sums(weights, identity)[0] / total, sample.gram(weights) / total
+        mean, gram = sample.sum(weights) / total, sample.gram(weights) / total
         return (gram - jnp.outer(mean, mean)) * slopes.sum(), jnp.diagonal(gram) * slopes.sum()
 
     stride = features.shape[0] // (_ROWS_PER_FEATURE * features.shape[1])

@@ -66,7 +66,7 @@ def pose(
     num_states, num_features = matrix.shape
 
     def per_feature(name: str, value: ArrayLike, may_be_scalar: bool = True) -> Numbers:
-        value = inputs.as_array(name, _in_order(name, value, labels))
+        value = inputs.as_array(name, in_order(name, value, labels))
         inputs.require(name, value, lambda v: v == v, "is not a number.")
         return _sized(name, value, num_features, "column", may_be_scalar)
 
@@ -127,7 +127,7 @@ def _sparse(values: Numbers, rows: Any, columns: Any, shape: tuple[int, ...]) ->
     return SparseFeatures(values, rows=rows, columns=columns, size=tuple(shape))
 
 
-def _in_order(name: str, value: Any, labels: Any) -> Any:
+def in_order(name: str, value: Any, labels: Any) -> Any:
     """Values with labels, such as a pandas Series, in the order of a data frame's columns."""
     if labels is None or not hasattr(value, "keys"):
         return value

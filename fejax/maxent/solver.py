@@ -9,12 +9,13 @@ from fejax._base.roots import find_root
 from fejax._base.solver import Solution, Status, first_status, iterate
 from fejax.maxent import newton
 from fejax.maxent.dual import Dual, Weights
-from fejax.maxent.features import identity
 
 # Steps are searched for between e^-60 times Newton's and this multiple of it.
 _LOG_SHORTEST, _LONGEST = -60.0, 16.0
 # The search ends when the slope along the step has fallen to this share of its first value.
-_SLOPE_LEFT = 0.1
+_SLOPE_LEFT = 0.25
+# Far from the solution, slow progress says nothing about the Hessian.
+_FIRST_STEPS = 2
 # After this many steps, the targets are taken to be out of reach by a rounding, and are widened.
 _PATIENCE = 30
 
@@ -58,7 +59,7 @@ def tolerance(dual: Dual) -> Array:
 def _error(dual: Dual, multipliers: Array, mean: Array, spread: Array) -> Array:
     goal = dual.goal(multipliers, mean)
     miss = jnp.abs(mean - goal)
-    size = spread + dual.features.resolution + dual.stiffness * jnp.abs(multipliers)
+    size = spread + dual.stiffness * jnp.abs(multipliers)
     return jnp.max(jnp.where(miss == 0, 0, miss / size))
 
 
@@ -66,7 +67,7 @@ def init(dual: Dual) -> State:
     """Start from the prior."""
     multipliers, scores = jnp.zeros_like(dual.lower), dual.base.loss
     weights = dual.weights(scores)
-    mean, spread = dual.features.sums(weights.probs, identity, jnp.abs)
+    mean, spread = dual.features.mean_and_spread(weights.probs)
     error = _error(dual, multipliers, mean, spread)
     is_valid = dual.base.is_valid.all() & (tolerance(dual) >= 0)
     status = first_status(
@@ -123,7 +124,7 @@ def step(dual: Dual, state: State) -> State:
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
     multipliers, scores, offset = (jnp.where(state.must_restart, 0, x) for x in moved)
     weights = dual.weights(scores)
-    mean, spread = dual.features.sums(weights.probs, identity, jnp.abs)
+    mean, spread = dual.features.mean_and_spread(weights.probs)
     # On the boundary the spread vanishes with the residual, so it has a floor.
     spread += tol * state.first_spread
     error = _error(dual, multipliers, mean, spread)
@@ -155,7 +156,7 @@ def step(dual: Dual, state: State) -> State:
         mean,
         state.first_spread,
         error,
-        state.is_hard | has_slowed,
+        state.is_hard | (has_slowed & (state.num_steps >= _FIRST_STEPS)),
         # A long step along a flat direction overshoots the others, which a plain one mends.
         ~has_slowed | ~state.may_extend,
         state.is_widened | must_restart | (state.num_steps >= _PATIENCE),
