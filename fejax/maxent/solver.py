@@ -13,7 +13,7 @@ from fejax.maxent.dual import Dual, Weights
 # Steps are searched for between e^-60 times Newton's and this multiple of it.
 _LOG_SHORTEST, _LONGEST = -60.0, 16.0
 # The search ends when the slope along the step has fallen to this share of its first value.
-_SLOPE_LEFT = 0.25
+_SLOPE_LEFT = 0.1
 # Far from the solution, slow progress says nothing about the Hessian.
 _FIRST_STEPS = 2
 # After this many steps, the targets are taken to be out of reach by a rounding, and are widened.

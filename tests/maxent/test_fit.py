@@ -128,7 +128,7 @@ def test_every_penalty_gives_the_closest_weights(name):
 
 def test_intervals_slack_and_bounds_hold_together():
     lower, upper = np.array([0.5, -np.inf, -1]), np.array([0.7, -0.4, 1])
-    for slack, bounds in itertools.product([[0, 0, 0], [0.3, 0, 0.1]], [(1e-9, 1), (0.005, 0.06)]):
+    for slack, bounds in itertools.product([[0, 0, 0], [0.3, 0, 0.1]], [(1e-9, 1), (0.002, 0.07)]):
         options = {"slack": np.array(slack), "bounds": bounds}
         result = maxent.fit(FEATURES, maxent.Interval(lower, upper), PRIOR, **options)
         expected = primal(lower, upper, **options)
