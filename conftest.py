@@ -1,11 +1,15 @@
 """Settings shared by the tests and the doctests."""
 
+import os
+
 import jax
 import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
 
+# Several test processes may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

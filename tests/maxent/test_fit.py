@@ -329,3 +329,7 @@ def test_lalonde(weigh, effect, ess):
         treated.re78.mean() - np.asarray(result.probs, float) @ controls.re78, effect, atol=0.5
     )
     assert_allclose(result.ess, ess, rtol=1e-4)
+
+
+def test_an_infeasible_target_is_reported_under_grad():
+    assert np.isnan(jax.grad(lambda target: maxent.fit(X, target).divergence)(4.5))
