@@ -104,7 +104,9 @@ def invalid(problem: Problem) -> str:
     if not len(bad):
         return f"An argument is not valid: {OTHER_ARGUMENTS}"
     index = tuple(bad[0])
-    is_sparse = isinstance(features, SparseFeatures)
-    row, column = (features.rows[index], features.columns[index]) if is_sparse else index
+    if isinstance(features, SparseFeatures):
+        row, column = features.rows[index], features.columns[index]
+    else:
+        row, column = index
     value = features.values[index]
     return f"features[{row}, {column}] = {value} is not finite. Drop or fill in that row."

@@ -94,17 +94,17 @@ def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution
     multipliers *= scale
     origin = 0 if problem.origin is None else problem.origin
     minimum = duality.minimum(penalty, dual.free_energy(scores))[0]
-    answers = (
-        probs,
-        multipliers,
-        jnp.sum(multipliers * (origin + centre)) + state.offset - minimum,
-        penalty.total(probs, dual.base.prior, -1)[0],
-        (mean - nearest) / scale,
-        1 / jnp.sum(probs**2),
-    )
+    answers = {
+        "probs": probs,
+        "multipliers": multipliers,
+        "log_partition": jnp.sum(multipliers * (origin + centre)) + state.offset - minimum,
+        "divergence": penalty.total(probs, dual.base.prior, -1)[0],
+        "residual": (mean - nearest) / scale,
+        "ess": 1 / jnp.sum(probs**2),
+    }
     factor = inputs.nan_unless(has_answer(state.status), probs.dtype)
     return Distribution(
-        *(answer * factor for answer in answers),
+        **{name: answer * factor for name, answer in answers.items()},
         reference=(problem.origin, centre, threshold + state.offset),
         penalty=problem.penalty,
         status=state.status,

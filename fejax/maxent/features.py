@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.blocks import block_rows, blocked_sum, on_cpu
+from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record, static
 
@@ -32,7 +33,7 @@ def identity(z: Array) -> Array:
 class Features(Record):
     """States in rows, features in columns."""
 
-    values: Array
+    values: Numbers
     centre: Any = 0.0
     scale: Any = 1.0
 

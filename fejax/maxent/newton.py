@@ -62,7 +62,7 @@ def model(
     def solve(b: Array, is_free: Array) -> Array:
         unit = jnp.where(is_free, lax.rsqrt(diagonal), 0)
 
-        def iteratively(max_steps: int, precondition: Any = None) -> Array:
+        def iteratively(max_steps: Any, precondition: Any = None) -> Array:
             def times(v: Array) -> Array:
                 return unit * exactly_times(unit * v)
 

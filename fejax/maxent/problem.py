@@ -110,7 +110,8 @@ def as_features(features: Any, origin: Any = None) -> tuple[Features, Any]:
     if isinstance(features, (sparse.BCOO, sparse.BCSR)):
         entries = features.to_bcoo() if isinstance(features, sparse.BCSR) else features
         entries = entries.update_layout(n_batch=0, n_dense=0) if entries.n_sparse < 2 else entries
-        return _sparse(entries.data, *entries.indices.T, entries.shape), origin
+        rows, columns = entries.indices.T
+        return _sparse(entries.data, rows, columns, entries.shape), origin
     # Finiteness is checked by the solver, which reads every value anyway.
     values = inputs.as_columns("features", features, check_finite=False)
     if origin is None and inputs.is_narrowed(values):

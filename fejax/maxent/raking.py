@@ -130,7 +130,7 @@ def _coded(name: Any, column: Any, margin: Any) -> tuple[Numbers, Numbers]:
     return column, margin
 
 
-def _is_code(codes: Any, num_categories: int) -> Any:
+def _is_code(codes: Any, num_categories: Any) -> Any:
     return (codes >= 0) & (codes < num_categories) & (codes.round() == codes)
 
 

@@ -37,7 +37,7 @@ def balance(
     ax.axvline(0, color="0.7", linewidth=1)
     ax.plot(before / spread, rows, "o", fillstyle="none", label="before")
     ax.plot(after / spread, rows, "o", label="after")
-    ax.set_yticks(rows, next(list(x) for x in (names, labels, rows) if x is not None))
+    ax.set_yticks(rows, next(list(map(str, x)) for x in (names, labels, rows) if x is not None))
     ax.set(xlabel="(mean − target) / standard deviation", ylim=(len(rows) - 0.5, -0.5))
     ax.legend()
     return ax
@@ -48,7 +48,7 @@ def weights(result: Distribution, *, ax: Axes | None = None) -> Axes:
     relative = np.asarray(result.probs, float) * result.probs.size
     shown = relative[relative > 1e-6]
     ax = axes_or_new(ax)
-    ax.hist(shown, np.geomspace(shown.min() / 1.1, shown.max() * 1.1, 41))
+    ax.hist(shown, np.geomspace(shown.min() / 1.1, shown.max() * 1.1, 41).tolist())
     title = f"effective sample size {result.ess:,.0f} of {relative.size:,}"
     if hidden := relative.size - shown.size:
         title += f"; {hidden:,} near zero not shown"

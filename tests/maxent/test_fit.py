@@ -332,4 +332,5 @@ def test_lalonde(weigh, effect, ess):
 
 
 def test_an_infeasible_target_is_reported_under_grad():
-    assert np.isnan(jax.grad(lambda target: maxent.fit(X, target).divergence)(4.5))
+    with pytest.raises(ValueError, match="outside the range"):
+        jax.grad(lambda target: maxent.fit(X, target).divergence)(4.5)
