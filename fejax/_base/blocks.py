@@ -27,7 +27,7 @@ def on_cpu() -> bool:
 def block_rows(width: int) -> int:
     """How many rows to take at once, if each needs ``width`` values of scratch."""
     values = _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK
-    return 1 << max(values // width, 256).bit_length() - 1
+    return 1 << max(values // max(width, 1), 256).bit_length() - 1
 
 
 def blocked_sum(fn: Callable[..., Any], *arrays: Any, rows: int, axis: int = 0) -> Any:

@@ -138,3 +138,7 @@ def test_an_unreachable_target_raises_or_marks_only_its_member():
 def test_the_step_limit_warns_and_is_not_convergence():
     with pytest.warns(UserWarning, match="max_steps"):
         assert not solve_temperature([0, 1, 2], energy=0.5, max_steps=1).converged
+
+
+def test_an_empty_sweep_is_empty():
+    assert thermodynamics([0, 1], np.zeros(0)).heat_capacity.shape == (0,)
