@@ -54,9 +54,10 @@ class Features(Record):
 
     def packed(self) -> "Features":
         """The fastest form to multiply by many times."""
-        if self.values.size > _LARGEST_COPY:
+        if self.values.size > _LARGEST_COPY or self.shape[1] > self.shape[0]:
             return self
-        return _Packed((self.values.T - self.centre[:, None]) * self.scale[:, None])
+        # As a product, the transpose is made once. XLA would repeat a plain one for each use.
+        return _Packed(matmul(jnp.diag(self.scale), (self.values - self.centre).T))
 
     def scores(self, multipliers: Array) -> Array:
         """``z @ multipliers``."""

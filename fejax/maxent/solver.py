@@ -15,7 +15,7 @@ _LOG_SHORTEST, _LONGEST = -60.0, 16.0
 # The search ends when the slope along the step has fallen to this share of its first value.
 _SLOPE_LEFT = 0.1
 # Far from the solution, slow progress says nothing about the Hessian.
-_FIRST_STEPS = 2
+_FIRST_STEPS = 5
 # After this many steps, the targets are taken to be out of reach by a rounding, and are widened.
 _PATIENCE = 30
 
@@ -156,7 +156,7 @@ def step(dual: Dual, state: State) -> State:
         mean,
         state.first_spread,
         error,
-        state.is_hard | (has_slowed & (state.num_steps >= _FIRST_STEPS)),
+        state.is_hard | (has_slowed & ((error < 0.1) | (state.num_steps >= _FIRST_STEPS))),
         # A long step along a flat direction overshoots the others, which a plain one mends.
         ~has_slowed | ~state.may_extend,
         state.is_widened | must_restart | (state.num_steps >= _PATIENCE),
