@@ -1,4 +1,4 @@
-from . import maxent, optim
+from . import latent, maxent, optim
 from . import plot as plot
 from ._base.solver import ConvergenceWarning, Status
 from .core.bounds import dv_bound, elbo
@@ -37,6 +37,7 @@ __all__ = [
     "free_energy",
     "gibbs",
     "kl_divergence",
+    "latent",
     "log_gibbs",
     "maxent",
     "min_free_energy",

@@ -1,0 +1,5 @@
+"""Learning with latent variables: EM, mixtures and hidden Markov models, at any temperature."""
+
+from lazy_loader import attach_stub
+
+__getattr__, __dir__, __all__ = attach_stub(__name__, __file__)

@@ -1,0 +1,271 @@
+"""A whole fit: several starts, the best of them, and what the user is told."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base import inputs
+from fejax._base.derivatives import with_derivatives_of
+from fejax._base.inputs import PyTree
+from fejax._base.solver import Solution, Status, has_answer, is_traced
+from fejax.latent import loop
+from fejax.latent.batching import for_all
+from fejax.latent.family import Family
+from fejax.latent.gaussian import Gaussian
+from fejax.latent.model import Model, Statistics, as_count, as_scalar, checked_family
+
+# Up to this many values of scratch, every start runs to the end. Beyond, they are screened.
+_SMALL = 2**15
+SCREENING_STEPS, SCREENING_TOL = 100, 1e-5
+
+
+class CollapseWarning(UserWarning):
+    """A component has no spread in some direction, so its density is set by a floor."""
+
+
+class Fit(Solution):
+    """The result of EM.
+
+    Attributes:
+        params: The fitted model.
+        log_likelihood: The total over the data, at ``params``.
+        free_energy: The total at the fit's temperature; at ``T = 1``, minus the log-likelihood.
+        trace: The free energy at the start and after each step, then repeated to the end.
+        num_rows: The number of rows, or their total weight.
+        collapsed: For Gaussians, shape ``(k, columns)``: where a component has no spread of its
+            own in a column, given the columns before it.
+    """
+
+    params: Any
+    log_likelihood: Array
+    free_energy: Array
+    trace: Array
+    num_rows: Array
+    collapsed: Array | None
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion, ``2m − 2 log L`` for ``m`` free parameters. Lower is better."""
+        return 2 * self._num_parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        """``m log n − 2 log L``: twice the description length in nats. Lower is better."""
+        return self._num_parameters * jnp.log(self.num_rows) - 2 * self.log_likelihood
+
+    @property
+    def _num_parameters(self) -> Any:
+        def count(params: PyTree) -> Any:
+            is_model = isinstance(params, Model)
+            return params.num_parameters if is_model else Family().num_parameters(params)
+
+        counter: Callable[[PyTree], Any] = count
+        for _ in range(self.status.ndim):
+            counter = jax.vmap(counter)
+        return counter(self.params)
+
+
+class ModelProblem(loop.Problem):
+    """Fitting a `Model` to data.
+
+    Attributes:
+        family: The family, prepared for this data.
+        columns: The data, with its columns on the first axis.
+        weights: The weight of each row. They sum to 1.
+    """
+
+    family: Family
+    columns: Array
+    weights: Array
+
+    def expect(self, model: Any) -> tuple[Array, Statistics]:
+        """The E-step: the free energy and the statistics, per row."""
+        raise NotImplementedError
+
+    def sample(self, key: Array, k: int) -> Self:
+        """A problem that stands for this one and is quick to fit, or this one if it is."""
+        raise NotImplementedError
+
+    def starts(self, key: Array, k: int, num_starts: int) -> Any:
+        """Stacked models to start from."""
+        raise NotImplementedError
+
+    def resume(self, model: Any) -> Any:
+        """A start for this problem, from a fit to its `sample`."""
+        return model
+
+    def step(self, params: Model) -> loop.Step:
+        model = params.replace(family=self.family)
+        free_energy, statistics = self.expect(model)
+        update = model.maximise(statistics)
+        return loop.Step(free_energy, update, update.distance(model, statistics))
+
+    def constant(self) -> Any:
+        return self.family.constant(len(self.columns))
+
+    def extrapolate(self, new: Model, old: Model, factor: Array) -> Model:
+        return new.extrapolate(old, factor)
+
+    def is_small(self, k: int) -> bool:
+        """Whether it is cheaper to fit every start to the end than to compile a second loop."""
+        return self.weights.size * self.family.scratch(k, len(self.columns)) <= _SMALL
+
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+
+def family_and_start(
+    family: Any, init: Any, kind: type[AnyModel], k: int, data: Any, counts: Any = None
+) -> tuple[Family, AnyModel | None]:
+    """The family and the user's start, checked against each other and the data."""
+    if init is None:
+        if counts is not None and not is_traced((data, counts)) and not counts.all():
+            data = np.asarray(data)[counts]
+        return checked_family(Gaussian() if family is None else family).checked(data), None
+    if not isinstance(init, kind):
+        raise ValueError(f"init is a {type(init).__name__}. Pass a {kind.__name__}, or None.")
+    init = (init if family is None else init.replace(family=family)).checked(data.shape[-1])
+    if init.num_components != k:
+        raise ValueError(f"init has {init.num_components} components, but {k} were asked for.")
+    return init.family, init
+
+
+def search(
+    name: str,
+    key: Array,
+    problem: ModelProblem,
+    init: Model | None,
+    origin: Array | None,
+    k: int,
+    num_starts: int,
+    max_steps: int,
+    tol: Any,
+) -> Fit:
+    """Fit from the user's start, or from the best of several."""
+    num_starts, max_steps = as_count("num_starts", num_starts), as_count("max_steps", max_steps, 0)
+    tol = as_scalar("tol", tol)
+    if init is not None:
+        run = _begin_at(problem, init, origin, max_steps)
+    elif problem.is_small(k):
+        _, run = _begin_many(key, problem, k, num_starts, max_steps)
+    else:
+        sample, runs = _begin_many(key, problem, k, num_starts, 0)
+        runs = loop.solve(name, sample, runs, SCREENING_STEPS, SCREENING_TOL)
+        run = _begin_at_best(problem, runs, max_steps)
+    return finish(problem, loop.solve(name, problem, run, max_steps, tol), origin)
+
+
+@partial(jax.jit, static_argnames="max_steps")
+def _begin_at(problem: ModelProblem, init: Model, origin: Array | None, max_steps: int) -> loop.Run:
+    start = init.with_dtype(problem.columns.dtype).replace(family=problem.family)
+    problem = problem.replace(is_valid=problem.is_valid & start.is_valid())
+    return loop.begin(problem, start.shifted(None if origin is None else -origin), max_steps)
+
+
+@partial(jax.jit, static_argnames=("k", "num_starts", "max_steps"))
+def _begin_many(
+    key: Array, problem: ModelProblem, k: int, num_starts: int, max_steps: int
+) -> tuple[ModelProblem, loop.Run]:
+    problem = lax.stop_gradient(problem)
+    sample = (
+        problem if problem.is_small(k) else problem.sample(jax.random.fold_in(key, num_starts), k)
+    )
+    starts = sample.starts(key, k, num_starts)
+    return sample, jax.vmap(lambda start: loop.begin(sample, start, max_steps))(starts)
+
+
+@partial(jax.jit, static_argnames="max_steps")
+def _begin_at_best(problem: ModelProblem, runs: loop.Run, max_steps: int) -> loop.Run:
+    return loop.begin(problem, problem.resume(best(runs).params), max_steps)
+
+
+def _collapsed(params: PyTree) -> Array | None:
+    return params.family.collapsed(params.components) if isinstance(params, Model) else None
+
+
+def best(runs: loop.Run, handicaps: Any = 0.0) -> loop.Run:
+    """The run of least free energy among those that collapsed least, as a collapse is no fit."""
+    collapsed = jax.vmap(_collapsed)(runs.params)
+    faults = 0 if collapsed is None else collapsed.sum((1, 2))
+    faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
+    index = jnp.argmin(
+        jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf)
+    )
+    return jax.tree.map(lambda leaf: leaf[index], runs)
+
+
+@jax.jit
+def finish(problem: loop.Problem, run: loop.Run, origin: Array | None = None) -> Fit:
+    """The result of a run, or of the best of stacked runs, with its derivatives."""
+    run = lax.stop_gradient(best(run) if run.status.ndim else run)
+    value, params = run.last.free_energy, problem.with_derivatives(run.params)
+
+    def at_own_temperature(problem: loop.Problem, params: PyTree) -> Array:
+        return problem.free_energy(params, problem.temperature)
+
+    def at_one(problem: loop.Problem, params: PyTree) -> Array:
+        return problem.free_energy(params, 1.0)
+
+    fixed = lax.stop_gradient(problem)
+    loss = lax.cond(
+        for_all(problem.temperature == 1), lambda: value, lambda: at_one(fixed, run.params)
+    )
+    loss = with_derivatives_of(at_one, loss, problem, params)
+    # The envelope theorem: the parameters may be held fixed.
+    value = with_derivatives_of(at_own_temperature, value, problem, run.params)
+    trace = jnp.where(jnp.arange(len(run.trace)) > run.num_steps, run.last.free_energy, run.trace)
+    totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, trace)]
+    answer = params if origin is None else params.shifted(origin)
+    answer, (loss, value, trace) = nan_unless(has_answer(run.status), (answer, totals))
+    return Fit(
+        answer,
+        -loss,
+        value,
+        trace,
+        problem.total,
+        _collapsed(run.params),
+        status=run.status,
+        num_steps=jnp.maximum(run.num_steps, 0),
+    )
+
+
+def nan_unless(is_valid: Array, tree: PyTree) -> PyTree:
+    """``tree``, with NaN in its floating leaves unless it is valid."""
+
+    def check(leaf: Array) -> Array:
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf * inputs.nan_unless(is_valid, leaf.dtype) if is_float else leaf
+
+    return jax.tree.map(check, tree)
+
+
+def explanations(name: str, family: Family) -> dict[Status, Callable[[], str]]:
+    """Messages for `report`."""
+    message = (
+        f"{name} was given values that are not valid, or a start under which the data is "
+        f"impossible. {type(family).__name__} takes {family.support}, with no NaN or infinity; "
+        "weights and the temperature must not be negative, and some row must count."
+    )
+    return {Status.INVALID: lambda: message}
+
+
+def warn_of_collapse(name: str, fit: Fit) -> None:
+    """Outside ``jit`` and ``vmap``, say which components and columns collapsed."""
+    if fit.collapsed is None or is_traced(fit.collapsed):
+        return
+    collapsed = np.asarray(fit.collapsed)
+    if collapsed.any():
+        components, columns = (np.flatnonzero(collapsed.any(axis)).tolist() for axis in (1, 0))
+        warnings.warn(
+            f"{name}: components {components} collapsed in columns {columns}, where their rows are "
+            "constant or follow from other columns, so a floor sets the likelihood. Drop such "
+            "columns, fit fewer components, or pass `Gaussian(ridge=...)`.",
+            CollapseWarning,
+            stacklevel=3,
+        )

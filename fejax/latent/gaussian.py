@@ -1,0 +1,357 @@
+"""The Gaussian family.
+
+Statistics are those of ``z = W·(x − μ)``, each component's own whitened deviation. Their second
+moment is near the identity, so nothing cancels however tight, distant or correlated a cluster is.
+"""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import einsum, matmul, positive_or_one, two_sum
+from fejax._base.records import Record, static
+from fejax.core.gaussian import DiagonalGaussian, FullGaussian
+from fejax.latent.family import Family, deviation_and_spread
+from fejax.latent.simplex import LEAST_COUNT
+
+_KINDS = ("full", "tied", "diagonal", "spherical", "fixed")
+_LOG_2PI = math.log(2 * math.pi)
+_MOST_FULL_COLUMNS = 4096
+# The standard deviation given to a constant or redundant column, as a share of its own.
+_REDUNDANT_FLOOR = 1e-3
+# How thin a component may be across its own length, in roundings. Thinner, z is only noise.
+_THINNEST = 128
+
+
+class GaussianComponents(Record):
+    """The parameters of ``k`` Gaussians. `Gaussian.components` builds them.
+
+    Attributes:
+        means: Shape ``(k, d)``.
+        whitening: The inverse Cholesky factors ``(k, d, d)``, or one over the scales ``(k, d)``.
+        remainder: What rounding took from the means, which matters when they are far from 0.
+    """
+
+    means: Array
+    whitening: Array
+    remainder: Array = dataclasses.field(repr=False)
+
+    @property
+    def scales(self) -> Array:
+        """The Cholesky factors ``(k, d, d)``, or the standard deviations ``(k, d)``."""
+        if self.whitening.ndim == 2:
+            return 1 / self.whitening
+        eye = jnp.broadcast_to(_eye(self.whitening), self.whitening.shape)
+        return solve_triangular(self.whitening, eye, lower=True)
+
+    @property
+    def variances(self) -> Array:
+        """The variance of each column, shape ``(k, d)``."""
+        return self.scales**2 if self.whitening.ndim == 2 else jnp.sum(self.scales**2, -1)
+
+    @property
+    def covariances(self) -> Array:
+        """The covariance matrices, shape ``(k, d, d)``."""
+        if self.whitening.ndim == 2:
+            return self.variances[..., None] * _eye(self.whitening)
+        return matmul(self.scales, self.scales.mT)
+
+    def distribution(self, index: Any) -> DiagonalGaussian | FullGaussian:
+        """One component."""
+        kind = DiagonalGaussian if self.whitening.ndim == 2 else FullGaussian
+        return kind(jnp.asarray(self.means)[index], jnp.asarray(self.scales)[index])
+
+    def moved(self, offset: Array) -> Self:
+        """The components with ``offset`` added to their means."""
+        means, lost = two_sum(self.means, offset)
+        means, remainder = two_sum(means, self.remainder + lost)
+        return self.replace(means=means, remainder=remainder)
+
+    def means_less(self, other: Self) -> Array:
+        """The difference of the means."""
+        return (self.means - other.means) + (self.remainder - other.remainder)
+
+    def whiten(self, data: Array) -> Array:
+        """``z``, with shape ``(k, d, rows)``: rows come last so that they fill vector lanes."""
+        deviation = (data.T - self.means[..., None]) - self.remainder[..., None]
+        if self.whitening.ndim == 2:
+            return self.whitening[..., None] * deviation
+        return matmul(self.whitening, deviation)
+
+
+def _eye(like: Array) -> Array:
+    return jnp.eye(like.shape[-1], dtype=like.dtype)
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    """A product for each component, where matrices of shape ``(k, d)`` are diagonal."""
+    return matrices * vectors if matrices.ndim == 2 else jnp.sum(matrices * vectors[:, None], -1)
+
+
+def _outer(a: Array, b: Array) -> Array:
+    return a[:, :, None] * b[:, None]
+
+
+class Gaussian(Family):
+    """Gaussian components, whose parameters are `GaussianComponents`.
+
+    Attributes:
+        covariance: "full"; "tied", one full matrix for all; "diagonal"; "spherical", one variance
+            for each component; or "fixed", which is k-means at ``T = 0``.
+        variance: The variance of "fixed" components: a number, or one for each column. Default 1.
+        ridge: Added to every learnt variance, in the data's units: a number, or one per column.
+    """
+
+    covariance: str = static(default="full")
+    variance: Any = None
+    ridge: Any = 0.0
+    spread: Any = dataclasses.field(default=1.0, repr=False, kw_only=True)
+    floor: Any = dataclasses.field(default=0.0, repr=False, kw_only=True)
+
+    has_location: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.covariance == "diag":
+            object.__setattr__(self, "covariance", "diagonal")
+        if self.covariance not in _KINDS:
+            raise ValueError(
+                f"covariance = {self.covariance!r} is not known. Pass one of {_KINDS}."
+            )
+
+    @property
+    def is_distortion(self) -> bool:
+        return self.covariance == "fixed"
+
+    @property
+    def _is_matrix(self) -> bool:
+        return self.covariance in ("full", "tied")
+
+    def components(self, means: ArrayLike, covariances: ArrayLike = 1.0) -> GaussianComponents:
+        """Parameters from means ``(k, d)`` and covariances in scikit-learn's shapes.
+
+        Those are ``(k, d, d)`` if full, ``(d, d)`` if tied, ``(k, d)`` if diagonal and ``(k,)`` if
+        spherical. One number is the variance of everything.
+
+        Example:
+            >>> print(Gaussian().components([-1.0, 1.0], [4.0, 9.0]).variances)
+            [[4.]
+             [9.]]
+        """
+        means = inputs.as_columns("means", means)
+        (k, d), dtype = means.shape, inputs.float_dtype(means)
+        if self.is_distortion:
+            covariances = np.ones((k, d)) * self.checked(means).variance
+        given = inputs.as_array("covariances", covariances)
+        xp: Any = np if inputs.on_host(given) else jnp
+        shape = {"full": (k, d, d), "tied": (d, d), "spherical": (k,)}.get(self.covariance, (k, d))
+        if np.ndim(given) == 0:
+            given = given * xp.broadcast_to(xp.eye(d) if self._is_matrix else 1.0, shape)
+        if given.shape != shape and not (d == 1 and given.size == math.prod(shape)):
+            raise ValueError(
+                f"covariances has shape {given.shape}. Pass {shape} for {self.covariance} ones."
+            )
+        given = given.reshape(shape if self._is_matrix else (k, -1))
+        sizes = np.linalg.eigvalsh(given) if self._is_matrix and xp is np else given
+        name = "eigvalsh(covariances)" if self._is_matrix else "covariances"
+        inputs.require(name, sizes, lambda v: (v > 0) & (v < np.inf), "is not a variance.")
+        inverse = (
+            xp.tril(xp.linalg.inv(xp.linalg.cholesky(given))) if self._is_matrix else given**-0.5
+        )
+        whitening = xp.broadcast_to(inverse, (k, d, d) if self._is_matrix else (k, d))
+        leaves = means, whitening, means - means.astype(dtype)
+        return GaussianComponents(*(jnp.asarray(leaf, dtype) for leaf in leaves))
+
+    def loss(self, params: GaussianComponents, data: Array) -> Array:
+        if self.is_distortion:
+            return jnp.sum(self._fixed(params).whiten(data) ** 2, 1).T / 2
+        z = params.whiten(data)
+        # XLA fuses a few additions into their neighbours, but not a reduction.
+        square = sum(z[:, j] ** 2 for j in range(z.shape[1])) if z.shape[1] <= 4 else (z**2).sum(1)
+        diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
+        return (square / 2 + jnp.sum(_LOG_2PI / 2 - jnp.log(diagonal), 1, keepdims=True)).T
+
+    def constant(self, num_columns: int) -> Any:
+        if not self.is_distortion:
+            return 0.0
+        return jnp.sum(jnp.broadcast_to(_LOG_2PI + jnp.log(self.variance), num_columns)) / 2
+
+    def log_prob(self, params: GaussianComponents, data: Array) -> Array:
+        return -self.loss(params, data) - self.constant(data.shape[1])
+
+    def statistics(self, params: GaussianComponents, data: Array, responsibilities: Array) -> Any:
+        z = (self._fixed(params) if self.is_distortion else params).whiten(data)
+        weighted = responsibilities.T[:, None] * z
+        if self.is_distortion:
+            return weighted.sum(-1), None
+        second = matmul(weighted, z.mT) if self._is_matrix else jnp.sum(weighted * z, -1)
+        return weighted.sum(-1), second
+
+    def maximise(self, params: GaussianComponents, statistics: Any, counts: Array) -> Any:
+        first, second = statistics
+        params = self._fixed(params) if self.is_distortion else params
+        is_empty = counts < LEAST_COUNT
+        inverse = jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, counts))
+        step = first * inverse[:, None]
+        moved = params.moved(_times(params.scales, step))
+        if self.is_distortion:
+            return moved
+        if self._is_matrix:
+            second, explained = second * inverse[:, None, None], _outer(step, step)
+            whitening = self._new_matrices(params, second, explained, counts)
+            is_kept = is_empty[:, None, None] & (self.covariance != "tied")
+        else:
+            second *= inverse[:, None]
+            noise = (params.whitening * self.floor) ** 2 + params.whitening**2 * self.ridge
+            ratio = jnp.maximum(second - step**2, 8 * jnp.finfo(step.dtype).eps * second) + noise
+            if self.covariance == "spherical":
+                ratio = jnp.mean(ratio, 1, keepdims=True)
+            whitening, is_kept = params.whitening / jnp.sqrt(ratio), is_empty[:, None]
+        return moved.replace(whitening=jnp.where(is_kept, params.whitening, whitening))
+
+    def _new_matrices(
+        self, params: GaussianComponents, second: Array, explained: Array, counts: Array
+    ) -> Array:
+        floor = self._whitened_floor(params)
+        second += matmul(floor, floor.mT) + matmul(
+            params.whitening * self.ridge, params.whitening.mT
+        )
+        if self.covariance == "tied":
+            shares = (counts / jnp.sum(counts))[:, None, None]
+            second, explained = (jnp.sum(shares * a, 0, keepdims=True) for a in (second, explained))
+        # Rounding can leave a thin covariance indefinite. The larger margin is a last resort.
+        least = 4 * jnp.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
+        margins = jnp.array([least, 1e3 * least], second.dtype)[:, None, None, None]
+        tight, loose = jnp.linalg.cholesky(second - explained + margins * second * _eye(second))
+        factor = jnp.where(jnp.isnan(tight), loose, tight)
+        whitening = solve_triangular(factor, params.whitening[: len(factor)], lower=True)
+        return jnp.broadcast_to(whitening, params.whitening.shape)
+
+    def _whitened_floor(self, params: GaussianComponents) -> Array:
+        """``W·diag(floor)``, the noise that keeps a covariance invertible."""
+        thinnest = _THINNEST * jnp.finfo(params.means.dtype).eps * jnp.abs(params.scales).max(-1)
+        return params.whitening * jnp.maximum(self.floor, thinnest)[:, None]
+
+    def _fixed(self, params: GaussianComponents) -> GaussianComponents:
+        return params.replace(whitening=jnp.full_like(params.means, self.variance**-0.5))
+
+    def collapsed(self, params: GaussianComponents) -> Array | None:
+        if self.is_distortion:
+            return None
+        if self._is_matrix:
+            return jnp.sum(self._whitened_floor(params) ** 2, -1) > 0.25
+        return params.whitening * self.floor > 0.5
+
+    def sample(self, key: Array, params: GaussianComponents, labels: Array) -> Array:
+        noise = jax.random.normal(key, (len(labels), params.means.shape[1]), params.means.dtype)
+
+        def fill(index: Array, draws: Array) -> Array:
+            component = params.distribution(index)
+            drawn = component.mean + component.colour(noise)
+            return jnp.where((labels == index)[:, None], drawn, draws)
+
+        return jax.lax.fori_loop(0, len(params.means), fill, noise)
+
+    def init(self, key: Array, data: Array, responsibilities: Array) -> GaussianComponents:
+        # One pooled variance for each column: a cluster's own could be zero.
+        counts = responsibilities.sum(0)[:, None]
+        deviation = (data - data[0]) / self.spread
+        centres = matmul(responsibilities.T, deviation) / positive_or_one(counts)
+        squares = responsibilities.T[:, None] * (deviation.T - centres[..., None]) ** 2
+        pooled = jnp.sum(squares, (0, 2)) / counts.sum()
+        scale = self.spread * jnp.sqrt(pooled.mean() if self.covariance == "spherical" else pooled)
+        inverse = jnp.broadcast_to(1 / jnp.maximum(scale, self.floor), centres.shape)
+        whitening = inverse[..., None] * _eye(inverse) if self._is_matrix else inverse
+        start = GaussianComponents(centres * self.spread, whitening, jnp.zeros_like(centres))
+        return (self._fixed(start) if self.is_distortion else start).moved(data[0])
+
+    def num_parameters(self, params: GaussianComponents) -> int:
+        k, d = params.means.shape[-2:]
+        matrix = d * (d + 1) // 2
+        sizes = {"full": k * matrix, "tied": matrix, "diagonal": k * d, "spherical": k, "fixed": 0}
+        return k * d + sizes[self.covariance]
+
+    def checked(self, data: Numbers) -> Self:
+        d = data.shape[-1]
+        if self._is_matrix and d > _MOST_FULL_COLUMNS:
+            raise ValueError(
+                f"data has {d} columns, and {self.covariance} covariances are refused above "
+                f"{_MOST_FULL_COLUMNS}. Pass `Gaussian('diagonal')`, or transpose the data."
+            )
+        if self.variance is not None and not self.is_distortion:
+            raise ValueError("variance is learnt. To set it, pass `Gaussian('fixed', variance)`.")
+        variance = inputs.as_array("variance", 1.0 if self.variance is None else self.variance)
+        inputs.require("variance", variance, lambda v: (v > 0) & (v < np.inf), "is not a variance.")
+        ridge = inputs.as_non_negative("ridge", self.ridge)
+        for name, value in {"variance": variance, "ridge": ridge}.items():
+            if np.shape(value) not in ((), (d,)):
+                raise ValueError(f"{name} has shape {value.shape}. Pass a number, or {d} of them.")
+        return self.replace(variance=variance if self.is_distortion else None, ridge=ridge)
+
+    def as_params(self, params: Any, num_columns: int | None) -> GaussianComponents:
+        if not isinstance(params, GaussianComponents):
+            raise ValueError(
+                f"components is a {type(params).__name__}. Pass `family.components(means, ...)`."
+            )
+        d = num_columns or params.means.shape[-1]
+        if params.whitening.shape[1:] != (d,) * (1 + self._is_matrix):
+            raise ValueError(
+                f"components has whitening of shape {params.whitening.shape}, which does not suit "
+                f"{self.covariance} covariances of data with {d} columns."
+            )
+        return params
+
+    def prepare(self, data: Array, weights: Array) -> Self:
+        deviation, spread = deviation_and_spread(data, weights)
+        eps = jnp.finfo(data.dtype).eps
+        if self.covariance in ("spherical", "fixed"):
+            spread = jnp.full_like(spread, jnp.max(spread))
+        is_redundant, spread = spread == 0, positive_or_one(spread)
+        if self._is_matrix and len(data) > data.shape[1]:
+            # A floor that all components share makes a redundant column change none of them.
+            stride = max(len(data) // max(1024, 8 * data.shape[1]), 1)
+            rows = (deviation[::stride] - deviation[0]) / spread
+            left = jnp.abs(jnp.linalg.qr(jax.lax.stop_gradient(rows), "r").diagonal())
+            is_redundant |= left <= 8 * eps * jnp.sqrt(jnp.sum(rows**2, 0))
+        floor = spread * jnp.where(is_redundant, _REDUNDANT_FLOOR, eps)
+        return self.replace(
+            spread=jax.lax.stop_gradient(spread), floor=jax.lax.stop_gradient(floor)
+        )
+
+    def features(self, data: Array, weights: Array) -> Array:
+        unit = jnp.sqrt(self.variance / jnp.max(self.variance)) if self.is_distortion else 1
+        return (data - data[jnp.argmax(weights)]) / (self.spread * unit)
+
+    def distance(self, new: Any, old: Any, shares: Array) -> Array:
+        if self.is_distortion:
+            # The variance is the user's, and at T = 0 it says nothing of the data's units.
+            return jnp.sum(shares[:, None] * (new.means_less(old) / self.spread) ** 2) / 2
+        step, change = _times(old.whitening, new.means_less(old)), new.whitening - old.whitening
+        stretch = matmul(change, old.scales) if self._is_matrix else change / old.whitening
+        sizes = jnp.sum(step**2, 1) / 2 + jnp.sum(stretch.reshape(len(step), -1) ** 2, 1)
+        return jnp.sum(shares * sizes)
+
+    def extrapolate(self, new: Any, old: Any, factor: Array) -> GaussianComponents:
+        whitening = new.whitening + factor * (new.whitening - old.whitening)
+        return new.moved(factor * new.means_less(old)).replace(whitening=whitening)
+
+    def recentre(self, statistics: Any, counts: Array, old: Any, new: Any) -> Any:
+        first, second = statistics
+        change = (matmul if self._is_matrix else jnp.multiply)(new.whitening, old.scales)
+        offset = _times(new.whitening, old.means_less(new))
+        first = _times(change, first)
+        total = first + counts[:, None] * offset
+        if self._is_matrix:
+            second = einsum("kij,kjl,kml->kim", change, second, change)
+            return total, second + _outer(first, offset) + _outer(offset, total)
+        return total, None if second is None else change**2 * second + offset * (first + total)
+
+    def shift(self, params: GaussianComponents, offset: Array) -> GaussianComponents:
+        return params.moved(offset)

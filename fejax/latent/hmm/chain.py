@@ -1,0 +1,198 @@
+"""The Gibbs distribution over the paths of a Markov chain, by passes along it.
+
+Arrays are ``(time, k, lanes)``, where a lane holds one sequence or several end to end. A long
+lane is cut into chunks that run side by side. A first pass gives each chunk's free energy from
+every state to every state, and a scan over those tells each chunk what came before and after it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base.blocks import on_cpu
+from fejax._base.numerics import einsum
+from fejax.core.free_energy import gibbs, min_free_energy
+from fejax.latent import simplex
+from fejax.latent.batching import for_all
+from fejax.latent.hmm.messages import Messages, ScaledMessages, relative
+
+# A temperature at which distributions have reached their limits, and sums over time stay finite.
+_HOTTEST = 1e20
+
+
+class Chain(NamedTuple):
+    """The loss ``−log p(path, data)``.
+
+    Attributes:
+        initial: Shape ``(k,)``.
+        transitions: Shape ``(k, k)``, with rows that sum to 1.
+        loss: Minus the log-likelihoods, shape ``(time, k, lanes)``.
+        position: Each step's index in its sequence, or −1 for padding, shape ``(time, lanes)``.
+    """
+
+    initial: Array
+    transitions: Array
+    loss: Array
+    position: Array
+
+
+class Passes(NamedTuple):
+    """The free energy of each lane, a message for each step, and expected transition counts."""
+
+    free_energy: Array
+    steps: Array | None = None
+    pairs: Array | None = None
+
+
+def run(chain: Chain, temperature: Any, wanted: str, parallel: bool | None) -> Passes:
+    """The passes that give what is ``wanted``: "free_energy", "filtered" or "smoothed"."""
+    temperature = jnp.asarray(temperature, chain.loss.dtype)
+    exact = Messages(-simplex.log(chain.transitions), jnp.minimum(temperature, _HOTTEST))
+    scaled = ScaledMessages.of(exact)
+    passes = lax.cond(
+        for_all(lax.stop_gradient(scaled).is_exact()),
+        lambda: _run(scaled, chain, wanted, parallel),
+        lambda: _run(exact, chain, wanted, parallel),
+    )
+    is_unbounded = jnp.isinf(temperature) & (passes.free_energy < -math.sqrt(_HOTTEST))
+    return passes._replace(free_energy=jnp.where(is_unbounded, -jnp.inf, passes.free_energy))
+
+
+def best_path(chain: Chain, parallel: bool | None) -> tuple[Array, Array]:
+    """Viterbi's path, which is the pass at ``T = 0``, and its loss."""
+    cost = -simplex.log(chain.transitions)
+    passes = _run(Messages(cost, jnp.zeros((), cost.dtype)), chain, "energies", parallel)
+    is_last = jnp.roll(chain.position, -1, 0) <= 0
+    assert passes.steps is not None
+    onward = jnp.where(is_last[:, None, None], 0, cost[..., None])
+    pointers = jnp.argmin(lax.stop_gradient(passes.steps[:, :, None] + onward), 1)
+    return follow(pointers[::-1], parallel)[::-1], passes.free_energy
+
+
+def follow(pointers: Array, parallel: bool | None) -> Array:
+    """The states ``s[t] = pointers[t, s[t − 1]]``, where the first step ignores its state."""
+    if _is_parallel(parallel):
+        return lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, 1), pointers)[:, 0]
+
+    def step(state: Array, pointer: Array) -> tuple[Array, Array]:
+        state = jnp.take_along_axis(pointer, state, 0, mode="promise_in_bounds")
+        return state, state[0]
+
+    return lax.scan(step, pointers[0, :1], pointers)[1]
+
+
+def _is_parallel(parallel: bool | None) -> bool:
+    return not on_cpu() if parallel is None else parallel
+
+
+def _chunk_length(time: int, k: int, lanes: int, parallel: bool | None) -> int:
+    """Chunks cost ``k`` times the arithmetic, which pays only while vector lanes stand idle."""
+    if _is_parallel(parallel):
+        # Combining two chunks takes k³ of scratch, so more states mean fewer chunks.
+        is_worthwhile = parallel or (time >= 256 and lanes * k**3 <= 2**21)
+        return min(max(32, k * k // 4), time) if is_worthwhile else time
+    return math.isqrt(time) if parallel is None and time >= 2048 and lanes * k**2 <= 1024 else time
+
+
+def _run(messages: Messages, chain: Chain, wanted: str, parallel: bool | None) -> Passes:
+    time, k, lanes = chain.loss.shape
+    length = _chunk_length(time, k, lanes, parallel)
+    count = -(-time // length)
+
+    def fold(steps: Array, padding: int) -> Array:
+        steps = jnp.pad(
+            steps, [(0, count * length - time), (0, 0), (0, 0)], constant_values=padding
+        )
+        return (
+            steps.reshape(count, length, -1, lanes)
+            .transpose(1, 2, 0, 3)
+            .reshape(length, -1, count * lanes)
+        )
+
+    def unfold(steps: Array) -> Array:
+        steps = steps.reshape(length, k, count, lanes).transpose(2, 0, 1, 3)
+        return steps.reshape(-1, k, lanes)[:time]
+
+    position, loss = fold(chain.position[:, None], -1), fold(chain.loss, 0)
+    # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
+    loss -= jnp.where(position == 0, simplex.log(chain.initial)[:, None], 0)
+    gap, least = relative(jnp.where(position < 0, 0, loss), 1)
+    evidence, is_cut = messages.evidence(gap), position[:, 0] <= 0
+
+    first = messages.from_energy(jnp.zeros_like(gap[0]))
+    if count > 1:
+        spans = _spans(messages, evidence, is_cut).reshape(k, k, count, lanes).transpose(2, 0, 1, 3)
+        ends = _filtered_ends(spans, messages.temperature, parallel)
+        first = messages.from_energy(_side_by_side(jnp.concatenate([ends[:1], ends[:-1]])))
+
+    def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        filtered, total = messages.forward(message, *item)
+        return filtered, (message if wanted == "smoothed" else filtered, total)
+
+    last, (steps, totals) = lax.scan(step, first, (evidence, is_cut))
+    increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(totals))
+    free_energy = increments.sum(0).reshape(count, lanes).sum(0)
+    if wanted == "free_energy":
+        return Passes(free_energy)
+    if wanted != "smoothed":
+        return Passes(
+            free_energy, unfold(steps if wanted == "energies" else messages.probs(steps, 1))
+        )
+    last = messages.probs(last)
+    if count > 1:
+        last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, parallel))
+    marginals, pairs = messages.backward(last, steps, is_cut)
+    return Passes(free_energy, unfold(marginals), pairs)
+
+
+def _side_by_side(chunks: Array) -> Array:
+    return chunks.swapaxes(0, 1).reshape(chunks.shape[1], -1)
+
+
+def _spans(messages: Messages, evidence: Array, is_cut: Array) -> Array:
+    """Each chunk's free energy from state ``i`` before it to ``j`` at its end, less a constant."""
+    _, k, width = evidence.shape
+
+    def step(carry: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
+        message, total = messages.forward(carry[0], item[0][:, None], item[1])
+        return (message, relative(carry[1] + messages.energy(total), 0)[0]), None
+
+    known = jnp.where(jnp.eye(k), 0, jnp.inf).astype(evidence.dtype)
+    start = jnp.broadcast_to(messages.from_energy(known)[..., None], (k, k, width))
+    (message, offset), _ = lax.scan(step, (start, jnp.zeros_like(start[0])), (evidence, is_cut))
+    return (messages.energy(message) + offset).swapaxes(0, 1)
+
+
+def _filtered_ends(spans: Array, temperature: Array, parallel: bool | None) -> Array:
+    """The filtered free energies at the end of each chunk, shape ``(chunks, k, lanes)``."""
+
+    def join(earlier: Array, later: Array) -> Array:
+        paths = earlier[..., None, :] + later[..., None, :, :, :]
+        return relative(min_free_energy(paths, temperature, axis=-3), (-3, -2))[0]
+
+    # The first chunk starts with a cut, so all of its rows are the same.
+    return _accumulate(join, spans, parallel)
+
+
+def _smoothed_ends(spans: Array, ends: Array, temperature: Array, parallel: bool | None) -> Array:
+    """The marginals at the end of each chunk."""
+    paths = ends[:, :, None] + jnp.concatenate([spans[1:], jnp.zeros_like(spans[:1])])
+    # Row j is the distribution at a chunk's end, given state j at the end of the next.
+    kernels = gibbs(paths, temperature, axis=1).swapaxes(1, 2)
+
+    def join(later: Array, earlier: Array) -> Array:
+        return einsum("...ijn,...jln->...iln", later, earlier)
+
+    marginals = _accumulate(join, kernels[::-1], parallel)[::-1]
+    return marginals / jnp.maximum(marginals.sum(1, keepdims=True), 0.5)
+
+
+def _accumulate(join: Callable[[Array, Array], Array], items: Array, parallel: Any) -> Array:
+    """The first row of each running product of matrices, which ``join`` multiplies."""
+    if _is_parallel(parallel):
+        return lax.associative_scan(join, items)[:, 0]
+    _, rows = lax.scan(lambda row, item: (join(row, item),) * 2, items[0, :1], items[1:])
+    return jnp.concatenate([items[:1, 0], rows[:, 0]])

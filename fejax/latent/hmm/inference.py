@@ -1,0 +1,179 @@
+"""Filtering, smoothing and decoding, from the log-likelihoods of any emission model."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.records import Record
+from fejax.latent.hmm import chain
+from fejax.latent.hmm.sequences import Sequences, as_sequences
+from fejax.latent.model import as_probs, as_scalar
+
+
+class Beliefs(Record):
+    """Distributions over the states. With several sequences, those are a first axis.
+
+    Attributes:
+        probs: Shape ``(time, k)``; zeros in padding, and where the data is impossible.
+        free_energy: That of the whole path; at ``T = 1``, minus the log-likelihood.
+    """
+
+    probs: Array
+    free_energy: Array
+
+
+class Decoding(Record):
+    """The most probable path. With several sequences, those are a first axis.
+
+    Attributes:
+        states: Shape ``(time,)``; −1 in padding, and if the data is impossible.
+        log_prob: ``log p(path, data)``, which is minus the free energy at ``T = 0``.
+    """
+
+    states: Array
+    log_prob: Array
+
+
+def smooth(
+    initial: ArrayLike,
+    transitions: ArrayLike,
+    log_likelihoods: ArrayLike,
+    temperature: ArrayLike = 1.0,
+    *,
+    lengths: ArrayLike | None = None,
+    parallel: bool | None = None,
+) -> Beliefs:
+    """Each step's marginal of the Gibbs distribution over paths, with loss ``−log p(path, data)``.
+
+    Args:
+        initial: The distribution of the first state, shape ``(k,)``.
+        transitions: Shape ``(k, k)``; row ``i`` is the distribution of the state after ``i``.
+        log_likelihoods: Shape ``(time, k)`` or ``(sequences, time, k)``, or a list of sequences.
+            A missing observation is a row of zeros.
+        temperature: 1 gives the posterior, and 0 the best path.
+        lengths: The number of steps in each padded sequence.
+        parallel: Whether to scan over time in parallel. By default accelerators do.
+
+    Example:
+        >>> sticky = [[0.9, 0.1], [0.1, 0.9]]
+        >>> print(smooth([0.5, 0.5], sticky, [[0.0, 0.0], [0.0, -50.0]]).probs)
+        [[0.9 0.1]
+         [1.  0. ]]
+    """
+    return _ask("smoothed", initial, transitions, log_likelihoods, temperature, lengths, parallel)
+
+
+def filter(
+    initial: ArrayLike,
+    transitions: ArrayLike,
+    log_likelihoods: ArrayLike,
+    temperature: ArrayLike = 1.0,
+    *,
+    lengths: ArrayLike | None = None,
+    parallel: bool | None = None,
+) -> Beliefs:
+    """Each state's distribution given the data up to it, with the arguments of `smooth`."""
+    return _ask("filtered", initial, transitions, log_likelihoods, temperature, lengths, parallel)
+
+
+def viterbi(
+    initial: ArrayLike,
+    transitions: ArrayLike,
+    log_likelihoods: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    parallel: bool | None = None,
+) -> Decoding:
+    """The most probable path, with the arguments of `smooth`: its ``T = 0`` case, ties broken."""
+    return _ask("path", initial, transitions, log_likelihoods, 0.0, lengths, parallel)
+
+
+def checked_chain(initial: Any, transitions: Any, k: int | None = None) -> tuple[Numbers, Numbers]:
+    """The initial distribution and the transition matrix, converted and checked."""
+    initial, transitions = as_probs("initial", initial), as_probs("transitions", transitions)
+    k = k or initial.shape[-1]
+    if initial.shape != (k,) or transitions.shape != (k, k):
+        raise ValueError(
+            f"initial has shape {initial.shape} and transitions {transitions.shape}. Pass ({k},) "
+            f"and ({k}, {k}) for {k} states, and call stacked models through `jax.vmap`."
+        )
+    return initial, transitions
+
+
+def _ask(
+    wanted: str,
+    initial: Any,
+    transitions: Any,
+    log_likelihoods: Any,
+    temperature: Any,
+    lengths: Any,
+    parallel: bool | None,
+) -> Any:
+    initial, transitions = checked_chain(initial, transitions)
+    sequences, is_single = as_sequences("log_likelihoods", log_likelihoods, lengths, None)
+    if sequences.values.shape[-1] != len(initial):
+        raise ValueError(
+            f"log_likelihoods has {sequences.values.shape[-1]} values for each step, but there are "
+            f"{len(initial)} states. Put the states on the last axis."
+        )
+    if isinstance(sequences.observed, np.ndarray):
+        inputs.require(
+            "log_likelihoods",
+            sequences.values,
+            lambda values: (values < np.inf) | ~sequences.observed[..., None],
+            "is not allowed. Pass real numbers, or -inf for what is impossible.",
+        )
+    temperature = as_scalar("temperature", temperature)
+    return _answer(initial, transitions, sequences, temperature, wanted, is_single, parallel)
+
+
+@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel"))
+def _answer(
+    initial: Array,
+    transitions: Array,
+    sequences: Sequences,
+    temperature: Array,
+    wanted: str,
+    is_single: bool,
+    parallel: bool | None,
+) -> Any:
+    dtype = inputs.float_dtype(sequences.values, transitions)
+    loss = -sequences.values.astype(dtype).transpose(1, 2, 0)
+    path = chain.Chain(initial.astype(dtype), transitions.astype(dtype), loss, sequences.position.T)
+    return answer(path, sequences.is_valid, temperature, 0.0, wanted, is_single, parallel)
+
+
+def answer(
+    path: chain.Chain,
+    is_valid: Any,
+    temperature: Array,
+    constant: Any,
+    wanted: str,
+    is_single: bool,
+    parallel: bool | None,
+) -> Any:
+    """What is ``wanted`` of a chain, in users' shapes. ``constant`` adds to the free energy."""
+    is_valid &= inputs.is_distribution(path.initial, -1).all() & (temperature >= 0)
+    is_valid &= inputs.is_distribution(path.transitions, -1).all()
+    is_active = path.position >= 0
+    is_valid &= jnp.all((path.loss > -jnp.inf) | ~is_active[:, None], (0, 1))
+    check = inputs.nan_unless(is_valid, path.loss.dtype)
+    result: Any
+    if wanted == "path":
+        states, loss = chain.best_path(path, parallel)
+        is_known = is_active & (loss * check < jnp.inf)
+        result = Decoding(jnp.where(is_known, states, -1).T, -(loss + constant) * check)
+    else:
+        free_energy, steps, _ = chain.run(path, temperature, wanted, parallel)
+        result = (free_energy + constant) * check
+        if steps is not None:
+            is_known = is_active & ((free_energy != jnp.inf) | (wanted == "filtered"))
+            probs = jnp.where(is_known[:, None], steps, 0) * check
+            result = Beliefs(probs.transpose(2, 0, 1), result)
+    return jax.tree.map(lambda leaf: leaf[0], result) if is_single else result

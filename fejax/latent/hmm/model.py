@@ -1,0 +1,142 @@
+"""A hidden Markov model, and what can be asked of it."""
+
+import dataclasses
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike
+from fejax.latent.batching import blocked_map
+from fejax.latent.gaussian import Gaussian
+from fejax.latent.hmm import chain
+from fejax.latent.hmm.inference import Beliefs, Decoding, answer, checked_chain
+from fejax.latent.hmm.sequences import Sequences, as_sequences
+from fejax.latent.model import Model, as_count, as_scalar, centred, in_support, without_unused
+
+
+class HMM(Model):
+    """A Markov chain of states, each of which emits a row from its own component.
+
+    Methods take ``data``, ``lengths``, ``mask`` and ``parallel`` as `fit` does.
+
+    Attributes:
+        initial: The distribution of the first state, shape ``(k,)``.
+        transitions: Shape ``(k, k)``; row ``i`` is the distribution of the state after ``i``.
+        components: The family's parameters.
+        family: A `Family`.
+
+    Example:
+        >>> from fejax.latent import Poisson
+        >>> model = HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], [1.0, 10.0], Poisson())
+        >>> print(model.viterbi([0, 2, 1, 12, 4, 9]).states)
+        [0 0 0 1 1 1]
+    """
+
+    initial: Any
+    transitions: Any
+    components: Any
+    family: Any = dataclasses.field(default=Gaussian())
+
+    def probabilities(self) -> dict[str, Array]:
+        return {"initial": self.initial, "transitions": self.transitions}
+
+    @property
+    def num_parameters(self) -> Array:
+        model = self.checked()
+        entries = jnp.sum(model.initial > 0) + jnp.sum(model.transitions > 0)
+        return entries - 1 - self.num_components + model.family.num_parameters(model.components)
+
+    def checked(self, num_columns: int | None = None) -> Self:
+        checked_chain(self.initial, self.transitions)
+        return super().checked(num_columns)
+
+    def chain(self, columns: Array, observed: Array, position: Array) -> chain.Chain:
+        """The loss of each path, for ``columns`` of shape ``(d, time, lanes)``."""
+        flat = columns.reshape(len(columns), -1)
+        loss = blocked_map(self.loss, flat, self.block_rows(len(columns)))
+        loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
+        return chain.Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position)
+
+    def log_prob(self, data: Any, **options: Any) -> Array:
+        """The log-likelihood of each sequence."""
+        return self._ask("free_energy", data, 1.0, **options)
+
+    def filter(self, data: Any, temperature: ArrayLike = 1.0, **options: Any) -> Beliefs:
+        """Each state's distribution, given the data up to it."""
+        return self._ask("filtered", data, temperature, **options)
+
+    def smooth(self, data: Any, temperature: ArrayLike = 1.0, **options: Any) -> Beliefs:
+        """Each state's distribution, given the whole sequence."""
+        return self._ask("smoothed", data, temperature, **options)
+
+    def viterbi(self, data: Any, **options: Any) -> Decoding:
+        """The most probable path."""
+        return self._ask("path", data, 0.0, **options)
+
+    def sample(self, key: Array, length: int) -> tuple[Array, Array]:
+        """One sequence of shape ``(length, columns)``, and its states."""
+        return _sample(self.checked(), key, as_count("length", length))
+
+    def _ask(
+        self,
+        wanted: str,
+        data: Any,
+        temperature: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        mask: Any = None,
+        parallel: bool | None = None,
+    ) -> Any:
+        sequences, is_single = as_sequences("data", data, lengths, mask)
+        model = self.checked(sequences.values.shape[-1])
+        values, origin = centred(model.family, sequences.values, sequences.observed)
+        sequences, temperature = (
+            sequences._replace(values=values),
+            as_scalar("temperature", temperature),
+        )
+        return _answer(model, sequences, origin, temperature, wanted, is_single, parallel)
+
+
+def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
+    """Columns ``(d, time, lanes)`` with gaps filled, what is observed, and each lane's validity."""
+    columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
+    is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
+    filled = without_unused(columns.reshape(len(columns), -1), observed.ravel())
+    return filled.reshape(columns.shape), observed, is_valid
+
+
+@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel"))
+def _answer(
+    model: HMM,
+    sequences: Sequences,
+    origin: Array | None,
+    temperature: Array,
+    wanted: str,
+    is_single: bool,
+    parallel: bool | None,
+) -> Any:
+    dtype = inputs.float_dtype(sequences.values, model.transitions)
+    model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
+    columns, observed, is_valid = time_major(sequences, model.family, dtype)
+    path = model.chain(columns, observed, sequences.position.T)
+    constant = model.family.constant(len(columns)) * observed.sum(0, dtype)
+    result = answer(path, is_valid, temperature, constant, wanted, is_single, parallel)
+    return -result if wanted == "free_energy" else result
+
+
+@partial(jax.jit, static_argnames="length")
+def _sample(model: HMM, key: Array, length: int) -> tuple[Array, Array]:
+    state_key, data_key = jax.random.split(key)
+    uniforms = jax.random.uniform(state_key, (length, 1, 1))
+    # Each step draws a successor for every state, so that the steps are independent.
+    cumulative = jnp.cumsum(
+        jnp.stack([jnp.broadcast_to(model.initial, model.transitions.shape), model.transitions]), -1
+    )
+    first, later = cumulative / cumulative[..., -1:]
+    bounds = jnp.where(jnp.arange(length)[:, None, None] == 0, first, later)
+    states = chain.follow(jnp.sum(uniforms >= bounds[..., :-1], -1, keepdims=True), None)[:, 0]
+    return model.family.sample(data_key, model.components, states), states

@@ -1,0 +1,171 @@
+"""A hidden Markov model's E-step, and where its fits start."""
+
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.blocks import blocked_sum
+from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.records import static
+from fejax.latent import starts
+from fejax.latent.family import Family
+from fejax.latent.fitting import ModelProblem
+from fejax.latent.hmm import chain
+from fejax.latent.hmm.model import HMM, time_major
+from fejax.latent.hmm.sequences import Sequences
+from fejax.latent.model import Statistics, as_scalar, centred
+
+_WINDOW = 64
+# A transition that a sample never shows keeps this much of its starting probability.
+_UNSEEN = 1e-3
+
+
+class ChainProblem(ModelProblem):
+    """Sequences: ``columns`` is ``(d, time, lanes)``, and weights are 0 where nothing is observed.
+
+    Attributes:
+        position: Each step's index in its sequence, or −1 for padding.
+        order: The same before any sampling, by which the states of a start are sorted.
+        initial: The start that the user gave, or None.
+        transitions: Likewise.
+        parallel: Whether to scan in parallel.
+    """
+
+    position: Array
+    order: Array
+    initial: Array | None
+    transitions: Array | None
+    parallel: bool | None = static()
+
+    def _passes(self, model: HMM, temperature: Any, wanted: str) -> chain.Passes:
+        path = model.chain(self.columns, self.weights > 0, self.position)
+        return chain.run(path, temperature, wanted, self.parallel)
+
+    def expect(self, model: HMM) -> tuple[Array, Statistics]:
+        free_energy, marginals, pairs = self._passes(model, self.temperature, "smoothed")
+        assert marginals is not None
+        assert pairs is not None
+        marginals = marginals.swapaxes(0, 1)
+
+        def block(columns: Array, shares: Array) -> tuple[Array, Any]:
+            return shares.sum(1), model.family.statistics(model.components, columns.T, shares.T)
+
+        flat = (a.reshape(len(a), -1) for a in (self.columns, marginals * self.weights))
+        rows = model.block_rows(len(self.columns))
+        counts, statistics = blocked_sum(block, *flat, rows=rows, axis=-1)
+        initial = jnp.sum(jnp.where(self.position == 0, marginals, 0), (1, 2))
+        latent = {"initial": initial / self.total, "transitions": pairs / self.total}
+        return free_energy.sum() / self.total, Statistics(counts, statistics, latent)
+
+    def free_energy(self, params: HMM, temperature: Any) -> Array:
+        model = params.replace(family=self.family)
+        return self._passes(model, temperature, "free_energy").free_energy.sum() / self.total
+
+    def sample(self, key: Array, k: int) -> Self:
+        size = max(4096, k * max(256, 4 * len(self.columns), 16 * k))
+        if self.weights.size <= 2 * size:
+            return self
+        # Windows of the lanes joined end to end, each taken as the start of a sequence.
+        middles = starts.stratified(key, self.weights.T.ravel(), size // _WINDOW)
+        firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
+        lane, time = jnp.divmod(firsts + jnp.arange(_WINDOW)[:, None], len(self.weights))
+        observed, order = self.weights[time, lane] > 0, self.position[time, lane]
+        total = observed.sum(dtype=self.total.dtype)
+        return self.replace(
+            columns=self.columns[:, time, lane],
+            weights=observed / total,
+            total=total,
+            position=order.at[0].min(0),
+            order=order,
+            initial=None,
+        )
+
+    def starts(self, key: Array, k: int, num_starts: int) -> HMM:
+        data, weights = self.columns.reshape(len(self.columns), -1).T, self.weights.ravel()
+        # States in order of their mean time suit a chain that runs from left to right.
+        order = self.order.ravel().astype(weights.dtype)
+        stacked = starts.components(key, self.family, data, weights, k, num_starts, order)
+        initial, given = self._start(k)
+
+        def start(components: Any, stay: Array) -> HMM:
+            sticky = stay * jnp.eye(k, dtype=weights.dtype) + (1 - stay) * given
+            transitions = sticky if self.transitions is None else given
+            return HMM(initial, transitions, components, self.family)
+
+        return jax.vmap(start)(stacked, jnp.linspace(0.9, 0, num_starts, dtype=weights.dtype))
+
+    def resume(self, model: HMM) -> HMM:
+        initial, given = self._start(model.num_components)
+        transitions = model.transitions + _UNSEEN * (given - model.transitions)
+        return model.replace(initial=initial, transitions=transitions)
+
+    def _start(self, k: int) -> tuple[Array, Array]:
+        uniform = jnp.full((k, k), 1 / k, self.weights.dtype)
+        return (
+            uniform[0] if self.initial is None else self.initial,
+            uniform if self.transitions is None else self.transitions,
+        )
+
+
+def pose(
+    family: Family,
+    sequences: Sequences,
+    temperature: ArrayLike,
+    num_states: int | None,
+    start: tuple[Numbers | None, Numbers | None],
+    parallel: bool | None,
+) -> tuple[ChainProblem, Numbers | None]:
+    """The problem, and the origin taken from the data. A later batch has no ``num_states``."""
+    observed = sequences.observed
+    count = observed.sum() if isinstance(observed, np.ndarray) else observed.size
+    if num_states is not None and num_states > count:
+        raise ValueError(
+            f"num_states = {num_states} is more than the {count} observed steps of data. Fit fewer, "
+            "or put time on the axis before the columns."
+        )
+    values, origin = centred(family, sequences.values, observed)
+    sequences, temperature = (
+        sequences._replace(values=values),
+        as_scalar("temperature", temperature),
+    )
+    return _pose(family, sequences, temperature, start, num_states is not None, parallel), origin
+
+
+@partial(jax.jit, static_argnames=("is_first", "parallel"))
+def _pose(
+    family: Family,
+    sequences: Sequences,
+    temperature: Array,
+    start: tuple,
+    is_first: bool,
+    parallel: bool | None,
+) -> ChainProblem:
+    dtype = inputs.float_dtype(sequences.values)
+    columns, observed, is_valid = time_major(sequences, family, dtype)
+    total, position = observed.sum().astype(dtype), sequences.position.T
+    weights, is_valid = observed / total, is_valid.all() & (total > 0) & (temperature >= 0)
+    if is_first:
+        family = family.prepare(columns.reshape(len(columns), -1).T, weights.ravel())
+    family, temperature, (initial, transitions) = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, dtype), (family, temperature, start)
+    )
+    for probs in jax.tree.leaves((initial, transitions)):
+        is_valid &= inputs.is_distribution(probs, -1).all()
+    return ChainProblem(
+        temperature,
+        total,
+        is_valid,
+        family,
+        columns,
+        weights,
+        position,
+        position,
+        initial,
+        transitions,
+        parallel,
+    )

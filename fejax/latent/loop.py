@@ -1,0 +1,210 @@
+"""The one EM loop, which mixtures, hidden Markov models and users' own models all run."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax.tree
+from jax import Array, lax
+
+from fejax._base import progress
+from fejax._base.inputs import PyTree
+from fejax._base.numerics import weigh
+from fejax._base.records import Record
+from fejax._base.solver import Solution, Status, first_status, is_traced, iterate
+from fejax.core.free_energy import gibbs, min_free_energy
+
+# Momentum starts after this many plain steps, and progress is judged over as many.
+_WINDOW = 50
+_LONGEST_TRACE = 10_000
+_STEPS_PER_BLOCK = 25
+
+
+def e_step(loss: Array, temperature: Array, prior: Array | None = None) -> tuple[Array, Array]:
+    """Responsibilities and each row's free energy, for losses of shape ``(k, rows)``."""
+    q = gibbs(loss, temperature, prior, axis=0)
+    if prior is not None:
+        return q, min_free_energy(loss, temperature, prior, axis=0)
+    # J* = L + T·log q* in every state, which saves a second pass of exponentials.
+    best = jnp.max(q, 0)
+    return q, jnp.min(loss, 0) + weigh(jnp.log(jnp.where(best == 0, 1, best)), temperature)
+
+
+class Step(NamedTuple):
+    """The free energy per row at some parameters, their EM update, and how far away that is."""
+
+    free_energy: Array
+    update: PyTree
+    distance: Array
+
+
+class Problem(Record):
+    """Data and a temperature, to which EM fits parameters.
+
+    Attributes:
+        temperature: ``T``.
+        total: The number of rows, or their total weight.
+        is_valid: Whether the input was valid.
+    """
+
+    temperature: Array
+    total: Array
+    is_valid: Array
+
+    def step(self, params: PyTree) -> Step:
+        """An E-step and an M-step."""
+        raise NotImplementedError
+
+    def free_energy(self, params: PyTree, temperature: Any) -> Array:
+        """The free energy per row, less `constant`."""
+        raise NotImplementedError
+
+    def constant(self) -> Any:
+        """A term of the free energy per row that is kept apart, since it never changes."""
+        return 0.0
+
+    def extrapolate(self, new: PyTree, old: PyTree, factor: Array) -> PyTree:
+        """Valid parameters near ``new + factor·(new − old)``."""
+        return new
+
+    def with_derivatives(self, params: PyTree) -> PyTree:
+        """A fixed point of `step`, as a differentiable function of the problem."""
+        return _fixed_point(self, params)
+
+
+class Run(Solution):
+    """The state of the loop.
+
+    Attributes:
+        params: The last parameters accepted.
+        last: Their `Step`.
+        trial: The parameters to try next.
+        streak: The number of steps since momentum last started.
+        anchor: The free energy when the window began.
+        noise: Its largest rise since then.
+        trace: The free energy after each step.
+    """
+
+    params: PyTree
+    last: Step
+    trial: PyTree
+    streak: Array
+    anchor: Array
+    noise: Array
+    trace: Array
+
+
+def begin(problem: Problem, params: PyTree, max_steps: int) -> Run:
+    """The state before the first E-step, which measures the start and counts as no step."""
+    zero = jnp.zeros_like(problem.temperature)
+    trace = jnp.zeros(min(max_steps, _LONGEST_TRACE) + 1, zero.dtype)
+    status = first_status((~problem.is_valid, Status.INVALID))
+    last, high = Step(zero + jnp.inf, params, zero), zero + jnp.inf
+    return Run(
+        params,
+        last,
+        params,
+        jnp.int32(0),
+        high,
+        zero,
+        trace,
+        status=status,
+        num_steps=jnp.int32(-1),
+    )
+
+
+def _step(problem: Problem, tol: Array, run: Run) -> Run:
+    new, old, count = problem.step(run.trial), run.last, run.num_steps + 1
+    # Nesterov's momentum, dropped whenever it raises the free energy.
+    is_rejected = (run.streak > 1) & ~(new.free_energy <= old.free_energy)
+    streak = jnp.where((count >= _WINDOW) & (tol > 0) & ~is_rejected, run.streak + 1, 0)
+    params, new = optax.tree.where(is_rejected, (run.params, old), (run.trial, new))
+    factor = ((streak - 1) / (streak + 2)).astype(new.free_energy.dtype)
+    ahead = problem.extrapolate(new.update, old.update, factor)
+    trial = optax.tree.where(streak > 1, ahead, new.update)
+
+    value = new.free_energy
+    fall, net_fall = (jnp.where(a == value, 0, a - value) for a in (old.free_energy, run.anchor))
+    # Steps resolve far smaller progress than the free energy does, and grow off a saddle.
+    is_still = (new.distance * (1 + streak) < tol) & (new.distance <= old.distance) & ~is_rejected
+    is_still &= fall <= jnp.maximum(tol, 8 * jnp.finfo(value.dtype).eps * jnp.abs(value))
+    # Where rounding keeps steps from shrinking, a window with no net progress ends the fit.
+    noise, ends_window = jnp.maximum(run.noise, -fall), (count % _WINDOW == 0) & (count > 0)
+    least_fall = jnp.maximum(noise, _WINDOW * tol * jnp.minimum(1, jnp.abs(value)))
+    is_flat = ends_window & (jnp.abs(net_fall) <= least_fall) & (tol > 0)
+    status = first_status(
+        (~(value < jnp.inf) | jnp.isnan(new.distance), Status.INVALID),
+        (is_still | is_flat, Status.CONVERGED),
+    )
+    return Run(
+        params,
+        new,
+        trial,
+        streak,
+        jnp.where(ends_window, value, run.anchor),
+        jnp.where(ends_window, 0, noise),
+        run.trace.at[count].set(value, mode="drop"),
+        status=status,
+        num_steps=count,
+    )
+
+
+@jax.jit
+def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
+    """Take steps until the fit ends or has taken ``max_steps``; runs may be stacked."""
+    if run.status.ndim:
+        return jax.vmap(lambda run: advance(problem, run, max_steps, tol))(run)
+    problem, run, tol = lax.stop_gradient((problem, run, jnp.asarray(tol, run.trace.dtype)))
+    was_paused = run.status == Status.MAX_STEPS.value
+    run = run.replace(status=first_status((was_paused, Status.RUNNING), default=run.status))
+    return iterate(partial(_step, problem, tol), run, max_steps)
+
+
+def solve(name: str, problem: Problem, run: Run, max_steps: int, tol: Any) -> Run:
+    """`advance`, with a progress bar where one can be drawn."""
+    if is_traced((problem, run, tol)) or max_steps == 0:
+        return advance(problem, run, max_steps, tol)
+    for block in progress.blocks(max_steps, _STEPS_PER_BLOCK, name):
+        run = advance(problem, run, block.stop, tol)
+        if is_traced(run):
+            return advance(problem, run, max_steps, tol)
+        if not np.any(np.asarray(run.status) == Status.MAX_STEPS):
+            break
+    return run
+
+
+@jax.custom_jvp
+def _fixed_point(problem: Problem, params: PyTree) -> PyTree:
+    return params
+
+
+@_fixed_point.defjvp
+def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    """``θ = M(θ, problem)`` gives ``(I − ∂M/∂θ)·dθ = ∂M/∂problem·d problem``."""
+    problem, params = primals[0], _fixed_point(*primals)
+    _, push = jax.jvp(lambda problem: problem.step(params).update, (problem,), (tangents[0],))
+    _, contract = jax.linearize(lambda params: problem.step(params).update, params)
+
+    def residual(change: PyTree) -> PyTree:
+        return optax.tree.sub(change, contract(change))
+
+    return params, lax.custom_linear_solve(residual, push, _neumann, _neumann)
+
+
+def _neumann(residual: Any, target: PyTree) -> PyTree:
+    """Solve ``residual(x) = target`` by iteration, which converges as fast as EM did."""
+
+    def is_moving(change: Array, value: Array) -> Array:
+        size = jnp.max(jnp.abs(value), initial=0)
+        return jnp.any(jnp.abs(change) > jnp.finfo(value.dtype).eps ** 0.8 * size)
+
+    def step(carry: tuple) -> tuple:
+        x, _, count = carry
+        change = optax.tree.sub(target, residual(x))
+        moving = jnp.stack(jax.tree.leaves(jax.tree.map(is_moving, change, x))).any()
+        return optax.tree.add(x, change), moving, count + 1
+
+    start = target, jnp.bool(True), 0
+    return lax.while_loop(lambda carry: carry[1] & (carry[2] < _LONGEST_TRACE), step, start)[0]

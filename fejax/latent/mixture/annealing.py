@@ -1,0 +1,178 @@
+"""Deterministic annealing: follow the least free energy as the temperature falls.
+
+Components that have merged are a fixed point of EM at every temperature, and for learnt
+covariances a small nudge does not part them. So at each temperature the most redundant component
+is tried as one half of each of the others, and the best outcome is kept.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base import inputs, progress
+from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.solver import is_traced, report
+from fejax.latent import fitting, loop
+from fejax.latent.family import Family
+from fejax.latent.fitting import Fit
+from fejax.latent.mixture.model import Mixture
+from fejax.latent.mixture.problem import MixtureProblem, pose
+from fejax.latent.model import Statistics, as_count, as_scalar
+
+_POWER_STEPS = 6
+
+
+class Annealing(Fit):
+    """The `Fit` at the last temperature, and the way there.
+
+    Attributes:
+        temperatures: The schedule.
+        path: The fit at each temperature, stacked along a first axis.
+    """
+
+    temperatures: Array
+    path: Fit
+
+
+def anneal(
+    key: Array,
+    data: ArrayLike,
+    num_components: int,
+    temperatures: ArrayLike,
+    *,
+    family: Family | None = None,
+    weights: ArrayLike | None = None,
+    max_steps: int = 1000,
+    tol: ArrayLike = 1e-9,
+) -> Annealing:
+    """Fit a mixture at each of ``temperatures`` in turn, starting with its components merged.
+
+    The other arguments are those of `fit`; ``max_steps`` holds for each temperature.
+
+    Example:
+        >>> from fejax.latent import Gaussian
+        >>> data, family = [-2.0, -2.0, 2.0, 2.0], Gaussian("fixed")  # They split below T = 4.
+        >>> result = anneal(jax.random.key(0), data, 2, [5.0, 3.0, 0.0], family=family)
+        >>> print(abs(result.path.params.components.means[:, 0, 0]).round(2))
+        [0.   1.55 2.  ]
+    """
+    data, k = inputs.as_columns("data", data), as_count("num_components", num_components)
+    temperatures = inputs.as_non_negative("temperatures", temperatures)
+    if np.ndim(temperatures) != 1 or not len(temperatures):
+        raise ValueError(
+            f"temperatures has shape {np.shape(temperatures)}. Pass a schedule such as "
+            "`np.geomspace(10, 1, 20)`."
+        )
+    max_steps, tol = as_count("max_steps", max_steps, 0), as_scalar("tol", tol)
+    family, _ = fitting.family_and_start(family, None, Mixture, k, data)
+    problem, origin = pose(family, data, weights, 1.0, k)
+    sample, model = _merged(key, problem, k)
+    carry, stages, count = (model, key), [], len(temperatures)
+    size = count if is_traced((problem, model, temperatures, tol)) else 1
+    for block in progress.blocks(count, size, "mixture.anneal"):
+        schedule = temperatures[block.start : block.stop]
+        carry, fits = _follow(problem, sample, origin, carry, schedule, max_steps, tol)
+        stages.append(jax.block_until_ready(fits))
+    result = _join(stages, temperatures)
+    report("mixture.anneal", result, fitting.explanations("mixture.anneal", family))
+    fitting.warn_of_collapse("mixture.anneal", result)
+    return result
+
+
+@jax.jit
+def _join(stages: list[Fit], temperatures: Array) -> Annealing:
+    path = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stages)
+    last = jax.tree.map(lambda leaf: leaf[-1], path)
+    return Annealing(**vars(last), temperatures=temperatures, path=path)
+
+
+@partial(jax.jit, static_argnames="k")
+def _merged(key: Array, problem: MixtureProblem, k: int) -> tuple[MixtureProblem, Mixture]:
+    sample = lax.stop_gradient(problem).sample(key, k)
+    equal = jnp.full(k, 1 / k, sample.weights.dtype)
+    components = sample.family.init(key, sample.columns.T, sample.weights[:, None] * equal)
+    return sample, Mixture(equal, components, sample.family)
+
+
+@partial(jax.jit, static_argnames="max_steps")
+def _follow(
+    problem: MixtureProblem,
+    sample: MixtureProblem,
+    origin: Array | None,
+    carry: tuple[Mixture, Array],
+    temperatures: Array,
+    max_steps: int,
+    tol: Any,
+) -> tuple[tuple[Mixture, Array], Fit]:
+    def stage(carry: tuple[Mixture, Array], temperature: Array) -> tuple[tuple, Fit]:
+        model, (key, subkey) = carry[0], jax.random.split(carry[1])
+        cooled, small = (
+            p.replace(temperature=temperature, is_valid=p.is_valid & (temperature >= 0))
+            for p in (problem, sample)
+        )
+        run = _settle(subkey, lax.stop_gradient(small), model, max_steps, tol)
+        model = run.params
+        if sample.weights.size < problem.weights.size:
+            run = loop.advance(cooled, loop.begin(cooled, model, max_steps), max_steps, tol)
+        return (model, key), fitting.finish(cooled, run, origin)
+
+    return lax.scan(stage, carry, temperatures.astype(problem.weights.dtype))
+
+
+def _settle(key: Array, problem: MixtureProblem, model: Mixture, max_steps: int, tol: Any) -> Any:
+    """Split components for as long as that lowers the free energy."""
+    k = model.num_components
+
+    def try_splits(carry: tuple[loop.Run, Array, Array]) -> tuple[loop.Run, Array, Array]:
+        run, _, count = carry
+        starts, spare = _splits(jax.random.fold_in(key, count), problem, run.params)
+        runs = jax.vmap(lambda start: loop.begin(problem, start, max_steps))(starts)
+        runs = loop.advance(problem, runs, max_steps, tol)
+        unsplit = runs.last.free_energy[spare]
+        margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
+        run = fitting.best(runs, jnp.where(jnp.arange(k) == spare, 0, margin))
+        return run, run.last.free_energy < unsplit, count + 1
+
+    start = loop.begin(problem, model, max_steps), jnp.bool(True), jnp.int32(0)
+    return lax.while_loop(lambda carry: carry[1] & (carry[2] < k), try_splits, start)[0]
+
+
+def _splits(key: Array, problem: MixtureProblem, model: Mixture) -> tuple[Mixture, Array]:
+    """For each component, the model with that one split; in the spare's own place, no change."""
+    data, k = problem.columns.T, model.num_components
+    loss, prior = model.joint_loss(problem.columns)
+    q, _ = loop.e_step(loss, problem.temperature, prior)
+    shares = q * problem.weights
+    # Components that have merged have proportional responsibilities; an empty one is spare too.
+    overlap = matmul(shares, q.T)
+    norms = jnp.sqrt(overlap.diagonal())
+    cosines = jnp.where(norms[:, None] < 1e-6, 2, overlap / norms[:, None] / positive_or_one(norms))
+    spare, twin = jnp.divmod(jnp.argmax(jnp.where(jnp.eye(k), -1, cosines)), k)
+    shares = shares.at[twin].add(shares[spare]).at[spare].set(0)
+    features = problem.family.features(data, problem.weights)
+
+    def split(index: Array, direction: Array) -> Mixture:
+        share = shares[index]
+        deviation = features - matmul(share, features) / positive_or_one(share.sum())
+
+        def toward_principal_axis(_: Any, direction: Array) -> Array:
+            direction = matmul(share * matmul(deviation, direction), deviation)
+            return direction / positive_or_one(jnp.max(jnp.abs(direction)))
+
+        direction = lax.fori_loop(0, _POWER_STEPS, toward_principal_axis, direction)
+        half = jnp.where(matmul(deviation, direction) > 0, share, 0)
+        parts = shares.at[index].set(share - half).at[spare].set(half)
+        statistics, counts = (
+            problem.family.statistics(model.components, data, parts.T),
+            parts.sum(1),
+        )
+        new = model.maximise(Statistics(counts, statistics, {"weights": counts}))
+        return jax.tree.map(partial(jnp.where, index == spare), model, new)
+
+    directions = jax.random.normal(key, (k, features.shape[1]), features.dtype)
+    return jax.vmap(split)(jnp.arange(k), directions), spare

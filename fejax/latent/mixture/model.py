@@ -1,0 +1,105 @@
+"""A mixture, and what can be asked of it."""
+
+import dataclasses
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike
+from fejax.core.free_energy import gibbs, min_free_energy
+from fejax.latent import simplex
+from fejax.latent.batching import blocked_map
+from fejax.latent.gaussian import Gaussian
+from fejax.latent.model import Model, as_count, as_scalar, centred, in_support
+
+
+class Mixture(Model):
+    """``p(x) = Σ_z weights[z]·p(x | z)``.
+
+    Attributes:
+        weights: Probabilities, shape ``(k,)``.
+        components: The family's parameters.
+        family: A `Family`.
+
+    Example:
+        >>> model = Mixture([0.5, 0.5], Gaussian().components([-1.0, 1.0]))
+        >>> print(model.responsibilities([0.0, 1.0]))
+        [[0.5    0.5   ]
+         [0.1192 0.8808]]
+    """
+
+    weights: Any
+    components: Any
+    family: Any = dataclasses.field(default=Gaussian())
+
+    def probabilities(self) -> dict[str, Array]:
+        return {"weights": self.weights}
+
+    @property
+    def num_parameters(self) -> Array:
+        model = self.checked()
+        return jnp.sum(model.weights > 0) - 1 + model.family.num_parameters(model.components)
+
+    def checked(self, num_columns: int | None = None) -> Self:
+        if np.ndim(self.weights) != 1:
+            raise ValueError(
+                f"weights has shape {np.shape(self.weights)}. Pass one for each component, and "
+                "call stacked models through `jax.vmap`."
+            )
+        return super().checked(num_columns)
+
+    def joint_loss(self, columns: Array) -> tuple[Array, Array | None]:
+        """The E-step's loss ``−log p(x, z)``, shape ``(k, rows)``, and its prior."""
+        if self.family.is_distortion:
+            return self.loss(columns), self.weights
+        return self.loss(columns) - simplex.log(self.weights)[:, None], None
+
+    def log_prob(self, data: ArrayLike) -> Array:
+        """The log density of each row."""
+        return self._ask("log_prob", data, 1.0)
+
+    def responsibilities(self, data: ArrayLike, temperature: ArrayLike = 1.0) -> Array:
+        """The E-step, shape ``(rows, k)``; at ``T = 1``, the posterior of each row's label."""
+        return self._ask("responsibilities", data, temperature)
+
+    def labels(self, data: ArrayLike) -> Array:
+        """The E-step at ``T = 0``: each row's best component, or −1 if there is none."""
+        return self._ask("labels", data, 0.0)
+
+    def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
+        """Rows of shape ``(num_samples, columns)``, and the label of each."""
+        return _sample(self.checked(), key, as_count("num_samples", num_samples))
+
+    def _ask(self, question: str, data: ArrayLike, temperature: ArrayLike) -> Array:
+        data = inputs.as_columns("data", data)
+        model = self.checked(data.shape[1])
+        data, origin = centred(model.family, data)
+        return _answer(model, data, origin, as_scalar("temperature", temperature), question)
+
+
+@partial(jax.jit, static_argnames="question")
+def _answer(model: Mixture, data: Array, origin: Any, temperature: Array, question: str) -> Array:
+    dtype = inputs.float_dtype(data, model.weights)
+    model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
+
+    def block(columns: Array) -> Array:
+        loss, prior = model.joint_loss(columns)
+        loss *= inputs.nan_unless(in_support(model.family, columns) & model.is_valid(), dtype)
+        if question == "log_prob":
+            return -min_free_energy(loss, 1.0, prior, axis=0) - model.family.constant(len(columns))
+        q = gibbs(loss, temperature, prior, axis=0)
+        return jnp.where(q.max(0) > 0, q.argmax(0), -1) if question == "labels" else q
+
+    return blocked_map(block, data.T.astype(dtype), model.block_rows(data.shape[1])).T
+
+
+@partial(jax.jit, static_argnames="num_samples")
+def _sample(model: Mixture, key: Array, num_samples: int) -> tuple[Array, Array]:
+    label_key, data_key = jax.random.split(key)
+    labels = jax.random.choice(label_key, model.num_components, (num_samples,), p=model.weights)
+    return model.family.sample(data_key, model.components, labels), labels

@@ -1,0 +1,111 @@
+"""A mixture's E-step, in one pass over blocks of rows."""
+
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.blocks import blocked_sum
+from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import positive_or_one, weigh
+from fejax.core.free_energy import min_free_energy
+from fejax.core.problem import normalised
+from fejax.latent import starts
+from fejax.latent.family import Family, deviation_and_spread
+from fejax.latent.fitting import ModelProblem
+from fejax.latent.loop import e_step
+from fejax.latent.mixture.model import Mixture
+from fejax.latent.model import (
+    Statistics,
+    as_row_weights,
+    as_scalar,
+    centred,
+    in_support,
+    without_unused,
+)
+
+
+class MixtureProblem(ModelProblem):
+    """Independent rows: ``columns`` is ``(d, rows)``."""
+
+    def expect(self, model: Mixture) -> tuple[Array, Statistics]:
+        def block(columns: Array, weights: Array) -> tuple[Array, Array, Any]:
+            loss, prior = model.joint_loss(columns)
+            q, free_energy = e_step(loss, self.temperature, prior)
+            shares = q * weights
+            statistics = model.family.statistics(model.components, columns.T, shares.T)
+            return weigh(weights, free_energy).sum(), shares.sum(1), statistics
+
+        free_energy, counts, statistics = self._sum(block, model)
+        return free_energy, Statistics(counts, statistics, {"weights": counts})
+
+    def free_energy(self, params: Mixture, temperature: Any) -> Array:
+        def block(columns: Array, weights: Array) -> Array:
+            loss, prior = params.replace(family=self.family).joint_loss(columns)
+            return weigh(weights, min_free_energy(loss, temperature, prior, axis=0)).sum()
+
+        return self._sum(block, params)
+
+    def _sum(self, block: Any, model: Mixture) -> Any:
+        rows = model.block_rows(len(self.columns))
+        return blocked_sum(block, self.columns, self.weights, rows=rows, axis=-1)
+
+    def sample(self, key: Array, k: int) -> Self:
+        size = max(2048, k * max(128, 4 * len(self.columns)))
+        if len(self.weights) <= 2 * size:
+            return self
+        # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
+        deviation, spread = deviation_and_spread(self.columns.T, self.weights)
+        squares = jnp.sum((deviation / positive_or_one(spread)) ** 2, 1)
+        boost = 1 + squares / len(self.columns)
+        rows = starts.stratified(key, self.weights * boost, size)
+        return self.replace(
+            columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0]
+        )
+
+    def starts(self, key: Array, k: int, num_starts: int) -> Mixture:
+        stacked = starts.components(key, self.family, self.columns.T, self.weights, k, num_starts)
+        weights = jnp.full(k, 1 / k, self.weights.dtype)
+        return jax.vmap(lambda components: Mixture(weights, components, self.family))(stacked)
+
+
+def pose(
+    family: Family,
+    data: Numbers,
+    weights: ArrayLike | None,
+    temperature: ArrayLike,
+    num_components: int | None,
+) -> tuple[MixtureProblem, Numbers | None]:
+    """The problem, and the origin taken from the data. A later batch has no ``num_components``."""
+    weights, unit = as_row_weights(weights, len(data))
+    num_rows = np.count_nonzero(weights) if inputs.on_host(weights) else len(data)
+    if num_components is not None and num_components > num_rows:
+        raise ValueError(
+            f"num_components = {num_components} is more than the {num_rows} rows that count in "
+            f"data of shape {data.shape}. Fit fewer, or put one example in each row."
+        )
+    data, origin = centred(family, data, weights)
+    temperature = as_scalar("temperature", temperature)
+    return _pose(family, data, weights, unit, temperature, num_components is not None), origin
+
+
+@partial(jax.jit, static_argnames="is_first")
+def _pose(
+    family: Family, data: Array, given: Any, unit: float, temperature: Array, is_first: bool
+) -> MixtureProblem:
+    dtype = inputs.float_dtype(data)
+    columns, temperature = data.T.astype(dtype), jnp.asarray(temperature, dtype)
+    weights = jnp.ones(len(data), dtype) if given is None else given.astype(dtype)
+    total = jnp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
+    weights, has_weights = normalised(weights, 0)
+    is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
+    columns = columns if given is None else without_unused(columns, weights)
+    family = family.prepare(columns.T, weights) if is_first else family
+    family = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), family)
+    return MixtureProblem(
+        temperature, total, is_valid & (temperature >= 0), family, columns, weights
+    )

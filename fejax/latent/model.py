@@ -1,0 +1,208 @@
+"""What mixtures and hidden Markov models share: components of one family, and data for them."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.blocks import block_rows
+from fejax._base.inputs import Numbers, PyTree
+from fejax._base.records import Record
+from fejax.latent import simplex
+from fejax.latent.family import Family
+
+
+class Statistics(NamedTuple):
+    """What an E-step passes to the M-step.
+
+    Attributes:
+        counts: The summed responsibility of each component.
+        family: The family's statistics.
+        latent: Counts for each of the model's `probabilities`.
+    """
+
+    counts: Array
+    family: PyTree
+    latent: dict[str, Array]
+
+
+class Model(Record):
+    """A distribution over labels, and a component for each. A subclass declares the fields."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def components(self) -> Any: ...
+
+        @property
+        def family(self) -> Any: ...
+
+    def probabilities(self) -> dict[str, Array]:
+        """The fields that are distributions over the labels."""
+        raise NotImplementedError
+
+    @property
+    def num_components(self) -> int:
+        """``k``."""
+        return np.shape(next(iter(self.probabilities().values())))[-1]
+
+    @property
+    def num_parameters(self) -> Array:
+        """The number of free parameters. Probabilities that are held at 0 do not count."""
+        raise NotImplementedError
+
+    def checked(self, num_columns: int | None = None) -> Self:
+        """The model with its fields converted, and checked if they are on the host."""
+        probs = {name: as_probs(name, value) for name, value in self.probabilities().items()}
+        family = checked_family(self.family)
+        components = family.as_params(self.components, num_columns)
+        family = family.checked(np.zeros((1, num_columns))) if num_columns else family
+        return self.replace(components=components, family=family, **probs)
+
+    def loss(self, columns: Array) -> Array:
+        """The family's loss, with rows on the last axis of both: ``(d, rows)`` to ``(k, rows)``."""
+        loss = self.family.loss(self.components, columns.T)
+        if loss.shape != (columns.shape[1], self.num_components):
+            raise ValueError(
+                f"log_prob returns shape {loss.shape} for {columns.shape[1]} rows and "
+                f"{self.num_components} components. It must return (rows, components)."
+            )
+        return loss.T
+
+    def block_rows(self, num_columns: int) -> int:
+        """How many rows to take at once."""
+        return block_rows(self.family.scratch(self.num_components, num_columns))
+
+    def shifted(self, offset: Array | None) -> Self:
+        """The model of data to which ``offset`` is added."""
+        if offset is None:
+            return self
+        return self.replace(components=self.family.shift(self.components, offset))
+
+    def with_dtype(self, dtype: Any) -> Self:
+        """The model with every leaf an array of one type."""
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+
+    def maximise(self, statistics: Statistics) -> Self:
+        """The M-step."""
+        counts = statistics.counts
+        fitted = self.family.maximise(self.components, statistics.family, counts)
+        has_empty = jnp.any(counts < simplex.LEAST_COUNT)
+        # A component that no row visits divides 0 by 0, and keeps its parameters.
+        components = jax.tree.map(
+            lambda new, old: jnp.where(has_empty & ~jnp.isfinite(new), old, new),
+            fitted,
+            self.components,
+        )
+        probs = jax.tree.map(simplex.maximise, statistics.latent, self.probabilities())
+        return self.replace(components=components, **probs)
+
+    def distance(self, old: Self, statistics: Statistics) -> Array:
+        """About ``KL(self‖old)`` for one row and its label: the fall that the M-step assures."""
+        total = jnp.sum(statistics.counts)
+        distance = self.family.distance(self.components, old.components, statistics.counts / total)
+        for name, probs in self.probabilities().items():
+            shares = jnp.sum(statistics.latent[name], -1) / total
+            distance += jnp.sum(shares * simplex.distance(probs, getattr(old, name)))
+        return distance
+
+    def extrapolate(self, old: Self, factor: Array) -> Self:
+        """The model beyond this one, as seen from ``old``."""
+        components = self.family.extrapolate(self.components, old.components, factor)
+        probs = jax.tree.map(
+            lambda *pair: simplex.extrapolate(*pair, factor),
+            self.probabilities(),
+            old.probabilities(),
+        )
+        return self.replace(components=components, **probs)
+
+    def is_valid(self) -> Array:
+        """The device's side of `checked`."""
+        sums = [inputs.is_distribution(p, -1).all() for p in self.probabilities().values()]
+        return jnp.stack(sums).all()
+
+
+def as_probs(name: str, value: Any) -> Numbers:
+    """Probabilities along the last axis. On the host, rounded ones are made to sum to 1."""
+    probs = inputs.as_distribution(name, value)
+    if not inputs.on_host(probs):
+        return probs
+    total = probs.sum(-1, keepdims=True)
+    inputs.require(f"{name}.sum(-1)", total[..., 0], lambda t: t > 0, "is not 1.")
+    return probs / total
+
+
+def checked_family(family: Any) -> Family:
+    """The family, unless it is not one."""
+    if not isinstance(family, Family):
+        raise ValueError(f"family = {family!r} is not a Family. Pass one such as `Gaussian()`.")
+    return family
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number that sets a shape."""
+    if not isinstance(value, (int, np.integer)) or value < least:
+        raise ValueError(f"{name} = {value!r} is not allowed. Pass a Python int from {least} up.")
+    return int(value)
+
+
+def as_scalar(name: str, value: Any) -> Numbers:
+    """One temperature or tolerance."""
+    value = inputs.as_non_negative(name, value)
+    if np.ndim(value):
+        raise ValueError(f"{name} has shape {value.shape}. Pass one number; `jax.vmap` sweeps it.")
+    return float(value) if inputs.on_host(value) else value
+
+
+def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers | None, float]:
+    """Weights in the range of float32, and the unit that they are in."""
+    if weights is None:
+        return None, 1.0
+    weights = inputs.as_array("weights", weights)
+    if np.shape(weights) != (num_rows,):
+        raise ValueError(
+            f"weights has shape {np.shape(weights)}, but data has {num_rows} rows. Pass one each."
+        )
+    scaled = inputs.as_weights("weights", weights)
+    return scaled, float(weights.max()) if inputs.on_host(weights) else 1.0
+
+
+def centred(family: Family, data: Numbers, counts: Any = None) -> tuple[Numbers, Numbers | None]:
+    """Checked data, less an origin if float32 would lose its content. Only rows that count do."""
+    if not inputs.on_host(data):
+        return data, None
+    is_known = not isinstance(counts, jax.core.Tracer)
+    is_used = True if counts is None or not is_known else np.asarray(counts)[..., None] > 0
+    if is_known:
+        advice = f"is not allowed. {type(family).__name__} takes {family.support}."
+        with np.errstate(invalid="ignore"):
+            inputs.require(
+                "data",
+                data,
+                lambda x: np.isfinite(x) & family.is_valid(x) | ~np.bool(is_used),
+                advice,
+            )
+    if not (family.has_location and inputs.is_narrowed(data)):
+        return data, None
+    # Column by column, since NumPy reduces a narrow array along its long axis slowly.
+    columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
+    columns = np.ascontiguousarray(columns).reshape(data.shape[-1], -1)
+    # This origin makes no value larger.
+    origin = np.clip(0, np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1))
+    with np.errstate(over="ignore"):
+        origin = np.nan_to_num(origin).astype(np.float32)
+        return (data - origin).astype(np.float32), origin
+
+
+def in_support(family: Family, columns: Array) -> Array:
+    """Whether each row is valid, with rows on the last axis."""
+    return jnp.all(jnp.isfinite(columns) & family.is_valid(columns), 0)
+
+
+def without_unused(columns: Array, weights: Array) -> Array:
+    """The data with rows of no weight replaced by one that has some, since 0 × NaN is NaN."""
+    stand_in = jax.lax.stop_gradient(columns[:, jnp.argmax(weights), None])
+    return jnp.where(weights > 0, columns, jnp.where(jnp.isfinite(stand_in), stand_in, 0))
