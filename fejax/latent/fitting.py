@@ -158,7 +158,19 @@ def search(
         sample, runs = _begin_many(key, problem, k, num_starts, 0)
         runs = loop.solve(name, sample, runs, SCREENING_STEPS, SCREENING_TOL)
         run = _begin_at_best(problem, runs, max_steps)
-    return finish(problem, loop.solve(name, problem, run, max_steps, tol), origin)
+    return conclude(name, problem, run, origin, max_steps, tol)
+
+
+def conclude(
+    name: str, problem: loop.Problem, run: loop.Run, origin: Any, max_steps: int, tol: Any
+) -> Fit:
+    """Take a run to its end, and `finish` it."""
+    run = loop.solve(name, problem, run, max_steps, tol)
+    if is_traced((problem, run)):
+        return finish(problem, run, origin)
+    # The loop is compiled already, so it can measure the likelihood sooner than a new kernel.
+    is_at_one = float(problem.temperature) == 1
+    return finish(problem, run, origin, run if is_at_one else loop.measure_at_one(problem, run, tol))
 
 
 @partial(jax.jit, static_argnames="max_steps")
@@ -191,19 +203,29 @@ def _collapsed(params: PyTree) -> Array | None:
 
 def best(runs: loop.Run, handicaps: Any = 0.0) -> loop.Run:
     """The run of least free energy among those that collapsed least, as a collapse is no fit."""
-    collapsed = jax.vmap(_collapsed)(runs.params)
-    faults = 0 if collapsed is None else collapsed.sum((1, 2))
-    faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
-    index = jnp.argmin(
-        jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf)
-    )
+    index = _best_index(runs, handicaps)
     return jax.tree.map(lambda leaf: leaf[index], runs)
 
 
+def _best_index(runs: loop.Run, handicaps: Any = 0.0) -> Array:
+    collapsed = jax.vmap(_collapsed)(runs.params)
+    faults = 0 if collapsed is None else collapsed.sum((1, 2))
+    faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
+    return jnp.argmin(jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf))
+
+
 @jax.jit
-def finish(problem: loop.Problem, run: loop.Run, origin: Array | None = None) -> Fit:
-    """The result of a run, or of the best of stacked runs, with its derivatives."""
-    run = lax.stop_gradient(best(run) if run.status.ndim else run)
+def finish(
+    problem: loop.Problem, run: loop.Run, origin: Array | None, measured: loop.Run | None = None
+) -> Fit:
+    """The result of a run, or of the best of stacked runs, with its derivatives.
+
+    ``measured`` holds the same parameters' free energy at ``T = 1``, if that is known.
+    """
+    if run.status.ndim:
+        index = _best_index(run)
+        run, measured = jax.tree.map(lambda leaf: leaf[index], (run, measured))
+    run = lax.stop_gradient(run)
     value, params = run.last.free_energy, problem.with_derivatives(run.params)
 
     def at_own_temperature(problem: loop.Problem, params: PyTree) -> Array:
@@ -212,10 +234,11 @@ def finish(problem: loop.Problem, run: loop.Run, origin: Array | None = None) ->
     def at_one(problem: loop.Problem, params: PyTree) -> Array:
         return problem.free_energy(params, 1.0)
 
-    fixed = lax.stop_gradient(problem)
-    loss = lax.cond(
-        for_all(problem.temperature == 1), lambda: value, lambda: at_one(fixed, run.params)
-    )
+    if measured is None:
+        again = partial(at_one, lax.stop_gradient(problem), run.params)
+        loss = lax.cond(for_all(problem.temperature == 1), lambda: value, again)
+    else:
+        loss = measured.last.free_energy
     loss = with_derivatives_of(at_one, loss, problem, params)
     # The envelope theorem: the parameters may be held fixed.
     value = with_derivatives_of(at_own_temperature, value, problem, run.params)

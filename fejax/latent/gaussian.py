@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import einsum, matmul, positive_or_one, two_sum
 from fejax._base.records import Record, static
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian
+from fejax.latent import triangular
 from fejax.latent.family import Family, deviation_and_spread
 from fejax.latent.simplex import LEAST_COUNT
 
@@ -49,8 +49,7 @@ class GaussianComponents(Record):
         """The Cholesky factors ``(k, d, d)``, or the standard deviations ``(k, d)``."""
         if self.whitening.ndim == 2:
             return 1 / self.whitening
-        eye = jnp.broadcast_to(_eye(self.whitening), self.whitening.shape)
-        return solve_triangular(self.whitening, eye, lower=True)
+        return triangular.inverse(self.whitening)
 
     @property
     def variances(self) -> Array:
@@ -226,13 +225,11 @@ class Gaussian(Family):
         if self.covariance == "tied":
             shares = (counts / jnp.sum(counts))[:, None, None]
             second, explained = (jnp.sum(shares * a, 0, keepdims=True) for a in (second, explained))
-        # Rounding can leave a thin covariance indefinite. The larger margin is a last resort.
-        least = 4 * jnp.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
-        margins = jnp.array([least, 1e3 * least], second.dtype)[:, None, None, None]
-        tight, loose = jnp.linalg.cholesky(second - explained + margins * second * _eye(second))
-        factor = jnp.where(jnp.isnan(tight), loose, tight)
-        whitening = solve_triangular(factor, params.whitening[: len(factor)], lower=True)
-        return jnp.broadcast_to(whitening, params.whitening.shape)
+        # Without a margin, rounding could leave a thin covariance indefinite.
+        roundings = 4 * jnp.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
+        margin = roundings * second.diagonal(0, 1, 2)
+        covariance = second - explained + margin[:, None] * _eye(second)
+        return matmul(triangular.inverse_cholesky(covariance, margin), params.whitening)
 
     def _whitened_floor(self, params: GaussianComponents) -> Array:
         """``W·diag(floor)``, the noise that keeps a covariance invertible."""
@@ -316,10 +313,9 @@ class Gaussian(Family):
         is_redundant, spread = spread == 0, positive_or_one(spread)
         if self._is_matrix and len(data) > data.shape[1]:
             # A floor that all components share makes a redundant column change none of them.
-            stride = max(len(data) // max(1024, 8 * data.shape[1]), 1)
-            rows = (deviation[::stride] - deviation[0]) / spread
-            left = jnp.abs(jnp.linalg.qr(jax.lax.stop_gradient(rows), "r").diagonal())
-            is_redundant |= left <= 8 * eps * jnp.sqrt(jnp.sum(rows**2, 0))
+            stride = max(len(data) // max(1024, 2 * data.shape[1]), 1)
+            rows = jax.lax.stop_gradient((deviation[::stride] - deviation[0]) / spread)
+            is_redundant |= triangular.is_dependent(rows.T)
         floor = spread * jnp.where(is_redundant, _REDUNDANT_FLOOR, eps)
         return self.replace(
             spread=jax.lax.stop_gradient(spread), floor=jax.lax.stop_gradient(floor)

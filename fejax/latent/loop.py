@@ -175,6 +175,21 @@ def solve(name: str, problem: Problem, run: Run, max_steps: int, tol: Any) -> Ru
     return run
 
 
+def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:
+    """The run after one more E-step at its parameters, at ``T = 1``."""
+
+    def filled(like: Array, value: float) -> Array:
+        return jax.device_put(np.full(like.shape, value, like.dtype))
+
+    again = run.replace(
+        trial=run.params,
+        streak=filled(run.streak, 0),
+        status=filled(run.status, Status.RUNNING),
+        num_steps=filled(run.num_steps, -1),
+    )
+    return advance(problem.replace(temperature=filled(problem.temperature, 1)), again, 0, tol)
+
+
 @jax.custom_jvp
 def _fixed_point(problem: Problem, params: PyTree) -> PyTree:
     return params

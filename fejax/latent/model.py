@@ -74,7 +74,9 @@ class Model(Record):
 
     def block_rows(self, num_columns: int) -> int:
         """How many rows to take at once."""
-        return block_rows(self.family.scratch(self.num_components, num_columns))
+        width = self.family.scratch(self.num_components, num_columns)
+        # Matrix products gain more from long blocks than they lose by leaving the cache.
+        return block_rows(min(width, max(128, width // 16)))
 
     def shifted(self, offset: Array | None) -> Self:
         """The model of data to which ``offset`` is added."""

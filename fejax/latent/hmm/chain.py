@@ -51,7 +51,7 @@ def run(chain: Chain, temperature: Any, wanted: str, parallel: bool | None) -> P
     """The passes that give what is ``wanted``: "free_energy", "filtered" or "smoothed"."""
     temperature = jnp.asarray(temperature, chain.loss.dtype)
     exact = Messages(-simplex.log(chain.transitions), jnp.minimum(temperature, _HOTTEST))
-    scaled = ScaledMessages.of(exact)
+    scaled = ScaledMessages(exact.cost, exact.temperature)
     passes = lax.cond(
         for_all(lax.stop_gradient(scaled).is_exact()),
         lambda: _run(scaled, chain, wanted, parallel),
@@ -120,50 +120,28 @@ def _run(messages: Messages, chain: Chain, wanted: str, parallel: bool | None) -
     # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
     loss -= jnp.where(position == 0, simplex.log(chain.initial)[:, None], 0)
     gap, least = relative(jnp.where(position < 0, 0, loss), 1)
-    evidence, is_cut = messages.evidence(gap), position[:, 0] <= 0
-
-    first = messages.from_energy(jnp.zeros_like(gap[0]))
+    is_cut, first = position[:, 0] <= 0, jnp.zeros_like(gap[0])
     if count > 1:
-        spans = _spans(messages, evidence, is_cut).reshape(k, k, count, lanes).transpose(2, 0, 1, 3)
+        spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
         ends = _filtered_ends(spans, messages.temperature, parallel)
-        first = messages.from_energy(_side_by_side(jnp.concatenate([ends[:1], ends[:-1]])))
-
-    def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        filtered, total = messages.forward(message, *item)
-        return filtered, (message if wanted == "smoothed" else filtered, total)
-
-    last, (steps, totals) = lax.scan(step, first, (evidence, is_cut))
-    increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(totals))
+        first = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]]))
+    known = messages.forward(first, gap, is_cut)
+    increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(known.totals))
     free_energy = increments.sum(0).reshape(count, lanes).sum(0)
     if wanted == "free_energy":
         return Passes(free_energy)
     if wanted != "smoothed":
-        return Passes(
-            free_energy, unfold(steps if wanted == "energies" else messages.probs(steps, 1))
-        )
-    last = messages.probs(last)
+        convert = messages.energy if wanted == "energies" else messages.probs
+        return Passes(free_energy, unfold(convert(known.filtered)))
+    last = messages.probs(known.filtered[-1])
     if count > 1:
         last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, parallel))
-    marginals, pairs = messages.backward(last, steps, is_cut)
+    marginals, pairs = messages.backward(last, known, gap, is_cut)
     return Passes(free_energy, unfold(marginals), pairs)
 
 
 def _side_by_side(chunks: Array) -> Array:
     return chunks.swapaxes(0, 1).reshape(chunks.shape[1], -1)
-
-
-def _spans(messages: Messages, evidence: Array, is_cut: Array) -> Array:
-    """Each chunk's free energy from state ``i`` before it to ``j`` at its end, less a constant."""
-    _, k, width = evidence.shape
-
-    def step(carry: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
-        message, total = messages.forward(carry[0], item[0][:, None], item[1])
-        return (message, relative(carry[1] + messages.energy(total), 0)[0]), None
-
-    known = jnp.where(jnp.eye(k), 0, jnp.inf).astype(evidence.dtype)
-    start = jnp.broadcast_to(messages.from_energy(known)[..., None], (k, k, width))
-    (message, offset), _ = lax.scan(step, (start, jnp.zeros_like(start[0])), (evidence, is_cut))
-    return (messages.energy(message) + offset).swapaxes(0, 1)
 
 
 def _filtered_ends(spans: Array, temperature: Array, parallel: bool | None) -> Array:

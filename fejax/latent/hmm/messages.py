@@ -1,10 +1,10 @@
-"""Two arithmetics for the messages along a chain: a fast one, and one that is always exact.
+"""Two arithmetics for the messages along a chain: one that is always exact, and a fast one.
 
-States lie on the first axis of a message. A step that is *cut* starts a sequence, or is padding,
-and hears nothing from the step before.
+Arrays are ``(time, k, lanes)``. ``gap`` is each step's loss above its least. A step that is *cut*
+starts a sequence, or is padding, and hears nothing from the step before.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,11 +15,27 @@ from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import score
 from fejax.latent import simplex
 
+# Up to this many states, sums over them are written out, and a step becomes one fused kernel.
+_MOST_UNROLLED = 12
+
 
 def relative(energy: Array, axis: Any) -> tuple[Array, Array]:
     """Energies above their least, and that least, which is ``inf`` if nothing is possible."""
     least = lax.stop_gradient(jnp.min(energy, axis, keepdims=True))
     return energy - jnp.where(jnp.isinf(least), 0, least), least.squeeze(axis)
+
+
+class Forward(NamedTuple):
+    """The normalised message before the first step and after each, and each step's normaliser."""
+
+    first: Array
+    filtered: Array
+    totals: Array
+
+    @property
+    def before(self) -> Array:
+        """The message that each step hears."""
+        return jnp.concatenate([self.first[None], self.filtered[:-1]])
 
 
 class Messages(Record):
@@ -33,47 +49,51 @@ class Messages(Record):
     cost: Array
     temperature: Array
 
-    def evidence(self, gap: Array) -> Array:
-        """A step's losses, measured from their least, in the form that `forward` takes."""
-        return gap
+    def energy(self, values: Array) -> Array:
+        """The free energy of messages, or of normalisers."""
+        return values
 
-    def from_energy(self, energy: Array) -> Array:
-        """The normalised message."""
-        return self._normalised(energy)[0]
+    def probs(self, messages: Array) -> Array:
+        """The distributions that messages stand for."""
+        return gibbs(messages, self.temperature, axis=-2)
 
-    def energy(self, message: Array) -> Array:
-        """The free energy of a message, or of a normaliser."""
-        return message
+    def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
+        """Filter, from the free energies ``first`` of the step before."""
 
-    def probs(self, message: Array, axis: int = 0) -> Array:
-        """The distribution that a message stands for."""
-        return gibbs(message, self.temperature, axis=axis)
+        def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            message, total = self._normalised(self._advanced(message, *item))
+            return message, (message, total)
 
-    def forward(self, message: Array, evidence: Array, is_cut: Array) -> tuple[Array, Array]:
-        """The next filtered message, and its normaliser."""
-        predicted = min_free_energy(self._paths(message), self.temperature, axis=0)
-        return self._normalised(jnp.where(is_cut, 0, predicted) + evidence)
+        first, _ = self._normalised(first)
+        return Forward(first, *lax.scan(step, first, (gap, is_cut))[1])
 
-    def backward(self, last: Array, before: Array, is_cut: Array) -> tuple[Array, Array]:
-        """Every step's marginal and the expected transition counts, from the last marginal.
+    def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
+        """Every step's marginal and the expected transition counts, from the last marginal."""
 
-        ``before`` is the filtered message of the step before each. Going back through
-        ``q(state | next state)`` keeps to one distribution over paths even where paths tie.
-        """
-
+        # Going back through q(state | next state) keeps to one distribution where paths tie.
         def step(carry: tuple, item: tuple[Array, Array]) -> tuple[tuple, Array]:
             (marginal, pairs, lost), (message, is_cut) = carry, item
-            joint = gibbs(self._paths(message), self.temperature, axis=0) * marginal
-            earlier = jnp.where(is_cut, self.probs(message), joint.sum(1))
+            paths = message[:, None] + jnp.where(is_cut, 0, self.cost[..., None])
+            joint = gibbs(paths, self.temperature, axis=0) * jnp.where(is_cut, 1, marginal)
             pairs, lost = two_sum(pairs, jnp.where(is_cut, 0, joint).sum(2) + lost)
+            earlier = joint.sum(1)
             return (earlier / positive_or_one(earlier.sum(0)), pairs, lost), marginal
 
         zero = jnp.zeros_like(self.cost)
-        carry, marginals = lax.scan(step, (last, zero, zero), (before, is_cut), reverse=True)
+        carry, marginals = lax.scan(step, (last, zero, zero), (known.before, is_cut), reverse=True)
         return marginals, carry[1]
 
-    def _paths(self, message: Array) -> Array:
-        return message[:, None] + jnp.expand_dims(self.cost, range(2, message.ndim + 1))
+    def span(self, gap: Array, is_cut: Array) -> Array:
+        """The free energy of ending in ``j`` from ``i``, as ``(j, i, lanes)``, less a constant."""
+
+        def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+            return relative(self._advanced(message, item[0][:, None], item[1]), (0, 1))[0], None
+
+        return lax.scan(step, -simplex.log(_identities(gap)), (gap, is_cut))[0]
+
+    def _advanced(self, message: Array, gap: Array, is_cut: Array) -> Array:
+        paths = message[:, None] + jnp.expand_dims(self.cost, range(2, message.ndim + 1))
+        return jnp.where(is_cut, 0, min_free_energy(paths, self.temperature, axis=0)) + gap
 
     def _normalised(self, energy: Array) -> tuple[Array, Array]:
         total = min_free_energy(energy, self.temperature, axis=0)
@@ -81,49 +101,83 @@ class Messages(Record):
 
 
 class ScaledMessages(Messages):
-    """Messages as probabilities: one matrix product a step.
+    """Messages as probabilities: one matrix product a step."""
 
-    Attributes:
-        factors: The transition matrix to the power ``1/T``.
-    """
-
-    factors: Array
-
-    @classmethod
-    def of(cls, exact: Messages) -> "ScaledMessages":
-        """The scaled form of the same chain."""
-        return cls(exact.cost, exact.temperature, jnp.exp(score(exact.cost, exact.temperature)))
+    @property
+    def factors(self) -> Array:
+        """The transition matrix to the power ``1/T``."""
+        return jnp.exp(score(self.cost, self.temperature))
 
     def is_exact(self) -> Array:
         """Whether every state is so easy to reach that what underflows can never matter again."""
-        limits = jnp.finfo(self.factors.dtype)
+        limits = jnp.finfo(self.cost.dtype)
         return jnp.min(self.factors) > (limits.tiny / limits.eps) ** 0.5
 
-    def evidence(self, gap: Array) -> Array:
+    def energy(self, values: Array) -> Array:
+        return jnp.where(values == 0, jnp.inf, -self.temperature * jnp.log(positive_or_one(values)))
+
+    def probs(self, messages: Array) -> Array:
+        return messages
+
+    def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
+        factors, first = self.factors, gibbs(first, self.temperature, axis=0)
+
+        def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            joint = _predicted(factors, joint, item[1]) * item[0]
+            return joint, joint
+
+        _, joints = lax.scan(step, first, (self._evidence(gap), is_cut))
+        totals = joints.sum(1)
+        return Forward(first, joints / positive_or_one(totals)[:, None], totals)
+
+    def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
+        factors, evidence = self.factors, self._evidence(gap)
+
+        def step(future: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            return _predicted(factors.T, future * item[0], item[1]), future
+
+        end = jnp.where(known.filtered[-1] == 0, 0, last / positive_or_one(known.filtered[-1]))
+        _, futures = lax.scan(step, end, (evidence, is_cut), reverse=True)
+        futures *= 1 / positive_or_one(jnp.sum(known.filtered * futures, 1, keepdims=True))
+        ratios = evidence * futures * jnp.where(is_cut, 0, 1 / positive_or_one(known.totals))[:, None]
+        # A product for each step needs no transposition, but k² of scratch.
+        per_step = "t" if gap.shape[2] >= gap.shape[1] else ""
+        pairs = einsum(f"tin,tjn->{per_step}ij", known.before, ratios)
+        return known.filtered * futures, factors * pairs.reshape(-1, *factors.shape).sum(0)
+
+    def span(self, gap: Array, is_cut: Array) -> Array:
+        factors = self.factors
+
+        # Starts differ only by their first transition, so their ratios stay in range.
+        def step(carry: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
+            joint, totals = carry[0], _total(carry[0])
+            scale = carry[1] * (totals / positive_or_one(totals[0]))
+            return (_predicted(factors, joint, item[1]) * item[0][:, None], scale), None
+
+        start = _identities(gap)
+        items = self._evidence(gap), is_cut
+        (joint, scale), _ = lax.scan(step, (start, jnp.ones_like(start[0])), items)
+        return self.energy(joint) + self.energy(scale)
+
+    def _evidence(self, gap: Array) -> Array:
         return jnp.exp(score(gap, self.temperature))
 
-    def from_energy(self, energy: Array) -> Array:
-        return gibbs(energy, self.temperature, axis=0)
 
-    def energy(self, message: Array) -> Array:
-        finite = -self.temperature * simplex.log(positive_or_one(message))
-        return jnp.where(message == 0, jnp.inf, finite)
+def _identities(gap: Array) -> Array:
+    _, k, lanes = gap.shape
+    return jnp.broadcast_to(jnp.eye(k, dtype=gap.dtype)[..., None], (k, k, lanes))
 
-    def probs(self, message: Array, axis: int = 0) -> Array:
-        return message
 
-    def forward(self, message: Array, evidence: Array, is_cut: Array) -> tuple[Array, Array]:
-        joint = jnp.where(is_cut, 1, einsum("ij,i...->j...", self.factors, message)) * evidence
-        total = joint.sum(0)
-        return joint / positive_or_one(total), total
+def _total(joint: Array) -> Array:
+    return sum(joint[1:], joint[0]) if len(joint) <= _MOST_UNROLLED else joint.sum(0)
 
-    def backward(self, last: Array, before: Array, is_cut: Array) -> tuple[Array, Array]:
-        def step(marginal: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            message, is_cut = item
-            ratio = marginal / positive_or_one(einsum("ij,in->jn", self.factors, message))
-            earlier = message * jnp.where(is_cut, 1, einsum("ij,jn->in", self.factors, ratio))
-            earlier /= positive_or_one(earlier.sum(0))
-            return earlier, (marginal, jnp.where(is_cut, 0, ratio))
 
-        _, (marginals, ratios) = lax.scan(step, last, (before, is_cut), reverse=True)
-        return marginals, self.factors * einsum("tin,tjn->ij", before, ratios)
+def _predicted(factors: Array, joint: Array, is_cut: Array) -> Array:
+    """``factorsᵀ·joint`` for the normalised ``joint``, whose states lie on its first axis."""
+    if len(joint) <= _MOST_UNROLLED:
+        rows = jnp.expand_dims(factors, range(2, joint.ndim + 1))
+        terms = [row * part for row, part in zip(rows, joint, strict=True)]
+        product = sum(terms[1:], terms[0])
+    else:
+        product = einsum("ij,i...->j...", factors, joint)
+    return jnp.where(is_cut, 1, product / positive_or_one(_total(joint)))

@@ -103,6 +103,8 @@ class HMM(Model):
 
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
     """Columns ``(d, time, lanes)`` with gaps filled, what is observed, and each lane's validity."""
+    # XLA would spend seconds folding sums of constants.
+    sequences = jax.lax.optimization_barrier(sequences)
     columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
     is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
     filled = without_unused(columns.reshape(len(columns), -1), observed.ravel())

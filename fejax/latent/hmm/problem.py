@@ -125,8 +125,8 @@ def pose(
     count = observed.sum() if isinstance(observed, np.ndarray) else observed.size
     if num_states is not None and num_states > count:
         raise ValueError(
-            f"num_states = {num_states} is more than the {count} observed steps of data. Fit fewer, "
-            "or put time on the axis before the columns."
+            f"num_states = {num_states} is more than the {count} observed steps of data. Fit "
+            "fewer, or put time on the axis before the columns."
         )
     values, origin = centred(family, sequences.values, observed)
     sequences, temperature = (

@@ -101,6 +101,8 @@ def _pose(
     columns, temperature = data.T.astype(dtype), jnp.asarray(temperature, dtype)
     weights = jnp.ones(len(data), dtype) if given is None else given.astype(dtype)
     total = jnp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
+    # XLA would spend seconds folding sums of constants.
+    columns, weights = jax.lax.optimization_barrier((columns, weights))
     weights, has_weights = normalised(weights, 0)
     is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
     columns = columns if given is None else without_unused(columns, weights)

@@ -1,0 +1,197 @@
+"""EM for mixtures and hidden Markov models: ten steps from one start, then whole default fits."""
+
+import logging
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.harness import Case, Contender, close, installed
+from fejax import ConvergenceWarning, latent
+
+STEPS = 10
+KEY = jax.random.key(0)
+
+
+def silently(fn):
+    """A fixed number of steps makes every library warn that it has not converged."""
+
+    def call(*args):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.filterwarnings("ignore", "Best performing initialization")
+            return fn(*args)
+
+    return call
+
+
+def clusters(n, d, k, separation):
+    """Correlated clusters whose centres lie about `separation` standard deviations apart."""
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(k, d)) * separation / np.sqrt(2 * d)
+    labels, data = rng.integers(k, size=n), rng.normal(size=(n, d))
+    for j in range(k):
+        mixing = np.eye(d) + rng.normal(size=(d, d)) * 0.3 / np.sqrt(d)
+        data[labels == j] = data[labels == j] @ mixing + means[j]
+    return data.astype(np.float32), (means + 0.3 * rng.normal(size=(k, d))).astype(np.float32)
+
+
+def sequences(count, time, k, d=2):
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(k, d)) * np.sqrt(k)
+    jumps = np.where(rng.random((count, time)) < 0.1, rng.integers(k, size=(count, time)), 0)
+    states = (rng.integers(k, size=(count, 1)) + jumps.cumsum(1)) % k
+    data = means[states] + rng.normal(size=(count, time, d))
+    return data.astype(np.float32), (means + 0.3 * rng.normal(size=(k, d))).astype(np.float32)
+
+
+def mixture_steps(n, d, k, floor):
+    data, means = clusters(n, d, k, 5)
+    weights, eye = np.full(k, 1 / k, np.float32), np.tile(np.eye(d, dtype=np.float32), (k, 1, 1))
+    start, on_device = latent.Mixture(weights, latent.Gaussian().components(means)), jnp.array(data)
+
+    def ours(data):
+        return latent.mixture.fit(KEY, data, k, init=start, max_steps=STEPS, tol=0)
+
+    peers = []
+    if gmmx := installed("gmmx"):
+        model = gmmx.GaussianMixtureModelJax.from_squeezed(means, eye, weights)
+        fitter = gmmx.EMFitter(max_iter=STEPS, tol=0)
+        fit = jax.jit(lambda data: fitter.fit(data, model).gmm.means[0, :, :, 0])
+        peers.append(Contender("gmmx", fit, (on_device,)))
+    if installed("sklearn"):
+        peer = installed("sklearn.mixture").GaussianMixture(
+            k, tol=0, max_iter=STEPS, init_params="random_from_data"
+        )
+        peer.set_params(weights_init=weights, means_init=means, precisions_init=eye)
+        fit = silently(lambda data: peer.fit(data).means_)
+        peers.append(Contender("scikit-learn", fit, (data,), jittable=False))
+    return Case(
+        f"Mixture, {STEPS} steps, n = {n:,}, d = {d}, k = {k}",
+        Contender("fejax", silently(ours), (on_device,), answer=means_of),
+        peers,
+        floor,
+        close(atol=5e-3),
+    )
+
+
+def means_of(fit):
+    return fit.params.components.means
+
+
+def hmm_steps(count, time, k, floor):
+    data, means = sequences(count, time, k)
+    initial, transitions = np.full(k, 1 / k), 0.8 * np.eye(k) + 0.2 / k
+    eye, on_device = np.tile(np.eye(2), (k, 1, 1)), jnp.array(data)
+    start = latent.HMM(initial, transitions, latent.Gaussian().components(means))
+
+    def ours(data):
+        return latent.hmm.fit(KEY, data, k, init=start, max_steps=STEPS, tol=0)
+
+    peers = []
+    if installed("dynamax"):
+        # Its default priors are made negligible, so that both fit the same model.
+        model = installed("dynamax.hidden_markov_model").GaussianHMM(
+            k, 2, initial_probs_concentration=1.0001, transition_matrix_concentration=1.0001
+        )
+        params, properties = model.initialize(
+            KEY,
+            initial_probs=jnp.array(initial),
+            transition_matrix=jnp.array(transitions),
+            emission_means=jnp.array(means),
+            emission_covariances=jnp.array(eye),
+        )
+
+        @jax.jit
+        def fit(data):
+            fitted, _ = model.fit_em(params, properties, data, num_iters=STEPS, verbose=False)
+            return fitted.emissions.means
+
+        peers.append(Contender("dynamax", fit, (on_device,)))
+    if installed("hmmlearn"):
+
+        def refit(data):
+            peer = hmmlearn_model(k, n_iter=STEPS, tol=-np.inf, init_params="", covars_prior=0)
+            peer.startprob_, peer.transmat_, peer.means_ = initial, transitions, means
+            peer.covars_ = eye
+            return peer.fit(data, [time] * count).means_
+
+        peers.append(Contender("hmmlearn", refit, (data.reshape(-1, 2),), jittable=False))
+    return Case(
+        f"HMM, {STEPS} steps, {count} × {time:,}, {k} states",
+        Contender("fejax", silently(ours), (on_device,), answer=means_of),
+        peers,
+        floor,
+        close(atol=5e-2),
+    )
+
+
+def hmmlearn_model(k, **options):
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+    return installed("hmmlearn.hmm").GaussianHMM(k, "full", implementation="scaling", **options)
+
+
+def whole_fit(name, ours, peers):
+    def no_worse(ours, theirs):
+        assert ours >= theirs - 1e-5 * abs(theirs), (ours, theirs)
+
+    return Case(name, ours, peers, check=no_worse, describe=lambda value: f"log L {value:,.1f}")
+
+
+def mixture_defaults(n, d, k):
+    data, _ = clusters(n, d, k, 6)
+    ours = Contender("fejax", lambda x: latent.mixture.fit(KEY, x, k).log_likelihood, (data,))
+    peers = []
+    if installed("sklearn"):
+        model = installed("sklearn.mixture").GaussianMixture(k, random_state=0)
+        peers.append(
+            Contender("scikit-learn", model.fit, (data,), False, lambda fit: n * fit.score(data))
+        )
+        if gmmx := installed("gmmx"):
+
+            def fit(data):
+                start = gmmx.GaussianMixtureModelJax.from_k_means(data, k, random_state=0)
+                return gmmx.EMFitter().fit(data, start).gmm
+
+            peers.append(Contender("gmmx", fit, (data,), False, lambda fit: n * fit.score(data)))
+    return whole_fit(f"Mixture, default fit, n = {n:,}, d = {d}, k = {k}", ours, peers)
+
+
+def hmm_defaults(count, time, k):
+    data, _ = sequences(count, time, k)
+    ours = Contender("fejax", lambda x: latent.hmm.fit(KEY, x, k).log_likelihood, (data,))
+    peers = []
+    if installed("dynamax"):
+        model = installed("dynamax.hidden_markov_model").GaussianHMM(k, 2)
+        fit_em = jax.jit(lambda start, properties, x: model.fit_em(start, properties, x, verbose=False)[0])
+
+        def fit(data):
+            return fit_em(*model.initialize(KEY, method="kmeans", emissions=data), data)
+
+        def log_likelihood(params):
+            return jax.vmap(model.marginal_log_prob, (None, 0))(params, data).sum()
+
+        peers.append(Contender("dynamax", fit, (jnp.array(data),), False, log_likelihood))
+    if installed("hmmlearn"):
+        joined = data.reshape(-1, 2), [time] * count
+
+        def refit(*joined):
+            return hmmlearn_model(k, random_state=0).fit(*joined)
+
+        peers.append(Contender("hmmlearn", refit, joined, False, lambda fit: fit.score(*joined)))
+    return whole_fit(f"HMM, default fit, {count} × {time:,}, {k} states", ours, peers)
+
+
+def cases():
+    yield mixture_defaults(300, 2, 3)
+    yield hmm_defaults(1, 200, 3)
+    yield mixture_steps(1_000_000, 2, 8, floor=5)
+    yield mixture_steps(200_000, 16, 16, floor=4)
+    yield mixture_steps(50_000, 64, 10, floor=2)
+    yield hmm_steps(1, 200_000, 8, floor=3)
+    yield hmm_steps(400, 500, 8, floor=3)
+    yield hmm_steps(200, 200, 32, floor=3)
+    yield mixture_defaults(100_000, 2, 8)
+    yield mixture_defaults(50_000, 16, 16)
+    yield hmm_defaults(100, 500, 8)

@@ -1,0 +1,66 @@
+"""Factorisations of stacks of small matrices.
+
+LAPACK starts its own threads for each matrix of a stack, and they fight XLA's for the cores: a
+stack of ten 64 × 64 solves can take a third of a second. These use only XLA's products.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base.numerics import matmul
+
+# Larger matrices are halved, so that most of the work is in matrix products.
+_MOST_ROWS = 64
+
+
+def inverse(lower: Array) -> Array:
+    """The inverses of lower triangular matrices, by forward substitution."""
+    size = lower.shape[-1]
+    if size > _MOST_ROWS:
+        half = size // 2
+        top, bottom = inverse(lower[..., :half, :half]), inverse(lower[..., half:, half:])
+        return _joined(top, lower[..., half:, :half], bottom)
+
+    def add_row(i: Array, result: Array) -> Array:
+        known = jnp.sum(lower[..., i, :, None] * result, -2)
+        return result.at[..., i, :].set(((jnp.arange(size) == i) - known) / lower[..., i, i, None])
+
+    return lax.fori_loop(0, size, add_row, jnp.zeros_like(lower))
+
+
+def inverse_cholesky(matrices: Array, least: Array) -> Array:
+    """``L⁻¹`` for ``L·Lᵀ = matrices``, with the squared diagonal of ``L`` at least ``least``."""
+    size = matrices.shape[-1]
+    if size > _MOST_ROWS:
+        half = size // 2
+        top = inverse_cholesky(matrices[..., :half, :half], least[..., :half])
+        corner = matmul(matrices[..., half:, :half], top.mT)
+        rest = matrices[..., half:, half:] - matmul(corner, corner.mT)
+        return _joined(top, corner, inverse_cholesky(rest, least[..., half:]))
+
+    def add_row(i: Array, result: Array) -> Array:
+        row = jnp.sum(result * matrices[..., i, None, :], -1)
+        pivot = jnp.maximum(matrices[..., i, i] - jnp.sum(row**2, -1), least[..., i])
+        residual = (jnp.arange(size) == i) - jnp.sum(row[..., None] * result, -2)
+        return result.at[..., i, :].set(residual / jnp.sqrt(pivot)[..., None])
+
+    return lax.fori_loop(0, size, add_row, jnp.zeros_like(matrices))
+
+
+def is_dependent(vectors: Array) -> Array:
+    """Which rows are, to rounding, combinations of those above them, by Gram-Schmidt."""
+    roundings = (8 * jnp.finfo(vectors.dtype).eps) ** 2 * jnp.sum(vectors**2, 1)
+
+    def project_out(i: Array, left: Array) -> Array:
+        products = jnp.sum(left * left[i], 1)
+        is_projected = (jnp.arange(len(left)) > i) & (products[i] > roundings[i])
+        return left - jnp.where(is_projected, products / products[i], 0)[:, None] * left[i]
+
+    return jnp.sum(lax.fori_loop(0, len(vectors), project_out, vectors) ** 2, 1) <= roundings
+
+
+def _joined(top: Array, corner: Array, bottom: Array) -> Array:
+    """The inverse of a triangle, from its corner and the inverses of its two diagonal blocks."""
+    return jnp.block(
+        [[top, jnp.zeros_like(corner.mT)], [-matmul(bottom, matmul(corner, top)), bottom]]
+    )

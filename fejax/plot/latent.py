@@ -1,0 +1,99 @@
+"""Views of mixtures, hidden Markov models and their fits."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Ellipse
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike
+from fejax.latent.fitting import Fit
+from fejax.latent.gaussian import GaussianComponents
+from fejax.latent.hmm.model import HMM
+from fejax.latent.mixture.annealing import Annealing
+from fejax.latent.mixture.model import Mixture
+from fejax.plot._axes import axes_or_new
+
+
+def components(
+    model: Mixture | HMM,
+    data: ArrayLike,
+    *,
+    columns: tuple[int, int] = (0, 1),
+    ax: Axes | None = None,
+) -> Axes:
+    """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows."""
+    rows = np.asarray(inputs.as_columns("data", data))
+    if not isinstance(model.components, GaussianComponents) or rows.shape[1] < 2:
+        raise ValueError("Ellipses need Gaussian components, and data with at least two columns.")
+    ax, pair = axes_or_new(ax), list(columns)
+    labels = model.labels(rows) if isinstance(model, Mixture) else model.viterbi(rows).states
+    means = np.asarray(model.components.means)[:, pair]
+    covariances = np.asarray(model.components.covariances, float)[:, pair][:, :, pair]
+    for index, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
+        colour = f"C{index}"
+        ax.scatter(*rows[np.asarray(labels) == index][:, pair].T, s=8, color=colour, alpha=0.5)
+        variances, directions = np.linalg.eigh(covariance)
+        angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
+        for sigmas in (1, 2):
+            width, height = 2 * sigmas * np.sqrt(np.maximum(variances, 0))
+            ax.add_patch(Ellipse(mean, width, height, angle=angle, fill=False, color=colour))
+    names = getattr(data, "columns", [f"column {j}" for j in range(rows.shape[1])])
+    ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
+    return ax
+
+
+def free_energy_trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
+    """The free energy at the start of EM and after each step."""
+    ax = axes_or_new(ax)
+    ax.plot(np.asarray(fit.trace)[: int(fit.num_steps) + 1], marker=".")
+    ax.set(xlabel="step", ylabel="free energy (nats)")
+    return ax
+
+
+def states(
+    series: ArrayLike, decoded: ArrayLike, *, time: ArrayLike | None = None, ax: Axes | None = None
+) -> Axes:
+    """One series, with each step coloured by its decoded state."""
+    series, decoded = np.asarray(series, float).squeeze(), np.asarray(decoded)
+    if series.ndim != 1 or series.shape != decoded.shape:
+        raise ValueError(
+            f"series has shape {series.shape} and decoded {decoded.shape}. Pass one column of one "
+            "sequence, and a state for each of its steps."
+        )
+    ax, time = axes_or_new(ax), np.arange(len(series)) if time is None else np.asarray(time)
+    ax.plot(time, series, color="0.75", linewidth=1, zorder=1)
+    for state in np.unique(decoded[decoded >= 0]):
+        steps = decoded == state
+        ax.scatter(time[steps], series[steps], s=12, color=f"C{state}", label=f"state {state}")
+    ax.set(xlabel="time")
+    ax.legend()
+    return ax
+
+
+def annealing_path(
+    path: Annealing | Fit,
+    temperatures: ArrayLike | None = None,
+    *,
+    column: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each component's mean in one column, as the temperature falls.
+
+    ``path`` is the result of `mixture.anneal`, or fits stacked by ``vmap`` over ``temperatures``.
+    """
+    if isinstance(path, Annealing):
+        path, temperatures = path.path, path.temperatures
+    means = getattr(path.params.components, "means", path.params.components)
+    if temperatures is None or np.ndim(means) != 3:
+        raise ValueError(
+            "Pass the result of `mixture.anneal`, or stacked fits and their temperatures, of a "
+            "family that has a mean in each column."
+        )
+    ax, temperatures = axes_or_new(ax), np.asarray(temperatures)
+    # Components have no fixed order from one fit to the next, so they are joined by rank.
+    ax.plot(temperatures, np.sort(np.asarray(means)[..., column], 1), color="C0", marker=".")
+    if temperatures.min() > 0:
+        ax.set_xscale("log")
+    ax.xaxis.set_inverted(True)
+    ax.set(xlabel="temperature", ylabel=f"means of column {column}")
+    return ax
