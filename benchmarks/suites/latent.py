@@ -164,7 +164,9 @@ def hmm_defaults(count, time, k):
     peers = []
     if installed("dynamax"):
         model = installed("dynamax.hidden_markov_model").GaussianHMM(k, 2)
-        fit_em = jax.jit(lambda start, properties, x: model.fit_em(start, properties, x, verbose=False)[0])
+        fit_em = jax.jit(
+            lambda start, properties, x: model.fit_em(start, properties, x, verbose=False)[0]
+        )
 
         def fit(data):
             return fit_em(*model.initialize(KEY, method="kmeans", emissions=data), data)

@@ -1,8 +1,9 @@
 from . import em, hmm, mixture
+from .components import GaussianComponents
 from .discrete import Bernoulli, Categorical, Poisson
 from .family import Family
 from .fitting import CollapseWarning, Fit
-from .gaussian import Gaussian, GaussianComponents
+from .gaussian import Gaussian
 from .hmm.model import HMM
 from .mixture.model import Mixture
 

@@ -1,16 +1,17 @@
 """Families of counts, bits and categories. Columns are independent given the component."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln, logit
+from jax.scipy.special import logit
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import matmul, xlogx
+from fejax._base.numerics import matmul
 from fejax._base.records import static
 from fejax._base.solver import is_traced
 from fejax.core.penalties import KL
@@ -81,9 +82,10 @@ class Poisson(_Means):
 def _stirling_remainder(x: Array) -> Array:
     """``log x! − x log x + x``."""
     switch = 8 if x.dtype == jnp.float32 else 100
-    large, small = jnp.maximum(x, switch), jnp.minimum(x, switch)
+    large = jnp.maximum(x, switch)
+    table = [math.lgamma(n + 1) - n * math.log(n or 1) + n for n in range(switch)]
+    direct = jnp.asarray(table, x.dtype)[jnp.minimum(x, switch - 1).astype(int)]
     series = (1 / 12 - (1 / 360 - 1 / (1260 * large**2)) / large**2) / large
-    direct = gammaln(small + 1) - xlogx(small) + small
     return jnp.where(x < switch, direct, jnp.log(2 * jnp.pi * large) / 2 + series)
 
 

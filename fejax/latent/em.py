@@ -85,7 +85,9 @@ def fit(
     max_steps, tol = as_count("max_steps", max_steps, 0), as_scalar("tol", tol)
     state = _init(init, optimizer)
     problem = _pose(state, log_joint, data, temperature, m_step, optimizer, weights, args)
-    result = fitting.conclude("em.fit", problem, _begin(problem, state, max_steps), None, max_steps, tol)
+    result = fitting.conclude(
+        "em.fit", problem, _begin(problem, state, max_steps), None, max_steps, tol
+    )
     message = (
         "em.fit met NaN, or a row that is impossible under every value of the latent variable. "
         "Check the data and weights, and that the M-step keeps the parameters valid."

@@ -105,6 +105,10 @@ class Family(Record):
         """Where a component has no spread in a column, shape ``(k, columns)``, if it can."""
         return None
 
+    def shortcut(self, params: PyTree) -> tuple[Array, Self] | None:
+        """A faster family for large data, after whether it is accurate at ``params``."""
+        return None
+
     def scratch(self, num_components: int, num_columns: int) -> int:
         """How many values of scratch a row needs."""
         return num_components * num_columns

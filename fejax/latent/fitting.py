@@ -22,6 +22,7 @@ from fejax.latent.model import Model, Statistics, as_count, as_scalar, checked_f
 
 # Up to this many values of scratch, every start runs to the end. Beyond, they are screened.
 _SMALL = 2**15
+_LONG_PASS = 2**20
 SCREENING_STEPS, SCREENING_TOL = 100, 1e-5
 
 
@@ -100,17 +101,32 @@ class ModelProblem(loop.Problem):
         """A start for this problem, from a fit to its `sample`."""
         return model
 
+    def bare(self, params: Model) -> Model:
+        return params.replace(family=None)
+
+    def whole(self, params: Model) -> Any:
+        return params.replace(family=self.family)
+
     def step(self, params: Model) -> loop.Step:
-        model = params.replace(family=self.family)
+        model = self.whole(params)
         free_energy, statistics = self.expect(model)
         update = model.maximise(statistics)
-        return loop.Step(free_energy, update, update.distance(model, statistics))
+        return loop.Step(free_energy, self.bare(update), update.distance(model, statistics))
+
+    def by_shortcut(self, model: Model, fn: Callable[[Any], Any]) -> Any:
+        """``fn(model)``, with the family's shortcut where that is accurate and worth compiling."""
+        work = self.weights.size * model.family.scratch(model.num_components, len(self.columns))
+        shortcut = model.family.shortcut(model.components) if work > _LONG_PASS else None
+        if shortcut is None:
+            return fn(model)
+        fast = model.replace(family=shortcut[1])
+        return lax.cond(for_all(shortcut[0]), lambda: fn(fast), lambda: fn(model))
 
     def constant(self) -> Any:
         return self.family.constant(len(self.columns))
 
     def extrapolate(self, new: Model, old: Model, factor: Array) -> Model:
-        return new.extrapolate(old, factor)
+        return self.bare(self.whole(new).extrapolate(old, factor))
 
     def is_small(self, k: int) -> bool:
         """Whether it is cheaper to fit every start to the end than to compile a second loop."""
@@ -170,7 +186,9 @@ def conclude(
         return finish(problem, run, origin)
     # The loop is compiled already, so it can measure the likelihood sooner than a new kernel.
     is_at_one = float(problem.temperature) == 1
-    return finish(problem, run, origin, run if is_at_one else loop.measure_at_one(problem, run, tol))
+    return finish(
+        problem, run, origin, run if is_at_one else loop.measure_at_one(problem, run, tol)
+    )
 
 
 @partial(jax.jit, static_argnames="max_steps")
@@ -194,24 +212,26 @@ def _begin_many(
 
 @partial(jax.jit, static_argnames="max_steps")
 def _begin_at_best(problem: ModelProblem, runs: loop.Run, max_steps: int) -> loop.Run:
-    return loop.begin(problem, problem.resume(best(runs).params), max_steps)
+    return loop.begin(problem, problem.resume(best(problem, runs).params), max_steps)
 
 
-def _collapsed(params: PyTree) -> Array | None:
-    return params.family.collapsed(params.components) if isinstance(params, Model) else None
+def _collapsed(problem: loop.Problem, params: PyTree) -> Array | None:
+    is_model = isinstance(problem, ModelProblem)
+    return problem.whole(params).family.collapsed(params.components) if is_model else None
 
 
-def best(runs: loop.Run, handicaps: Any = 0.0) -> loop.Run:
+def best(problem: loop.Problem, runs: loop.Run, handicaps: Any = 0.0) -> loop.Run:
     """The run of least free energy among those that collapsed least, as a collapse is no fit."""
-    index = _best_index(runs, handicaps)
-    return jax.tree.map(lambda leaf: leaf[index], runs)
+    return _best(problem, runs, None, handicaps)[0]
 
 
-def _best_index(runs: loop.Run, handicaps: Any = 0.0) -> Array:
-    collapsed = jax.vmap(_collapsed)(runs.params)
+def _best(problem: loop.Problem, runs: loop.Run, extra: PyTree, handicaps: Any = 0.0) -> tuple:
+    """The best run, and the same member of its collapses and of ``extra``."""
+    collapsed = jax.vmap(partial(_collapsed, problem))(runs.params)
     faults = 0 if collapsed is None else collapsed.sum((1, 2))
     faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
-    return jnp.argmin(jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf))
+    values = jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf)
+    return jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], (runs, collapsed, extra))
 
 
 @jax.jit
@@ -223,8 +243,9 @@ def finish(
     ``measured`` holds the same parameters' free energy at ``T = 1``, if that is known.
     """
     if run.status.ndim:
-        index = _best_index(run)
-        run, measured = jax.tree.map(lambda leaf: leaf[index], (run, measured))
+        run, collapsed, measured = _best(problem, run, measured)
+    else:
+        collapsed = _collapsed(problem, run.params)
     run = lax.stop_gradient(run)
     value, params = run.last.free_energy, problem.with_derivatives(run.params)
 
@@ -244,7 +265,7 @@ def finish(
     value = with_derivatives_of(at_own_temperature, value, problem, run.params)
     trace = jnp.where(jnp.arange(len(run.trace)) > run.num_steps, run.last.free_energy, run.trace)
     totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, trace)]
-    answer = params if origin is None else params.shifted(origin)
+    answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
     answer, (loss, value, trace) = nan_unless(has_answer(run.status), (answer, totals))
     return Fit(
         answer,
@@ -252,7 +273,7 @@ def finish(
         value,
         trace,
         problem.total,
-        _collapsed(run.params),
+        collapsed,
         status=run.status,
         num_steps=jnp.maximum(run.num_steps, 0),
     )

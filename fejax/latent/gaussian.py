@@ -1,8 +1,4 @@
-"""The Gaussian family.
-
-Statistics are those of ``z = W·(x − μ)``, each component's own whitened deviation. Their second
-moment is near the identity, so nothing cancels however tight, distant or correlated a cluster is.
-"""
+"""The Gaussian family."""
 
 import dataclasses
 import math
@@ -15,10 +11,10 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import einsum, matmul, positive_or_one, two_sum
-from fejax._base.records import Record, static
-from fejax.core.gaussian import DiagonalGaussian, FullGaussian
+from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.records import static
 from fejax.latent import triangular
+from fejax.latent.components import GaussianComponents, eye, outer, times
 from fejax.latent.family import Family, deviation_and_spread
 from fejax.latent.simplex import LEAST_COUNT
 
@@ -29,74 +25,6 @@ _MOST_FULL_COLUMNS = 4096
 _REDUNDANT_FLOOR = 1e-3
 # How thin a component may be across its own length, in roundings. Thinner, z is only noise.
 _THINNEST = 128
-
-
-class GaussianComponents(Record):
-    """The parameters of ``k`` Gaussians. `Gaussian.components` builds them.
-
-    Attributes:
-        means: Shape ``(k, d)``.
-        whitening: The inverse Cholesky factors ``(k, d, d)``, or one over the scales ``(k, d)``.
-        remainder: What rounding took from the means, which matters when they are far from 0.
-    """
-
-    means: Array
-    whitening: Array
-    remainder: Array = dataclasses.field(repr=False)
-
-    @property
-    def scales(self) -> Array:
-        """The Cholesky factors ``(k, d, d)``, or the standard deviations ``(k, d)``."""
-        if self.whitening.ndim == 2:
-            return 1 / self.whitening
-        return triangular.inverse(self.whitening)
-
-    @property
-    def variances(self) -> Array:
-        """The variance of each column, shape ``(k, d)``."""
-        return self.scales**2 if self.whitening.ndim == 2 else jnp.sum(self.scales**2, -1)
-
-    @property
-    def covariances(self) -> Array:
-        """The covariance matrices, shape ``(k, d, d)``."""
-        if self.whitening.ndim == 2:
-            return self.variances[..., None] * _eye(self.whitening)
-        return matmul(self.scales, self.scales.mT)
-
-    def distribution(self, index: Any) -> DiagonalGaussian | FullGaussian:
-        """One component."""
-        kind = DiagonalGaussian if self.whitening.ndim == 2 else FullGaussian
-        return kind(jnp.asarray(self.means)[index], jnp.asarray(self.scales)[index])
-
-    def moved(self, offset: Array) -> Self:
-        """The components with ``offset`` added to their means."""
-        means, lost = two_sum(self.means, offset)
-        means, remainder = two_sum(means, self.remainder + lost)
-        return self.replace(means=means, remainder=remainder)
-
-    def means_less(self, other: Self) -> Array:
-        """The difference of the means."""
-        return (self.means - other.means) + (self.remainder - other.remainder)
-
-    def whiten(self, data: Array) -> Array:
-        """``z``, with shape ``(k, d, rows)``: rows come last so that they fill vector lanes."""
-        deviation = (data.T - self.means[..., None]) - self.remainder[..., None]
-        if self.whitening.ndim == 2:
-            return self.whitening[..., None] * deviation
-        return matmul(self.whitening, deviation)
-
-
-def _eye(like: Array) -> Array:
-    return jnp.eye(like.shape[-1], dtype=like.dtype)
-
-
-def _times(matrices: Array, vectors: Array) -> Array:
-    """A product for each component, where matrices of shape ``(k, d)`` are diagonal."""
-    return matrices * vectors if matrices.ndim == 2 else jnp.sum(matrices * vectors[:, None], -1)
-
-
-def _outer(a: Array, b: Array) -> Array:
-    return a[:, :, None] * b[:, None]
 
 
 class Gaussian(Family):
@@ -114,6 +42,7 @@ class Gaussian(Family):
     ridge: Any = 0.0
     spread: Any = dataclasses.field(default=1.0, repr=False, kw_only=True)
     floor: Any = dataclasses.field(default=0.0, repr=False, kw_only=True)
+    is_joint: bool = static(default=False, repr=False, kw_only=True)
 
     has_location: ClassVar[bool] = True
 
@@ -121,9 +50,7 @@ class Gaussian(Family):
         if self.covariance == "diag":
             object.__setattr__(self, "covariance", "diagonal")
         if self.covariance not in _KINDS:
-            raise ValueError(
-                f"covariance = {self.covariance!r} is not known. Pass one of {_KINDS}."
-            )
+            raise ValueError(f"covariance = {self.covariance!r} is not known. Use one of {_KINDS}.")
 
     @property
     def is_distortion(self) -> bool:
@@ -171,7 +98,7 @@ class Gaussian(Family):
     def loss(self, params: GaussianComponents, data: Array) -> Array:
         if self.is_distortion:
             return jnp.sum(self._fixed(params).whiten(data) ** 2, 1).T / 2
-        z = params.whiten(data)
+        z = params.whiten_jointly(data) if self.is_joint else params.whiten(data)
         # XLA fuses a few additions into their neighbours, but not a reduction.
         square = sum(z[:, j] ** 2 for j in range(z.shape[1])) if z.shape[1] <= 4 else (z**2).sum(1)
         diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
@@ -186,12 +113,16 @@ class Gaussian(Family):
         return -self.loss(params, data) - self.constant(data.shape[1])
 
     def statistics(self, params: GaussianComponents, data: Array, responsibilities: Array) -> Any:
-        z = (self._fixed(params) if self.is_distortion else params).whiten(data)
-        weighted = responsibilities.T[:, None] * z
         if self.is_distortion:
-            return weighted.sum(-1), None
-        second = matmul(weighted, z.mT) if self._is_matrix else jnp.sum(weighted * z, -1)
-        return weighted.sum(-1), second
+            return self._fixed(params).moments(data, responsibilities.T)[0], jnp.zeros_like(
+                params.means
+            )
+        moments = params.moments_jointly if self.is_joint else params.moments
+        return moments(data, responsibilities.T)
+
+    def shortcut(self, params: GaussianComponents) -> tuple[Array, Self] | None:
+        is_worthwhile = self._is_matrix and params.means.shape[1] > 1
+        return (params.are_near(), self.replace(is_joint=True)) if is_worthwhile else None
 
     def maximise(self, params: GaussianComponents, statistics: Any, counts: Array) -> Any:
         first, second = statistics
@@ -199,11 +130,11 @@ class Gaussian(Family):
         is_empty = counts < LEAST_COUNT
         inverse = jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, counts))
         step = first * inverse[:, None]
-        moved = params.moved(_times(params.scales, step))
+        moved = params.moved(times(params.scales, step))
         if self.is_distortion:
             return moved
         if self._is_matrix:
-            second, explained = second * inverse[:, None, None], _outer(step, step)
+            second, explained = second * inverse[:, None, None], outer(step, step)
             whitening = self._new_matrices(params, second, explained, counts)
             is_kept = is_empty[:, None, None] & (self.covariance != "tied")
         else:
@@ -228,7 +159,7 @@ class Gaussian(Family):
         # Without a margin, rounding could leave a thin covariance indefinite.
         roundings = 4 * jnp.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
         margin = roundings * second.diagonal(0, 1, 2)
-        covariance = second - explained + margin[:, None] * _eye(second)
+        covariance = second - explained + margin[:, None] * eye(second)
         return matmul(triangular.inverse_cholesky(covariance, margin), params.whitening)
 
     def _whitened_floor(self, params: GaussianComponents) -> Array:
@@ -265,7 +196,7 @@ class Gaussian(Family):
         pooled = jnp.sum(squares, (0, 2)) / counts.sum()
         scale = self.spread * jnp.sqrt(pooled.mean() if self.covariance == "spherical" else pooled)
         inverse = jnp.broadcast_to(1 / jnp.maximum(scale, self.floor), centres.shape)
-        whitening = inverse[..., None] * _eye(inverse) if self._is_matrix else inverse
+        whitening = inverse[..., None] * eye(inverse) if self._is_matrix else inverse
         start = GaussianComponents(centres * self.spread, whitening, jnp.zeros_like(centres))
         return (self._fixed(start) if self.is_distortion else start).moved(data[0])
 
@@ -311,7 +242,7 @@ class Gaussian(Family):
         if self.covariance in ("spherical", "fixed"):
             spread = jnp.full_like(spread, jnp.max(spread))
         is_redundant, spread = spread == 0, positive_or_one(spread)
-        if self._is_matrix and len(data) > data.shape[1]:
+        if self._is_matrix and len(data) > data.shape[1] > 1:
             # A floor that all components share makes a redundant column change none of them.
             stride = max(len(data) // max(1024, 2 * data.shape[1]), 1)
             rows = jax.lax.stop_gradient((deviation[::stride] - deviation[0]) / spread)
@@ -329,7 +260,7 @@ class Gaussian(Family):
         if self.is_distortion:
             # The variance is the user's, and at T = 0 it says nothing of the data's units.
             return jnp.sum(shares[:, None] * (new.means_less(old) / self.spread) ** 2) / 2
-        step, change = _times(old.whitening, new.means_less(old)), new.whitening - old.whitening
+        step, change = times(old.whitening, new.means_less(old)), new.whitening - old.whitening
         stretch = matmul(change, old.scales) if self._is_matrix else change / old.whitening
         sizes = jnp.sum(step**2, 1) / 2 + jnp.sum(stretch.reshape(len(step), -1) ** 2, 1)
         return jnp.sum(shares * sizes)
@@ -339,15 +270,7 @@ class Gaussian(Family):
         return new.moved(factor * new.means_less(old)).replace(whitening=whitening)
 
     def recentre(self, statistics: Any, counts: Array, old: Any, new: Any) -> Any:
-        first, second = statistics
-        change = (matmul if self._is_matrix else jnp.multiply)(new.whitening, old.scales)
-        offset = _times(new.whitening, old.means_less(new))
-        first = _times(change, first)
-        total = first + counts[:, None] * offset
-        if self._is_matrix:
-            second = einsum("kij,kjl,kml->kim", change, second, change)
-            return total, second + _outer(first, offset) + _outer(offset, total)
-        return total, None if second is None else change**2 * second + offset * (first + total)
+        return old.moments_about(new, statistics, counts)
 
     def shift(self, params: GaussianComponents, offset: Array) -> GaussianComponents:
         return params.moved(offset)

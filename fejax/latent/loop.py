@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax.tree
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from fejax._base import progress
 from fejax._base.inputs import PyTree
@@ -19,6 +20,7 @@ from fejax.core.free_energy import gibbs, min_free_energy
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
 _LONGEST_TRACE = 10_000
+_MOST_LINEAR_STEPS = 10_000
 _STEPS_PER_BLOCK = 25
 
 
@@ -52,6 +54,14 @@ class Problem(Record):
     temperature: Array
     total: Array
     is_valid: Array
+
+    def bare(self, params: PyTree) -> PyTree:
+        """The parameters without what never changes, which the loop need not carry."""
+        return params
+
+    def whole(self, params: PyTree) -> PyTree:
+        """The inverse of `bare`."""
+        return params
 
     def step(self, params: PyTree) -> Step:
         """An E-step and an M-step."""
@@ -98,7 +108,7 @@ class Run(Solution):
 
 def begin(problem: Problem, params: PyTree, max_steps: int) -> Run:
     """The state before the first E-step, which measures the start and counts as no step."""
-    zero = jnp.zeros_like(problem.temperature)
+    zero, params = jnp.zeros_like(problem.temperature), problem.bare(params)
     trace = jnp.zeros(min(max_steps, _LONGEST_TRACE) + 1, zero.dtype)
     status = first_status((~problem.is_valid, Status.INVALID))
     last, high = Step(zero + jnp.inf, params, zero), zero + jnp.inf
@@ -199,27 +209,29 @@ def _fixed_point(problem: Problem, params: PyTree) -> PyTree:
 def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
     """``θ = M(θ, problem)`` gives ``(I − ∂M/∂θ)·dθ = ∂M/∂problem·d problem``."""
     problem, params = primals[0], _fixed_point(*primals)
-    _, push = jax.jvp(lambda problem: problem.step(params).update, (problem,), (tangents[0],))
-    _, contract = jax.linearize(lambda params: problem.step(params).update, params)
+    flat, unravel = ravel_pytree(params)
 
-    def residual(change: PyTree) -> PyTree:
-        return optax.tree.sub(change, contract(change))
+    def update(problem: Problem, flat: Array) -> Array:
+        return ravel_pytree(problem.step(unravel(flat)).update)[0]
 
-    return params, lax.custom_linear_solve(residual, push, _neumann, _neumann)
+    _, push = jax.jvp(lambda problem: update(problem, flat), (problem,), (tangents[0],))
+    _, contract = jax.linearize(partial(update, problem), flat)
+    change = lax.custom_linear_solve(lambda x: x - contract(x), push, _neumann, _neumann)
+    return params, unravel(change)
 
 
-def _neumann(residual: Any, target: PyTree) -> PyTree:
+def _neumann(residual: Any, target: Array) -> Array:
     """Solve ``residual(x) = target`` by iteration, which converges as fast as EM did."""
 
-    def is_moving(change: Array, value: Array) -> Array:
-        size = jnp.max(jnp.abs(value), initial=0)
-        return jnp.any(jnp.abs(change) > jnp.finfo(value.dtype).eps ** 0.8 * size)
+    def is_moving(carry: tuple) -> Array:
+        x, change, count = carry
+        is_large = jnp.abs(change) > jnp.finfo(x.dtype).eps ** 0.8 * jnp.abs(x)
+        return jnp.any(is_large) & (count < _MOST_LINEAR_STEPS)
 
     def step(carry: tuple) -> tuple:
-        x, _, count = carry
-        change = optax.tree.sub(target, residual(x))
-        moving = jnp.stack(jax.tree.leaves(jax.tree.map(is_moving, change, x))).any()
-        return optax.tree.add(x, change), moving, count + 1
+        # The series itself, whose terms go on shrinking when the residual has reached rounding.
+        x, change, count = carry
+        change -= residual(change)
+        return x + change, change, count + 1
 
-    start = target, jnp.bool(True), 0
-    return lax.while_loop(lambda carry: carry[1] & (carry[2] < _LONGEST_TRACE), step, start)[0]
+    return lax.while_loop(is_moving, step, (target, target, 0))[0]

@@ -1,6 +1,15 @@
 """Matplotlib views of results. Needs the ``plot`` extra."""
 
 from fejax.plot.core import thermodynamics
+from fejax.plot.latent import annealing_path, components, free_energy_trace, states
 from fejax.plot.maxent import balance, weights
 
-__all__ = ["balance", "thermodynamics", "weights"]
+__all__ = [
+    "annealing_path",
+    "balance",
+    "components",
+    "free_energy_trace",
+    "states",
+    "thermodynamics",
+    "weights",
+]

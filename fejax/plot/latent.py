@@ -6,8 +6,8 @@ from matplotlib.patches import Ellipse
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
+from fejax.latent.components import GaussianComponents
 from fejax.latent.fitting import Fit
-from fejax.latent.gaussian import GaussianComponents
 from fejax.latent.hmm.model import HMM
 from fejax.latent.mixture.annealing import Annealing
 from fejax.latent.mixture.model import Mixture

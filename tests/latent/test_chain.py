@@ -26,7 +26,9 @@ def all_paths(initial, transitions, values):
     time, k = values.shape
     paths = np.array(list(itertools.product(range(k), repeat=time)))
     with np.errstate(divide="ignore"):
-        prior = np.log(initial[paths[:, 0]]) + np.log(transitions[paths[:, :-1], paths[:, 1:]]).sum(1)
+        prior = np.log(initial[paths[:, 0]]) + np.log(transitions[paths[:, :-1], paths[:, 1:]]).sum(
+            1
+        )
     return paths, prior + np.float64(values)[np.arange(time), paths].sum(1)
 
 
@@ -40,14 +42,21 @@ def forward_backward(initial, transitions, values):
     return special.softmax(past, 1), special.softmax(past + future[::-1], 1), total
 
 
-@given(st.integers(0, 1000), st.sampled_from([0, 0.05, 0.5, 1, 3]), st.booleans(), st.sampled_from([1, 100]))
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([0, 0.05, 0.5, 1, 3]),
+    st.booleans(),
+    st.sampled_from([1, 100]),
+)
 def test_smoothing_is_the_gibbs_distribution_over_paths(seed, temperature, has_zeros, scale):
     chain = random_chain(seed, 5, has_zeros=has_zeros, scale=scale)
     (paths, log_probs), t = all_paths(*chain), max(temperature, 1e-9)
     beliefs = hmm.smooth(*chain, temperature)
     marginals = np.tensordot(special.softmax(log_probs / t), np.eye(3)[paths], 1)
     assert_allclose(beliefs.probs, marginals, atol=1e-4)
-    assert_allclose(beliefs.free_energy, -t * special.logsumexp(log_probs / t), rtol=1e-6, atol=1e-4)
+    assert_allclose(
+        beliefs.free_energy, -t * special.logsumexp(log_probs / t), rtol=1e-6, atol=1e-4
+    )
     decoding = hmm.viterbi(*chain)
     assert_array_equal(decoding.states, paths[log_probs.argmax()])
     assert_allclose(decoding.log_prob, log_probs.max(), rtol=1e-6, atol=1e-4)

@@ -59,7 +59,7 @@ def test_public_steps_follow_the_fit():
 
 def test_a_changed_global_is_seen_and_does_not_compile_again(compilations):
     def shifted(params, y):
-        return log_joint(params, y - offset[0])
+        return log_joint(params, y - offset)
 
     offset = np.zeros(1)
     first = em.fit(shifted, START, DATA, m_step=m_step).free_energy

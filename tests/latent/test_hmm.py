@@ -25,7 +25,11 @@ COUNTS = np.random.default_rng(0).poisson(RATES[path(120)])
 
 @pytest.mark.parametrize(
     ("kind", "lengths", "parallel"),
-    [("gaussian", [40, 7, 1, 25], None), ("categorical", [300] + [3] * 30, None), ("poisson", [100], True)],
+    [
+        ("gaussian", [40, 7, 1, 25], None),
+        ("categorical", [300] + [3] * 30, None),
+        ("poisson", [100], True),
+    ],
 )
 def test_every_step_agrees_with_hmmlearn(kind, lengths, parallel):
     peers = pytest.importorskip("hmmlearn.hmm")
@@ -45,7 +49,10 @@ def test_every_step_agrees_with_hmmlearn(kind, lengths, parallel):
         peer = peers.CategoricalHMM(3, **options)
         peer.emissionprob_ = components = rng.dirichlet(np.ones(4), 3)
     peer.startprob_, peer.transmat_ = UNIFORM, TRANSITIONS
-    start, listed = HMM(UNIFORM, TRANSITIONS, components, family), np.split(data, np.cumsum(lengths)[:-1])
+    start, listed = (
+        HMM(UNIFORM, TRANSITIONS, components, family),
+        np.split(data, np.cumsum(lengths)[:-1]),
+    )
     with pytest.warns(ConvergenceWarning):
         fit = hmm.fit(KEY, listed, 3, init=start, max_steps=4, tol=0, parallel=parallel)
     peer.fit(data, lengths)
@@ -75,7 +82,9 @@ def test_the_free_energy_never_rises(temperature):
 def test_zero_temperature_fits_the_viterbi_path():
     model = hmm.fit(KEY, COUNTS, 3, 0, family=Poisson()).params
     states = model.viterbi(COUNTS).states
-    assert_allclose(model.components[:, 0], [COUNTS[states == j].mean() for j in range(3)], rtol=1e-6)
+    assert_allclose(
+        model.components[:, 0], [COUNTS[states == j].mean() for j in range(3)], rtol=1e-6
+    )
 
 
 def test_masked_steps_are_ignored_whatever_they_hold():
@@ -86,7 +95,9 @@ def test_masked_steps_are_ignored_whatever_they_hold():
     ]
     assert fits[0].log_likelihood == fits[1].log_likelihood
     shares = np.asarray(fits[0].params.smooth(COUNTS, mask=mask).probs)[mask]
-    assert_allclose(fits[0].params.components[:, 0], COUNTS[mask] @ shares / shares.sum(0), rtol=1e-4)
+    assert_allclose(
+        fits[0].params.components[:, 0], COUNTS[mask] @ shares / shares.sum(0), rtol=1e-4
+    )
 
 
 def test_zeros_in_given_transitions_stay_zero():

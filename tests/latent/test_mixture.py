@@ -26,7 +26,8 @@ START = np.array([[-1.0, 0.0], [0.5, 0.5]])
 
 
 def by_mean(fit):
-    order = np.argsort(fit.params.components.means[:, 0])
+    components = fit.params.components
+    order = np.lexsort((components.remainder[:, 0], components.means[:, 0]))
     return jax.tree.map(lambda leaf: leaf[order], (fit.params.weights, fit.params.components))
 
 
@@ -38,13 +39,20 @@ def log_joint(model, data):
 
 def plain_steps(data, start, steps, temperature=1.0):
     with pytest.warns(ConvergenceWarning, match="max_steps"):
-        return mixture.fit(KEY, data, len(start.weights), temperature, init=start, max_steps=steps, tol=0)
+        return mixture.fit(
+            KEY, data, len(start.weights), temperature, init=start, max_steps=steps, tol=0
+        )
 
 
 @pytest.mark.filterwarnings("ignore:Best performing initialization")
 @pytest.mark.parametrize(
     ("kind", "unit"),
-    [("full", [np.eye(2)] * 2), ("tied", np.eye(2)), ("diag", np.ones((2, 2))), ("spherical", [1, 1])],
+    [
+        ("full", [np.eye(2)] * 2),
+        ("tied", np.eye(2)),
+        ("diag", np.ones((2, 2))),
+        ("spherical", [1, 1]),
+    ],
 )
 def test_every_step_agrees_with_scikit_learn(kind, unit):
     family = Gaussian(kind)
@@ -65,7 +73,7 @@ def test_every_step_agrees_with_scikit_learn(kind, unit):
 def test_many_wide_rows_agree_with_scikit_learn(offset):
     rng = np.random.default_rng(1)
     means = rng.normal(size=(3, 70)) / 3 + [[0], [0], [offset]]
-    data = (means[rng.integers(3, size=5001)] + rng.normal(size=(5001, 70))).astype(np.float32)
+    data = (means[rng.integers(3, size=5101)] + rng.normal(size=(5101, 70))).astype(np.float32)
     fit = plain_steps(data, Mixture(np.ones(3) / 3, Gaussian().components(means)), 3)
     peer = GaussianMixture(3, max_iter=3, tol=0, reg_covar=0, means_init=means)
     peer.set_params(weights_init=np.ones(3) / 3, precisions_init=np.array([np.eye(70)] * 3))
@@ -124,7 +132,13 @@ def test_a_slow_fit_reaches_the_optimum_that_float64_finds():
 
 @pytest.mark.parametrize(
     ("scale", "offset", "dtype"),
-    [(1, 3e4, np.float32), (1e-5, 0, np.float32), (1e15, 0, float), (1, 1e10, float), ([1e-4, 1e4], 0, float)],
+    [
+        (1, 3e4, np.float32),
+        (1e-5, 0, np.float32),
+        (1e15, 0, float),
+        (1, 1e10, float),
+        ([1e-4, 1e4], 0, float),
+    ],
 )
 def test_a_fit_does_not_depend_on_units_or_origin(scale, offset, dtype):
     data = (APART * scale + offset).astype(dtype)
@@ -145,7 +159,9 @@ def test_distant_clusters_keep_their_variances(distance):
     assert_allclose(components.variances, data.reshape(2, 200, 2).var(1), rtol=1e-3)
 
 
-@pytest.mark.parametrize("second", [OVERLAPPING[:, 0], 3 * OVERLAPPING[:, 0] + 1, np.full(400, 7.0)])
+@pytest.mark.parametrize(
+    "second", [OVERLAPPING[:, 0], 3 * OVERLAPPING[:, 0] + 1, np.full(400, 7.0)]
+)
 def test_a_redundant_column_is_reported_and_changes_nothing_else(second):
     with pytest.warns(CollapseWarning, match=r"components \[0, 1\] collapsed in columns \[1\]"):
         fit = mixture.fit(KEY, np.c_[OVERLAPPING[:, 0], second], 2)
@@ -180,7 +196,9 @@ def test_a_component_that_no_point_visits_keeps_its_parameters():
 @pytest.mark.parametrize(("ignored", "unit"), [(1e6, 1), (-1e30, 1e-60)])
 def test_weights_count_rows(ignored, unit):
     fit = mixture.fit(KEY, [0, 1, 4, ignored], 1, weights=np.array([3, 2, 1, 0]) * unit)
-    assert_allclose([fit.params.components.means[0], fit.params.components.variances[0]], [[1], [2]], rtol=1e-5)
+    assert_allclose(
+        [fit.params.components.means[0], fit.params.components.variances[0]], [[1], [2]], rtol=1e-5
+    )
     expected = stats.norm(1, 2**0.5).logpdf([0, 0, 0, 1, 1, 4]).sum() * unit
     assert_allclose(fit.log_likelihood, expected, rtol=1e-6, atol=1e-30)
 
@@ -220,7 +238,9 @@ def test_new_values_do_not_compile_again(compilations):
 
 def test_a_result_pickles():
     fit = mixture.fit(KEY, APART, 2)
-    assert_array_equal(pickle.loads(pickle.dumps(fit)).params.log_prob(APART), fit.params.log_prob(APART))
+    assert_array_equal(
+        pickle.loads(pickle.dumps(fit)).params.log_prob(APART), fit.params.log_prob(APART)
+    )
 
 
 def test_one_bad_member_of_a_sweep_is_nan_and_leaves_the_rest():
@@ -252,7 +272,9 @@ def test_a_model_answers_as_bayes_rule_does():
     model = Mixture([0.2, 0.8], Gaussian().components(START, [[[2, 1], [1, 1]], np.eye(2)]))
     joint = log_joint(model, OVERLAPPING)
     assert_allclose(model.log_prob(OVERLAPPING), special.logsumexp(joint, 1), rtol=1e-5)
-    assert_allclose(model.responsibilities(OVERLAPPING, 2), special.softmax(joint / 2, 1), atol=1e-5)
+    assert_allclose(
+        model.responsibilities(OVERLAPPING, 2), special.softmax(joint / 2, 1), atol=1e-5
+    )
     assert_array_equal(model.labels(OVERLAPPING), joint.argmax(1))
     draws, labels = map(np.asarray, model.sample(KEY, 50_000))
     assert_allclose(labels.mean(), 0.8, atol=0.01)

@@ -32,7 +32,10 @@ def test_the_trace_ends_at_the_last_step():
 
 def test_each_state_has_its_own_steps():
     ax = plot.states([5, 6, 7, 8], [1, 0, 1, -1], time=[10, 20, 30, 40])
-    assert [dots.get_offsets().tolist() for dots in ax.collections] == [[[20, 6]], [[10, 5], [30, 7]]]
+    assert [dots.get_offsets().tolist() for dots in ax.collections] == [
+        [[20, 6]],
+        [[10, 5], [30, 7]],
+    ]
 
 
 def test_the_annealing_path_joins_means_by_rank():

@@ -7,6 +7,7 @@ every state to every state, and a scan over those tells each chunk what came bef
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ _HOTTEST = 1e20
 
 
 class Chain(NamedTuple):
-    """The loss ``−log p(path, data)``.
+    """The loss ``−log p(path, data)``, with its steps folded by a `Layout`.
 
     Attributes:
         initial: Shape ``(k,)``.
@@ -47,34 +48,70 @@ class Passes(NamedTuple):
     pairs: Array | None = None
 
 
-def run(chain: Chain, temperature: Any, wanted: str, parallel: bool | None) -> Passes:
+class Layout(NamedTuple):
+    """How ``lanes`` lanes of ``time`` steps are cut into ``count`` chunks each, side by side."""
+
+    time: int
+    lanes: int
+    count: int
+    is_parallel: bool
+
+    @classmethod
+    def of(cls, time: int, k: int, lanes: int, parallel: bool | None) -> "Layout":
+        """Chunks cost ``k`` times the arithmetic, which pays only while vector lanes stand idle."""
+        is_parallel, length = not on_cpu() if parallel is None else parallel, time
+        if parallel or (is_parallel and time >= 256 and lanes * k**3 <= 2**21):
+            # Joining two chunks takes k³ of scratch, so more states mean fewer chunks.
+            length = max(32, k * k // 4)
+        elif parallel is None and time >= 2048 and lanes * k**2 <= 1024:
+            length = math.isqrt(time)
+        return cls(time, lanes, -(-time // length), is_parallel)
+
+    def fold(self, steps: Array, padding: Any = None) -> Array:
+        """``(..., time, lanes)`` to ``(..., length, chunks)``. By default the last step pads."""
+        widths = [(0, 0)] * (steps.ndim - 2) + [(0, -self.time % self.count), (0, 0)]
+        fill: Any = {"mode": "edge"} if padding is None else {"constant_values": padding}
+        steps = jnp.pad(steps, widths, **fill).reshape(
+            *steps.shape[:-2], self.count, -1, self.lanes
+        )
+        return lax.collapse(steps.swapaxes(-3, -2), -2)
+
+    def unfold(self, steps: Array) -> Array:
+        """``(length, k, chunks)`` to ``(time, k, lanes)``."""
+        steps = steps.reshape(*steps.shape[:2], self.count, self.lanes).transpose(2, 0, 1, 3)
+        return lax.collapse(steps, 0, 2)[: self.time]
+
+
+def run(
+    chain: Chain, layout: Layout, temperature: Any, wanted: str, *, can_underflow: bool = True
+) -> Passes:
     """The passes that give what is ``wanted``: "free_energy", "filtered" or "smoothed"."""
     temperature = jnp.asarray(temperature, chain.loss.dtype)
     exact = Messages(-simplex.log(chain.transitions), jnp.minimum(temperature, _HOTTEST))
     scaled = ScaledMessages(exact.cost, exact.temperature)
-    passes = lax.cond(
-        for_all(lax.stop_gradient(scaled).is_exact()),
-        lambda: _run(scaled, chain, wanted, parallel),
-        lambda: _run(exact, chain, wanted, parallel),
-    )
+    fast, safe = (partial(_run, messages, chain, layout, wanted) for messages in (scaled, exact))
+    is_exact = for_all(lax.stop_gradient(scaled).is_exact())
+    passes = lax.cond(is_exact, fast, safe) if can_underflow else fast()
     is_unbounded = jnp.isinf(temperature) & (passes.free_energy < -math.sqrt(_HOTTEST))
     return passes._replace(free_energy=jnp.where(is_unbounded, -jnp.inf, passes.free_energy))
 
 
-def best_path(chain: Chain, parallel: bool | None) -> tuple[Array, Array]:
-    """Viterbi's path, which is the pass at ``T = 0``, and its loss."""
+def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
+    """Viterbi's path ``(time, lanes)``, which is the pass at ``T = 0``, and its loss."""
     cost = -simplex.log(chain.transitions)
-    passes = _run(Messages(cost, jnp.zeros((), cost.dtype)), chain, "energies", parallel)
-    is_last = jnp.roll(chain.position, -1, 0) <= 0
+    passes = _run(Messages(cost, jnp.zeros((), cost.dtype)), chain, layout, "energies")
+    is_last = jnp.roll(layout.unfold(chain.position[:, None]), -1, 0) <= 0
     assert passes.steps is not None
-    onward = jnp.where(is_last[:, None, None], 0, cost[..., None])
-    pointers = jnp.argmin(lax.stop_gradient(passes.steps[:, :, None] + onward), 1)
-    return follow(pointers[::-1], parallel)[::-1], passes.free_energy
+    paths = layout.unfold(passes.steps)[:, :, None] + jnp.where(
+        is_last[:, None], 0, cost[..., None]
+    )
+    pointers = jnp.argmin(lax.stop_gradient(paths), 1)
+    return follow(pointers[::-1], layout.is_parallel)[::-1], passes.free_energy
 
 
-def follow(pointers: Array, parallel: bool | None) -> Array:
+def follow(pointers: Array, is_parallel: bool) -> Array:
     """The states ``s[t] = pointers[t, s[t − 1]]``, where the first step ignores its state."""
-    if _is_parallel(parallel):
+    if is_parallel:
         return lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, 1), pointers)[:, 0]
 
     def step(state: Array, pointer: Array) -> tuple[Array, Array]:
@@ -84,46 +121,16 @@ def follow(pointers: Array, parallel: bool | None) -> Array:
     return lax.scan(step, pointers[0, :1], pointers)[1]
 
 
-def _is_parallel(parallel: bool | None) -> bool:
-    return not on_cpu() if parallel is None else parallel
-
-
-def _chunk_length(time: int, k: int, lanes: int, parallel: bool | None) -> int:
-    """Chunks cost ``k`` times the arithmetic, which pays only while vector lanes stand idle."""
-    if _is_parallel(parallel):
-        # Combining two chunks takes k³ of scratch, so more states mean fewer chunks.
-        is_worthwhile = parallel or (time >= 256 and lanes * k**3 <= 2**21)
-        return min(max(32, k * k // 4), time) if is_worthwhile else time
-    return math.isqrt(time) if parallel is None and time >= 2048 and lanes * k**2 <= 1024 else time
-
-
-def _run(messages: Messages, chain: Chain, wanted: str, parallel: bool | None) -> Passes:
-    time, k, lanes = chain.loss.shape
-    length = _chunk_length(time, k, lanes, parallel)
-    count = -(-time // length)
-
-    def fold(steps: Array, padding: int) -> Array:
-        steps = jnp.pad(
-            steps, [(0, count * length - time), (0, 0), (0, 0)], constant_values=padding
-        )
-        return (
-            steps.reshape(count, length, -1, lanes)
-            .transpose(1, 2, 0, 3)
-            .reshape(length, -1, count * lanes)
-        )
-
-    def unfold(steps: Array) -> Array:
-        steps = steps.reshape(length, k, count, lanes).transpose(2, 0, 1, 3)
-        return steps.reshape(-1, k, lanes)[:time]
-
-    position, loss = fold(chain.position[:, None], -1), fold(chain.loss, 0)
+def _run(messages: Messages, chain: Chain, layout: Layout, wanted: str) -> Passes:
+    (_, lanes, count, is_parallel), k = layout, len(chain.initial)
+    position, loss = chain.position[:, None], chain.loss
     # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
     loss -= jnp.where(position == 0, simplex.log(chain.initial)[:, None], 0)
     gap, least = relative(jnp.where(position < 0, 0, loss), 1)
     is_cut, first = position[:, 0] <= 0, jnp.zeros_like(gap[0])
     if count > 1:
         spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
-        ends = _filtered_ends(spans, messages.temperature, parallel)
+        ends = _filtered_ends(spans, messages.temperature, is_parallel)
         first = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]]))
     known = messages.forward(first, gap, is_cut)
     increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(known.totals))
@@ -132,19 +139,19 @@ def _run(messages: Messages, chain: Chain, wanted: str, parallel: bool | None) -
         return Passes(free_energy)
     if wanted != "smoothed":
         convert = messages.energy if wanted == "energies" else messages.probs
-        return Passes(free_energy, unfold(convert(known.filtered)))
+        return Passes(free_energy, convert(known.filtered))
     last = messages.probs(known.filtered[-1])
     if count > 1:
-        last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, parallel))
+        last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, is_parallel))
     marginals, pairs = messages.backward(last, known, gap, is_cut)
-    return Passes(free_energy, unfold(marginals), pairs)
+    return Passes(free_energy, marginals, pairs)
 
 
 def _side_by_side(chunks: Array) -> Array:
     return chunks.swapaxes(0, 1).reshape(chunks.shape[1], -1)
 
 
-def _filtered_ends(spans: Array, temperature: Array, parallel: bool | None) -> Array:
+def _filtered_ends(spans: Array, temperature: Array, is_parallel: bool) -> Array:
     """The filtered free energies at the end of each chunk, shape ``(chunks, k, lanes)``."""
 
     def join(earlier: Array, later: Array) -> Array:
@@ -152,10 +159,10 @@ def _filtered_ends(spans: Array, temperature: Array, parallel: bool | None) -> A
         return relative(min_free_energy(paths, temperature, axis=-3), (-3, -2))[0]
 
     # The first chunk starts with a cut, so all of its rows are the same.
-    return _accumulate(join, spans, parallel)
+    return _accumulate(join, spans, is_parallel)
 
 
-def _smoothed_ends(spans: Array, ends: Array, temperature: Array, parallel: bool | None) -> Array:
+def _smoothed_ends(spans: Array, ends: Array, temperature: Array, is_parallel: bool) -> Array:
     """The marginals at the end of each chunk."""
     paths = ends[:, :, None] + jnp.concatenate([spans[1:], jnp.zeros_like(spans[:1])])
     # Row j is the distribution at a chunk's end, given state j at the end of the next.
@@ -164,13 +171,13 @@ def _smoothed_ends(spans: Array, ends: Array, temperature: Array, parallel: bool
     def join(later: Array, earlier: Array) -> Array:
         return einsum("...ijn,...jln->...iln", later, earlier)
 
-    marginals = _accumulate(join, kernels[::-1], parallel)[::-1]
+    marginals = _accumulate(join, kernels[::-1], is_parallel)[::-1]
     return marginals / jnp.maximum(marginals.sum(1, keepdims=True), 0.5)
 
 
-def _accumulate(join: Callable[[Array, Array], Array], items: Array, parallel: Any) -> Array:
+def _accumulate(join: Callable[[Array, Array], Array], items: Array, is_parallel: bool) -> Array:
     """The first row of each running product of matrices, which ``join`` multiplies."""
-    if _is_parallel(parallel):
+    if is_parallel:
         return lax.associative_scan(join, items)[:, 0]
     _, rows = lax.scan(lambda row, item: (join(row, item),) * 2, items[0, :1], items[1:])
     return jnp.concatenate([items[:1, 0], rows[:, 0]])

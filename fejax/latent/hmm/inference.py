@@ -144,36 +144,39 @@ def _answer(
     parallel: bool | None,
 ) -> Any:
     dtype = inputs.float_dtype(sequences.values, transitions)
-    loss = -sequences.values.astype(dtype).transpose(1, 2, 0)
-    path = chain.Chain(initial.astype(dtype), transitions.astype(dtype), loss, sequences.position.T)
-    return answer(path, sequences.is_valid, temperature, 0.0, wanted, is_single, parallel)
+    loss = -sequences.values.astype(dtype).T
+    layout = chain.Layout.of(loss.shape[1], len(loss), loss.shape[2], parallel)
+    steps = layout.fold(loss).swapaxes(0, 1), layout.fold(sequences.position.T, -1)
+    path = chain.Chain(initial.astype(dtype), transitions.astype(dtype), *steps)
+    return answer(path, layout, sequences.is_valid, temperature, 0.0, wanted, is_single)
 
 
 def answer(
     path: chain.Chain,
+    layout: chain.Layout,
     is_valid: Any,
     temperature: Array,
     constant: Any,
     wanted: str,
     is_single: bool,
-    parallel: bool | None,
 ) -> Any:
     """What is ``wanted`` of a chain, in users' shapes. ``constant`` adds to the free energy."""
     is_valid &= inputs.is_distribution(path.initial, -1).all() & (temperature >= 0)
     is_valid &= inputs.is_distribution(path.transitions, -1).all()
-    is_active = path.position >= 0
-    is_valid &= jnp.all((path.loss > -jnp.inf) | ~is_active[:, None], (0, 1))
+    is_active = layout.unfold(path.position[:, None])[:, 0] >= 0
+    is_real = layout.unfold(jnp.all(path.loss > -jnp.inf, 1, keepdims=True))[:, 0]
+    is_valid &= jnp.all(is_real | ~is_active, 0)
     check = inputs.nan_unless(is_valid, path.loss.dtype)
     result: Any
     if wanted == "path":
-        states, loss = chain.best_path(path, parallel)
+        states, loss = chain.best_path(path, layout)
         is_known = is_active & (loss * check < jnp.inf)
         result = Decoding(jnp.where(is_known, states, -1).T, -(loss + constant) * check)
     else:
-        free_energy, steps, _ = chain.run(path, temperature, wanted, parallel)
+        free_energy, steps, _ = chain.run(path, layout, temperature, wanted)
         result = (free_energy + constant) * check
         if steps is not None:
             is_known = is_active & ((free_energy != jnp.inf) | (wanted == "filtered"))
-            probs = jnp.where(is_known[:, None], steps, 0) * check
+            probs = jnp.where(is_known[:, None], layout.unfold(steps), 0) * check
             result = Beliefs(probs.transpose(2, 0, 1), result)
     return jax.tree.map(lambda leaf: leaf[0], result) if is_single else result

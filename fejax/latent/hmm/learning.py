@@ -132,4 +132,7 @@ def _pose(
         family, init, HMM, k, sequences.values, sequences.observed
     )
     problem, origin = pose(family, sequences, temperature, k, (initial, transitions), parallel)
-    return problem, start, origin, k
+    # Learnt transitions have a floor, which only a temperature below 1 takes out of range.
+    is_warm = isinstance(temperature, (int, float)) and temperature >= 1
+    is_safe = is_warm and init is None and transitions is None
+    return problem.replace(can_underflow=not is_safe), start, origin, k

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.numerics import einsum, positive_or_one, two_sum
+from fejax._base.numerics import einsum, matmul, positive_or_one, two_sum
 from fejax._base.records import Record
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import score
 from fejax.latent import simplex
-
-# Up to this many states, sums over them are written out, and a step becomes one fused kernel.
-_MOST_UNROLLED = 12
 
 
 def relative(energy: Array, axis: Any) -> tuple[Array, Array]:
@@ -92,8 +89,8 @@ class Messages(Record):
         return lax.scan(step, -simplex.log(_identities(gap)), (gap, is_cut))[0]
 
     def _advanced(self, message: Array, gap: Array, is_cut: Array) -> Array:
-        paths = message[:, None] + jnp.expand_dims(self.cost, range(2, message.ndim + 1))
-        return jnp.where(is_cut, 0, min_free_energy(paths, self.temperature, axis=0)) + gap
+        cost = jnp.where(is_cut, 0, jnp.expand_dims(self.cost, range(2, message.ndim + 1)))
+        return min_free_energy(message[:, None] + cost, self.temperature, axis=0) + gap
 
     def _normalised(self, energy: Array) -> tuple[Array, Array]:
         total = min_free_energy(energy, self.temperature, axis=0)
@@ -120,10 +117,10 @@ class ScaledMessages(Messages):
         return messages
 
     def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
-        factors, first = self.factors, gibbs(first, self.temperature, axis=0)
+        onward, first = _with_total(self.factors.T), gibbs(first, self.temperature, axis=0)
 
         def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            joint = _predicted(factors, joint, item[1]) * item[0]
+            joint = _predicted(onward, joint, item[1])[0] * item[0]
             return joint, joint
 
         _, joints = lax.scan(step, first, (self._evidence(gap), is_cut))
@@ -131,28 +128,31 @@ class ScaledMessages(Messages):
         return Forward(first, joints / positive_or_one(totals)[:, None], totals)
 
     def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
-        factors, evidence = self.factors, self._evidence(gap)
+        back, evidence = _with_total(self.factors), self._evidence(gap)
 
         def step(future: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            return _predicted(factors.T, future * item[0], item[1]), future
+            return _predicted(back, future * item[0], item[1])[0], future
 
         end = jnp.where(known.filtered[-1] == 0, 0, last / positive_or_one(known.filtered[-1]))
         _, futures = lax.scan(step, end, (evidence, is_cut), reverse=True)
         futures *= 1 / positive_or_one(jnp.sum(known.filtered * futures, 1, keepdims=True))
-        ratios = evidence * futures * jnp.where(is_cut, 0, 1 / positive_or_one(known.totals))[:, None]
+        ratios = (
+            evidence * futures * jnp.where(is_cut, 0, 1 / positive_or_one(known.totals))[:, None]
+        )
         # A product for each step needs no transposition, but k² of scratch.
         per_step = "t" if gap.shape[2] >= gap.shape[1] else ""
-        pairs = einsum(f"tin,tjn->{per_step}ij", known.before, ratios)
-        return known.filtered * futures, factors * pairs.reshape(-1, *factors.shape).sum(0)
+        pairs = einsum(f"tin,tjn->{per_step}ij", *lax.optimization_barrier((known.before, ratios)))
+        pairs = lax.optimization_barrier(pairs).reshape(-1, *self.cost.shape).sum(0)
+        return known.filtered * futures, self.factors * pairs
 
     def span(self, gap: Array, is_cut: Array) -> Array:
-        factors = self.factors
+        onward = _with_total(self.factors.T)
 
         # Starts differ only by their first transition, so their ratios stay in range.
         def step(carry: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
-            joint, totals = carry[0], _total(carry[0])
+            predicted, totals = _predicted(onward, carry[0], item[1])
             scale = carry[1] * (totals / positive_or_one(totals[0]))
-            return (_predicted(factors, joint, item[1]) * item[0][:, None], scale), None
+            return (predicted * item[0][:, None], scale), None
 
         start = _identities(gap)
         items = self._evidence(gap), is_cut
@@ -168,16 +168,13 @@ def _identities(gap: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(k, dtype=gap.dtype)[..., None], (k, k, lanes))
 
 
-def _total(joint: Array) -> Array:
-    return sum(joint[1:], joint[0]) if len(joint) <= _MOST_UNROLLED else joint.sum(0)
+def _with_total(matrix: Array) -> Array:
+    """A last row of ones, so that one product also gives the sum of a message."""
+    return lax.optimization_barrier(jnp.concatenate([matrix, jnp.ones_like(matrix[:1])]))
 
 
-def _predicted(factors: Array, joint: Array, is_cut: Array) -> Array:
-    """``factorsᵀ·joint`` for the normalised ``joint``, whose states lie on its first axis."""
-    if len(joint) <= _MOST_UNROLLED:
-        rows = jnp.expand_dims(factors, range(2, joint.ndim + 1))
-        terms = [row * part for row, part in zip(rows, joint, strict=True)]
-        product = sum(terms[1:], terms[0])
-    else:
-        product = einsum("ij,i...->j...", factors, joint)
-    return jnp.where(is_cut, 1, product / positive_or_one(_total(joint)))
+def _predicted(matrix: Array, joint: Array, is_cut: Array) -> tuple[Array, Array]:
+    """``matrix·joint`` for the normalised ``joint``, whose states are its first axis; its sum."""
+    product = matmul(matrix, joint.reshape(len(joint), -1)).reshape(-1, *joint.shape[1:])
+    cut, total = is_cut.astype(joint.dtype), product[-1]
+    return product[:-1] * ((1 - cut) / positive_or_one(total)) + cut, total

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fejax._base import inputs
+from fejax._base.blocks import on_cpu
 from fejax._base.inputs import ArrayLike
 from fejax.latent.batching import blocked_map
 from fejax.latent.gaussian import Gaussian
@@ -124,9 +125,11 @@ def _answer(
     dtype = inputs.float_dtype(sequences.values, model.transitions)
     model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
     columns, observed, is_valid = time_major(sequences, model.family, dtype)
-    path = model.chain(columns, observed, sequences.position.T)
+    layout = chain.Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
+    position = layout.fold(sequences.position.T, -1)
+    path = model.chain(layout.fold(columns), layout.fold(observed, False), position)
     constant = model.family.constant(len(columns)) * observed.sum(0, dtype)
-    result = answer(path, is_valid, temperature, constant, wanted, is_single, parallel)
+    result = answer(path, layout, is_valid, temperature, constant, wanted, is_single)
     return -result if wanted == "free_energy" else result
 
 
@@ -135,10 +138,8 @@ def _sample(model: HMM, key: Array, length: int) -> tuple[Array, Array]:
     state_key, data_key = jax.random.split(key)
     uniforms = jax.random.uniform(state_key, (length, 1, 1))
     # Each step draws a successor for every state, so that the steps are independent.
-    cumulative = jnp.cumsum(
-        jnp.stack([jnp.broadcast_to(model.initial, model.transitions.shape), model.transitions]), -1
-    )
-    first, later = cumulative / cumulative[..., -1:]
+    first, later = (p.cumsum(-1) / p.sum(-1, keepdims=True) for p in model.probabilities().values())
     bounds = jnp.where(jnp.arange(length)[:, None, None] == 0, first, later)
-    states = chain.follow(jnp.sum(uniforms >= bounds[..., :-1], -1, keepdims=True), None)[:, 0]
+    pointers = jnp.sum(uniforms >= bounds[..., :-1], -1, keepdims=True)
+    states = chain.follow(pointers, not on_cpu())[:, 0]
     return model.family.sample(data_key, model.components, states), states

@@ -34,6 +34,7 @@ class ChainProblem(ModelProblem):
         initial: The start that the user gave, or None.
         transitions: Likewise.
         parallel: Whether to scan in parallel.
+        can_underflow: Whether the exact messages may be needed, and so must be compiled.
     """
 
     position: Array
@@ -41,30 +42,42 @@ class ChainProblem(ModelProblem):
     initial: Array | None
     transitions: Array | None
     parallel: bool | None = static()
+    can_underflow: bool = static(default=True)
 
-    def _passes(self, model: HMM, temperature: Any, wanted: str) -> chain.Passes:
-        path = model.chain(self.columns, self.weights > 0, self.position)
-        return chain.run(path, temperature, wanted, self.parallel)
+    def _folded(self, k: int) -> tuple[chain.Layout, Array, Array, Array]:
+        layout = chain.Layout.of(len(self.weights), k, self.weights.shape[1], self.parallel)
+        folded = layout.fold(self.weights, 0), layout.fold(self.position, -1)
+        return layout, layout.fold(self.columns), *folded
 
     def expect(self, model: HMM) -> tuple[Array, Statistics]:
-        free_energy, marginals, pairs = self._passes(model, self.temperature, "smoothed")
+        layout, columns, weights, position = self._folded(model.num_components)
+        loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
+        path = chain.Chain(model.initial, model.transitions, loss, position)
+        free_energy, marginals, pairs = chain.run(
+            path, layout, self.temperature, "smoothed", can_underflow=self.can_underflow
+        )
         assert marginals is not None
         assert pairs is not None
-        marginals = marginals.swapaxes(0, 1)
+        flat = [a.reshape(len(a), -1) for a in (columns, marginals.swapaxes(0, 1) * weights)]
 
-        def block(columns: Array, shares: Array) -> tuple[Array, Any]:
-            return shares.sum(1), model.family.statistics(model.components, columns.T, shares.T)
+        def emission_sums(model: HMM) -> tuple[Array, Any]:
+            def block(columns: Array, shares: Array) -> tuple[Array, Any]:
+                return shares.sum(1), model.family.statistics(model.components, columns.T, shares.T)
 
-        flat = (a.reshape(len(a), -1) for a in (self.columns, marginals * self.weights))
-        rows = model.block_rows(len(self.columns))
-        counts, statistics = blocked_sum(block, *flat, rows=rows, axis=-1)
-        initial = jnp.sum(jnp.where(self.position == 0, marginals, 0), (1, 2))
+            return blocked_sum(block, *flat, rows=model.block_rows(len(columns)), axis=-1)
+
+        initial = jnp.sum(jnp.where(position[:, None] == 0, marginals, 0), (0, 2))
         latent = {"initial": initial / self.total, "transitions": pairs / self.total}
-        return free_energy.sum() / self.total, Statistics(counts, statistics, latent)
+        statistics = Statistics(*self.by_shortcut(model, emission_sums), latent)
+        return free_energy.sum() / self.total, statistics
 
     def free_energy(self, params: HMM, temperature: Any) -> Array:
-        model = params.replace(family=self.family)
-        return self._passes(model, temperature, "free_energy").free_energy.sum() / self.total
+        layout, columns, weights, position = self._folded(params.num_components)
+        path = self.whole(params).chain(columns, weights > 0, position)
+        passes = chain.run(
+            path, layout, temperature, "free_energy", can_underflow=self.can_underflow
+        )
+        return passes.free_energy.sum() / self.total
 
     def sample(self, key: Array, k: int) -> Self:
         size = max(4096, k * max(256, 4 * len(self.columns), 16 * k))

@@ -116,7 +116,7 @@ def _follow(
             for p in (problem, sample)
         )
         run = _settle(subkey, lax.stop_gradient(small), model, max_steps, tol)
-        model = run.params
+        model = problem.whole(run.params)
         if sample.weights.size < problem.weights.size:
             run = loop.advance(cooled, loop.begin(cooled, model, max_steps), max_steps, tol)
         return (model, key), fitting.finish(cooled, run, origin)
@@ -130,12 +130,12 @@ def _settle(key: Array, problem: MixtureProblem, model: Mixture, max_steps: int,
 
     def try_splits(carry: tuple[loop.Run, Array, Array]) -> tuple[loop.Run, Array, Array]:
         run, _, count = carry
-        starts, spare = _splits(jax.random.fold_in(key, count), problem, run.params)
+        starts, spare = _splits(jax.random.fold_in(key, count), problem, problem.whole(run.params))
         runs = jax.vmap(lambda start: loop.begin(problem, start, max_steps))(starts)
         runs = loop.advance(problem, runs, max_steps, tol)
         unsplit = runs.last.free_energy[spare]
         margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
-        run = fitting.best(runs, jnp.where(jnp.arange(k) == spare, 0, margin))
+        run = fitting.best(problem, runs, jnp.where(jnp.arange(k) == spare, 0, margin))
         return run, run.last.free_energy < unsplit, count + 1
 
     start = loop.begin(problem, model, max_steps), jnp.bool(True), jnp.int32(0)

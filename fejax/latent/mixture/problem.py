@@ -33,6 +33,9 @@ class MixtureProblem(ModelProblem):
     """Independent rows: ``columns`` is ``(d, rows)``."""
 
     def expect(self, model: Mixture) -> tuple[Array, Statistics]:
+        return self.by_shortcut(model, self._expect)
+
+    def _expect(self, model: Mixture) -> tuple[Array, Statistics]:
         def block(columns: Array, weights: Array) -> tuple[Array, Array, Any]:
             loss, prior = model.joint_loss(columns)
             q, free_energy = e_step(loss, self.temperature, prior)
@@ -45,7 +48,7 @@ class MixtureProblem(ModelProblem):
 
     def free_energy(self, params: Mixture, temperature: Any) -> Array:
         def block(columns: Array, weights: Array) -> Array:
-            loss, prior = params.replace(family=self.family).joint_loss(columns)
+            loss, prior = self.whole(params).joint_loss(columns)
             return weigh(weights, min_free_energy(loss, temperature, prior, axis=0)).sum()
 
         return self._sum(block, params)

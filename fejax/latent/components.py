@@ -1,0 +1,136 @@
+"""The parameters of Gaussian components, and the moments of data about them.
+
+Moments are those of ``z = W·(x − μ)``, each component's own whitened deviation. The second is
+near the identity, so nothing cancels however tight, distant or correlated a cluster is.
+"""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from fejax._base.numerics import einsum, matmul, two_sum
+from fejax._base.records import Record
+from fejax.core.gaussian import DiagonalGaussian, FullGaussian
+from fejax.latent import triangular
+
+# One product serves all components while that costs them fewer roundings than this.
+_MOST_ROUNDINGS = 128
+
+
+class GaussianComponents(Record):
+    """The parameters of ``k`` Gaussians. `Gaussian.components` builds them.
+
+    Attributes:
+        means: Shape ``(k, d)``.
+        whitening: The inverse Cholesky factors ``(k, d, d)``, or one over the scales ``(k, d)``.
+        remainder: What rounding took from the means, which matters when they are far from 0.
+    """
+
+    means: Array
+    whitening: Array
+    remainder: Array = dataclasses.field(repr=False)
+
+    @property
+    def scales(self) -> Array:
+        """The Cholesky factors ``(k, d, d)``, or the standard deviations ``(k, d)``."""
+        if self.whitening.ndim == 2:
+            return 1 / self.whitening
+        return triangular.inverse(self.whitening)
+
+    @property
+    def variances(self) -> Array:
+        """The variance of each column, shape ``(k, d)``."""
+        return self.scales**2 if self.whitening.ndim == 2 else jnp.sum(self.scales**2, -1)
+
+    @property
+    def covariances(self) -> Array:
+        """The covariance matrices, shape ``(k, d, d)``."""
+        if self.whitening.ndim == 2:
+            return self.variances[..., None] * eye(self.whitening)
+        return matmul(self.scales, self.scales.mT)
+
+    def distribution(self, index: Any) -> DiagonalGaussian | FullGaussian:
+        """One component."""
+        kind = DiagonalGaussian if self.whitening.ndim == 2 else FullGaussian
+        return kind(jnp.asarray(self.means)[index], jnp.asarray(self.scales)[index])
+
+    def moved(self, offset: Array) -> Self:
+        """The components with ``offset`` added to their means."""
+        means, lost = two_sum(self.means, offset)
+        means, remainder = two_sum(means, self.remainder + lost)
+        return self.replace(means=means, remainder=remainder)
+
+    def means_less(self, other: Self) -> Array:
+        """The difference of the means."""
+        return (self.means - other.means) + (self.remainder - other.remainder)
+
+    def whiten(self, data: Array) -> Array:
+        """``z``, with shape ``(k, d, rows)``: rows come last so that they fill vector lanes."""
+        product = jnp.multiply if self.whitening.ndim == 2 else matmul
+        return product(jnp.atleast_3d(self.whitening), self._deviation(data))
+
+    def moments(self, data: Array, shares: Array) -> tuple[Array, Array]:
+        """``Σ r·z`` and ``Σ r·zzᵀ``, or its diagonal, for weights ``r`` of shape ``(k, rows)``."""
+        z = self.whiten(data)
+        weighted = shares[:, None] * z
+        second = jnp.sum(weighted * z, -1) if self.whitening.ndim == 2 else matmul(weighted, z.mT)
+        return weighted.sum(-1), second
+
+    def moments_about(self, other: Self, moments: tuple, counts: Array) -> tuple[Array, Array]:
+        """The `moments` that ``other`` would have found."""
+        first, second = moments
+        is_matrix = self.whitening.ndim == 3
+        change = (matmul if is_matrix else jnp.multiply)(other.whitening, self.scales)
+        offset = times(other.whitening, self.means_less(other))
+        first = times(change, first)
+        total = first + counts[:, None] * offset
+        if not is_matrix:
+            return total, change**2 * second + offset * (first + total)
+        second = einsum("kij,kjl,kml->kim", change, second, change)
+        return total, second + outer(first, offset) + outer(offset, total)
+
+    def are_near(self) -> Array:
+        """Whether the components are broad enough, for how far apart they lie, to act jointly."""
+        squares = self.whitening**2
+        skew = times(squares, self.variances)
+        reach = skew + times(squares, self._from_centre() ** 2)
+        return jnp.all(skew.max(1) * reach.max(1) < _MOST_ROUNDINGS**2)
+
+    def whiten_jointly(self, data: Array) -> Array:
+        """`whiten` by one large matrix product, for full components that `are_near`."""
+        (k, d), offsets = self.means.shape, times(self.whitening, self._from_centre())
+        product = matmul(self.whitening.reshape(k * d, d), (data - self.means.mean(0)).T)
+        return product.reshape(k, d, -1) - offsets[..., None]
+
+    def moments_jointly(self, data: Array, shares: Array) -> tuple[Array, Array]:
+        """`moments` likewise. One factor is still centred exactly, so the error is first-order."""
+        (k, d), columns = self.means.shape, (data - self.means.mean(0)).T
+        offsets = self._from_centre()
+        weighted = (shares[:, None] * (columns - offsets[..., None])).reshape(k * d, -1)
+        sums = matmul(weighted, columns.T).reshape(k, d, d)
+        first = weighted.sum(1).reshape(k, d)
+        second = matmul(matmul(self.whitening, sums - outer(first, offsets)), self.whitening.mT)
+        return times(self.whitening, first), (second + second.mT) / 2
+
+    def _deviation(self, data: Array) -> Array:
+        return (data.T - self.means[..., None]) - self.remainder[..., None]
+
+    def _from_centre(self) -> Array:
+        return (self.means - self.means.mean(0)) + self.remainder
+
+
+def eye(like: Array) -> Array:
+    """The identity, for the last axis of an array."""
+    return jnp.eye(like.shape[-1], dtype=like.dtype)
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    """A product for each component, where matrices of shape ``(k, d)`` are diagonal."""
+    return matrices * vectors if matrices.ndim == 2 else jnp.sum(matrices * vectors[:, None], -1)
+
+
+def outer(a: Array, b: Array) -> Array:
+    """An outer product for each component."""
+    return a[:, :, None] * b[:, None]
