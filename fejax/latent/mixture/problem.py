@@ -47,11 +47,13 @@ class MixtureProblem(ModelProblem):
         return free_energy, Statistics(counts, statistics, {"weights": counts})
 
     def free_energy(self, params: Mixture, temperature: Any) -> Array:
+        model = self.whole(params)
+
         def block(columns: Array, weights: Array) -> Array:
-            loss, prior = self.whole(params).joint_loss(columns)
+            loss, prior = model.joint_loss(columns)
             return weigh(weights, min_free_energy(loss, temperature, prior, axis=0)).sum()
 
-        return self._sum(block, params)
+        return self._sum(block, model)
 
     def _sum(self, block: Any, model: Mixture) -> Any:
         rows = model.block_rows(len(self.columns))
