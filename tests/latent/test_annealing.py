@@ -16,7 +16,11 @@ def test_merged_components_with_learnt_covariances_split_and_reach_the_optimum()
     data = centres + rng.normal(size=(300, 2)) * [0.3, 6]
     result = mixture.anneal(KEY, data, 3, np.geomspace(10, 1, 8))
     assert_allclose(result.path.params.components.means[0], [data.mean(0)] * 3, rtol=1e-3)
-    peer = GaussianMixture(3, n_init=5, tol=1e-9, max_iter=10**4, random_state=0).fit(data)
+    peer = GaussianMixture(3, tol=1e-9, max_iter=10**4, means_init=centres[[0, 90, -1]])
+    peer.set_params(
+        weights_init=[0.3, 0.5, 0.2], precisions_init=np.array([np.diag([11, 0.03])] * 3)
+    )
+    peer.fit(data)
     assert_allclose(result.log_likelihood, 300 * peer.score(data), rtol=1e-6)
     assert result.path.converged.all()
 

@@ -139,10 +139,7 @@ class ScaledMessages(Messages):
         ratios = (
             evidence * futures * jnp.where(is_cut, 0, 1 / positive_or_one(known.totals))[:, None]
         )
-        # A product for each step needs no transposition, but k² of scratch.
-        per_step = "t" if gap.shape[2] >= gap.shape[1] else ""
-        pairs = einsum(f"tin,tjn->{per_step}ij", *lax.optimization_barrier((known.before, ratios)))
-        pairs = lax.optimization_barrier(pairs).reshape(-1, *self.cost.shape).sum(0)
+        pairs = einsum("tin,tjn->ij", known.before, ratios)
         return known.filtered * futures, self.factors * pairs
 
     def span(self, gap: Array, is_cut: Array) -> Array:
