@@ -115,7 +115,7 @@ class Model(Record):
         """The model beyond this one, as seen from ``old``."""
         components = self.family.extrapolate(self.components, old.components, factor)
         probs = jax.tree.map(
-            lambda *pair: simplex.extrapolate(*pair, factor),
+            lambda after, before: simplex.extrapolate(after, before, factor),
             self.probabilities(),
             old.probabilities(),
         )
@@ -159,7 +159,7 @@ def as_scalar(name: str, value: Any) -> Numbers:
     return float(value) if inputs.on_host(value) else value
 
 
-def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers | None, float]:
+def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers, float]:
     """Weights in the range of float32, and the unit that they are in."""
     if weights is None:
         return None, 1.0

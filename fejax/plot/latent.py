@@ -31,7 +31,8 @@ def components(
     covariances = np.asarray(model.components.covariances, float)[:, pair][:, :, pair]
     for index, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
         colour = f"C{index}"
-        ax.scatter(*rows[np.asarray(labels) == index][:, pair].T, s=8, color=colour, alpha=0.5)
+        x, y = rows[np.asarray(labels) == index][:, pair].T
+        ax.scatter(x, y, s=8, color=colour, alpha=0.5)
         variances, directions = np.linalg.eigh(covariance)
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
         for sigmas in (1, 2):
@@ -82,7 +83,7 @@ def annealing_path(
     ``path`` is the result of `mixture.anneal`, or fits stacked by ``vmap`` over ``temperatures``.
     """
     if isinstance(path, Annealing):
-        path, temperatures = path.path, path.temperatures
+        temperatures, path = path.temperatures, path.path
     means = getattr(path.params.components, "means", path.params.components)
     if temperatures is None or np.ndim(means) != 3:
         raise ValueError(
@@ -90,8 +91,8 @@ def annealing_path(
             "family that has a mean in each column."
         )
     ax, temperatures = axes_or_new(ax), np.asarray(temperatures)
-    # Components have no fixed order from one fit to the next, so they are joined by rank.
-    ax.plot(temperatures, np.sort(np.asarray(means)[..., column], 1), color="C0", marker=".")
+    # Components have no fixed order from one fit to the next, and lines would zigzag.
+    ax.plot(temperatures, np.sort(np.asarray(means)[..., column], 1), "C0.")
     if temperatures.min() > 0:
         ax.set_xscale("log")
     ax.xaxis.set_inverted(True)

@@ -49,11 +49,11 @@ class Passes(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How ``lanes`` lanes of ``time`` steps are cut into ``count`` chunks each, side by side."""
+    """How ``lanes`` lanes of ``time`` steps become ``pieces`` chunks each, side by side."""
 
     time: int
     lanes: int
-    count: int
+    pieces: int
     is_parallel: bool
 
     @classmethod
@@ -69,16 +69,16 @@ class Layout(NamedTuple):
 
     def fold(self, steps: Array, padding: Any = None) -> Array:
         """``(..., time, lanes)`` to ``(..., length, chunks)``. By default the last step pads."""
-        widths = [(0, 0)] * (steps.ndim - 2) + [(0, -self.time % self.count), (0, 0)]
+        widths = [(0, 0)] * (steps.ndim - 2) + [(0, -self.time % self.pieces), (0, 0)]
         fill: Any = {"mode": "edge"} if padding is None else {"constant_values": padding}
         steps = jnp.pad(steps, widths, **fill).reshape(
-            *steps.shape[:-2], self.count, -1, self.lanes
+            *steps.shape[:-2], self.pieces, -1, self.lanes
         )
         return lax.collapse(steps.swapaxes(-3, -2), -2)
 
     def unfold(self, steps: Array) -> Array:
         """``(length, k, chunks)`` to ``(time, k, lanes)``."""
-        steps = steps.reshape(*steps.shape[:2], self.count, self.lanes).transpose(2, 0, 1, 3)
+        steps = steps.reshape(*steps.shape[:2], self.pieces, self.lanes).transpose(2, 0, 1, 3)
         return lax.collapse(steps, 0, 2)[: self.time]
 
 

@@ -124,9 +124,11 @@ def _pose(
     if init is not None and (initial is not None or transitions is not None):
         raise ValueError("init already has initial and transitions. Change them with `replace`.")
     uniform = np.full((k, k), 1 / k)
-    filled = (a if b is None else b for a, b in zip((uniform[0], uniform), given, strict=True))
+    first, later = (
+        a if b is None else b for a, b in zip((uniform[0], uniform), given, strict=True)
+    )
     initial, transitions = (
-        None if b is None else a for a, b in zip(checked_chain(*filled, k), given, strict=True)
+        None if b is None else a for a, b in zip(checked_chain(first, later, k), given, strict=True)
     )
     family, start = fitting.family_and_start(
         family, init, HMM, k, sequences.values, sequences.observed

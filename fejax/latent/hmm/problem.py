@@ -68,8 +68,8 @@ class ChainProblem(ModelProblem):
 
         initial = jnp.sum(jnp.where(position[:, None] == 0, marginals, 0), (0, 2))
         latent = {"initial": initial / self.total, "transitions": pairs / self.total}
-        statistics = Statistics(*self.by_shortcut(model, emission_sums), latent)
-        return free_energy.sum() / self.total, statistics
+        counts, sums = self.by_shortcut(model, emission_sums)
+        return free_energy.sum() / self.total, Statistics(counts, sums, latent)
 
     def free_energy(self, params: HMM, temperature: Any) -> Array:
         layout, columns, weights, position = self._folded(params.num_components)

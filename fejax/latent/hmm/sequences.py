@@ -36,7 +36,7 @@ def as_sequences(
         return _from_list(name, data, mask, pack), False
     values = inputs.as_array(name, data)
     given = np.shape(values)
-    if len(given) == 2 and np.ndim(lengths) == 1:
+    if len(given) == 2 and lengths is not None and np.ndim(lengths) == 1:
         values = values[..., None]
     if len(given) not in (1, 2, 3) or 0 in given:
         raise ValueError(

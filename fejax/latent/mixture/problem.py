@@ -81,7 +81,7 @@ class MixtureProblem(ModelProblem):
 def pose(
     family: Family,
     data: Numbers,
-    weights: ArrayLike | None,
+    weights: ArrayLike,
     temperature: ArrayLike,
     num_components: int | None,
 ) -> tuple[MixtureProblem, Numbers | None]:
