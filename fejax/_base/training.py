@@ -1,0 +1,233 @@
+"""The minibatch training loop that every method with a network runs.
+
+A loss is ``loss(params, carry, key, batch) -> (value, (carry, metrics))``. ``carry`` is whatever
+it keeps between steps, such as a moving average, and ``metrics`` is a pytree to record; either may
+be ``None``. A step's randomness depends only on the key and the count in the state, so a fit that
+is resumed from a saved state ends where an unbroken one does.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from fejax._base import progress
+from fejax._base.callables import Traced, trace
+from fejax._base.inputs import PyTree
+from fejax._base.solver import Solution, Status, first_status, is_traced
+
+Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
+
+# Steps per call of the compiled kernel: enough to hide its dispatch, few enough for a live bar.
+_BLOCK = 128
+
+
+class TrainState(NamedTuple):
+    """All that training needs to go on. ``num_skipped`` counts the steps that were not finite."""
+
+    params: PyTree
+    optimizer_state: optax.OptState
+    carry: PyTree
+    key: Array
+    num_steps: Array
+    num_skipped: Array
+
+
+class Training(Solution):
+    """A run of a set number of steps.
+
+    It has converged if the loss has levelled off, and is invalid if most steps were not finite.
+
+    Attributes:
+        state: The last state.
+        losses: The minibatch loss at each step.
+        metrics: The loss's metrics, with one row for each step.
+    """
+
+    state: TrainState = dataclasses.field(repr=False)
+    losses: Array
+    metrics: PyTree
+
+
+def advice(solver: str) -> dict[Status, Callable[[], str]]:
+    """What `report` should say about a `Training`."""
+    return {
+        Status.MAX_STEPS: lambda: f"{solver} ended with its loss still falling. Raise num_steps.",
+        Status.INVALID: lambda: (
+            f"{solver} met a loss or gradient that was not finite in most steps. Check the data "
+            "for NaN and infinity, or lower the optimizer's learning rate."
+        ),
+    }
+
+
+def default_optimizer(learning_rate: float, num_steps: int) -> optax.GradientTransformation:
+    """Adam, at a rate that falls to zero so that the last steps are free of minibatch noise."""
+    schedule = optax.cosine_decay_schedule(learning_rate, as_count("num_steps", num_steps))
+    return optax.adam(schedule, b2=0.99)
+
+
+def as_count(name: str, value: Any) -> int:
+    """A size that sets a shape."""
+    if not isinstance(value, (int, np.integer)) or value < 1:
+        raise ValueError(f"{name} = {value!r} is not allowed. Pass an integer that is at least 1.")
+    return int(value)
+
+
+def init(
+    key: Array, params: PyTree, optimizer: optax.GradientTransformation, carry: PyTree = None
+) -> TrainState:
+    """The state before the first step."""
+    if not hasattr(optimizer, "update"):
+        raise ValueError(
+            f"optimizer is a {type(optimizer).__name__}. Pass one such as `optax.adam(1e-3)`."
+        )
+    # Weakly typed leaves would change type in the first step, and compile the loop twice.
+    params, carry = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), (params, carry))
+    # Raw key data can be pickled and saved like any other array.
+    key = jax.random.key_data(key)
+    return TrainState(params, optimizer.init(params), carry, key, jnp.int32(0), jnp.int32(0))
+
+
+def step(
+    state: TrainState, loss: Loss, optimizer: optax.GradientTransformation, batch: PyTree
+) -> tuple[TrainState, tuple[Array, PyTree]]:
+    """One update on ``batch``: the new state, and the loss and its metrics before the update.
+
+    A step whose loss or gradient is not finite changes nothing but the counts.
+    """
+    return _update(loss, optimizer, state, _step_keys(state.key, state.num_steps)[1], batch)
+
+
+def draw_batch(key: Array, data: PyTree, batch_size: int) -> PyTree:
+    """Distinct rows, each as likely as any other. Leaves of equal length get the same rows."""
+    return _take(data, _draw_rows(key, data, batch_size))
+
+
+def train(
+    state: TrainState,
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    data: PyTree,
+    *,
+    num_steps: int,
+    batch_size: int,
+    description: str,
+) -> Training:
+    """Take ``num_steps`` steps on random batches of ``data``, behind a progress bar.
+
+    It works under ``jit`` and ``vmap``. No derivative flows through it.
+    """
+    num_steps, batch_size = as_count("num_steps", num_steps), as_count("batch_size", batch_size)
+    data = jax.tree.map(jnp.asarray, data)
+    batch = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((min(len(a), batch_size), *a.shape[1:]), a.dtype), data
+    )
+    key = jax.eval_shape(jax.random.wrap_key_data, state.key)
+    update = trace("loss", partial(_update, loss, optimizer), state, key, batch)
+    # Under jit, even a sum of constants is traced.
+    if is_traced((update, state, data, state.num_steps + 0)):
+        state, history = _run_all(update, state, data, num_steps, batch_size)
+    else:
+        parts = []
+        for block in progress.blocks(num_steps, _BLOCK, description):
+            state, part = _run_block(update, state, data, len(block), batch_size)
+            parts.append(jax.device_get(part))
+        history = jax.tree.map(lambda *rows: np.concatenate(rows)[:num_steps], *parts)
+    return _summarise(state, *history)
+
+
+def _update(
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    key: Array,
+    batch: PyTree,
+) -> tuple[TrainState, tuple[Array, PyTree]]:
+    def of_params(params: PyTree) -> tuple[Array, tuple[PyTree, PyTree]]:
+        return loss(params, state.carry, key, batch)
+
+    (value, (carry, metrics)), grad = jax.value_and_grad(of_params, has_aux=True)(state.params)
+    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+        grad,
+        state.optimizer_state,
+        state.params,
+        value=value,
+        grad=grad,
+        value_fn=lambda params: of_params(params)[0],
+    )
+    is_finite = jnp.isfinite(value + optax.tree.sum(grad))
+    new = optax.apply_updates(state.params, updates), optimizer_state, carry
+    kept = jax.tree.map(
+        lambda a, b: lax.select(is_finite, jnp.asarray(a, b.dtype), b), new, state[:3]
+    )
+    counts = state.num_steps + 1, state.num_skipped + ~is_finite
+    return TrainState(*kept, state.key, *counts), (value, metrics)
+
+
+def _step_keys(key: Array, count: Array) -> Array:
+    """One key for a step's rows, and one for its loss."""
+    return jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), count))
+
+
+def _draw_rows(key: Array, data: PyTree, batch_size: int) -> dict[int, Array]:
+    def rows(length: int) -> Array:
+        # One row from each residue class, turned by a random offset: no sort and no repeat.
+        laps = jax.random.randint(key, (batch_size + 1,), 0, length, jnp.int32)
+        chosen = jnp.arange(batch_size) + batch_size * (laps[1:] % (length // batch_size))
+        return (chosen + laps[0]) % length
+
+    return {len(a): rows(len(a)) for a in jax.tree.leaves(data) if len(a) > batch_size}
+
+
+def _take(data: PyTree, rows: dict[int, Array]) -> PyTree:
+    return jax.tree.map(lambda a: a[rows[len(a)]] if len(a) in rows else a, data)
+
+
+@partial(jax.jit, static_argnames="batch_size")
+def _run_block(
+    update: Traced, state: TrainState, data: PyTree, count: Array, batch_size: int
+) -> tuple[TrainState, PyTree]:
+    """``count`` steps, which is traced so that a short last block does not compile again."""
+    keys = jax.vmap(partial(_step_keys, state.key))(state.num_steps + jnp.arange(_BLOCK))
+    rows = jax.vmap(lambda key: _draw_rows(key, data, batch_size))(keys[:, 0])
+
+    def advance(i: Array, carry: tuple[TrainState, PyTree]) -> tuple[TrainState, PyTree]:
+        state, history = carry
+        state, record = update(state, keys[i, 1], _take(data, {n: r[i] for n, r in rows.items()}))
+        return state, jax.tree.map(lambda column, value: column.at[i].set(value), history, record)
+
+    empty = jax.tree.map(lambda x: jnp.zeros((_BLOCK, *x.shape), x.dtype), update.outputs[1])
+    return lax.fori_loop(0, count, advance, (state, empty))
+
+
+@partial(jax.jit, static_argnames=("num_steps", "batch_size"))
+def _run_all(
+    update: Traced, state: TrainState, data: PyTree, num_steps: int, batch_size: int
+) -> tuple[TrainState, PyTree]:
+    update, state, data = lax.stop_gradient((update, state, data))
+    counts = jnp.minimum(jnp.arange(num_steps, 0, -_BLOCK), _BLOCK)
+    state, parts = lax.scan(lambda s, n: _run_block(update, s, data, n, batch_size), state, counts)
+    return state, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:num_steps], parts)
+
+
+@jax.jit
+def _summarise(state: TrainState, losses: Array, metrics: PyTree) -> Training:
+    window = max(len(losses) // 10, 1)
+    finite = jnp.where(jnp.isfinite(losses), losses, jnp.nan)
+    first, earlier, last = finite[:window], finite[-2 * window : -window], finite[-window:]
+    noise = jnp.sqrt(jnp.nanmean(jnp.diff(finite[-2 * window :]) ** 2) / window)
+    # Level means that the last tenth gained no more than noise, and a hundredth of the whole gain.
+    allowed = 4 * noise + jnp.abs(jnp.nanmean(first) - jnp.nanmean(last)) / 100
+    is_level = (jnp.nanmean(earlier) - jnp.nanmean(last) <= allowed) & (window > 4)
+    status = first_status(
+        ((2 * state.num_skipped > state.num_steps) | jnp.isnan(last).all(), Status.INVALID),
+        (is_level, Status.CONVERGED),
+        default=Status.MAX_STEPS,
+    )
+    return Training(state, losses, metrics, status=status, num_steps=state.num_steps)
