@@ -11,11 +11,15 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
 
 from fejax._base import inputs
-from fejax._base.inputs import PyTree
-from fejax._base.numerics import matmul
+from fejax._base.derivatives import clip_rounding
+from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.numerics import log1p_over, log_ratio, matmul
 from fejax._base.records import Record
 
 _LOG_2PI = math.log(2 * math.pi)
+
+LARGEST_DENSE = 4096
+"""The most parameters for which a square matrix is formed."""
 
 
 class Gaussian(Record):
@@ -40,6 +44,30 @@ class Gaussian(Record):
     def log_det(self) -> Array:
         """``log |det A|``."""
         raise NotImplementedError
+
+    def flat_stddev(self) -> Array:
+        """The marginal standard deviations, as one vector."""
+        raise NotImplementedError
+
+    @property
+    def stddev(self) -> PyTree:
+        """The marginal standard deviations, in the structure of the mean."""
+        return self.flat_mean()[1](self.flat_stddev())
+
+    @property
+    def covariance(self) -> Array:
+        """The covariance of the flat vector."""
+        transposed = self.colour(self._identity())
+        return matmul(transposed.T, transposed)
+
+    def _identity(self) -> Array:
+        mean, _ = self.flat_mean()
+        if mean.size > LARGEST_DENSE:
+            raise ValueError(
+                f"A dense matrix over {mean.size} parameters is too large; the limit is "
+                f"{LARGEST_DENSE}. Use diagonal Gaussians, or `stddev`."
+            )
+        return jnp.eye(mean.size, dtype=mean.dtype)
 
     def flat_mean(self) -> tuple[Array, Callable[[Array], PyTree]]:
         """The mean as one floating vector, and the function that restores its structure."""
@@ -77,6 +105,63 @@ class Gaussian(Record):
         """The differential entropy, in nats."""
         return self.flat_mean()[0].size * (1 + _LOG_2PI) / 2 + self.log_det()
 
+    @jax.jit
+    def kl_divergence(self, other: "Gaussian") -> Array:
+        """``KL(self‖other)``, in nats. It takes linear time if ``other`` is diagonal.
+
+        Example:
+            >>> float(DiagonalGaussian(jnp.array([3.0, 0.0])).kl_divergence(
+            ...     DiagonalGaussian(jnp.zeros(2))))
+            4.5
+        """
+        distance = jnp.sum(self._shift_from(other) ** 2)
+        if isinstance(other, DiagonalGaussian):
+            # Term by term, so that a small divergence over many weights does not cancel.
+            stddev = self.flat_stddev()
+            ratio = 2 * log_ratio(stddev, other.flat_stddev())
+            is_independent = isinstance(self, DiagonalGaussian)
+            coupling = 0 if is_independent else jnp.sum(jnp.log(stddev)) - self.log_det()
+            return clip_rounding((distance + jnp.sum(jnp.expm1(ratio) - ratio)) / 2 + coupling)
+        identity = self._identity()
+        spread = jnp.sum(other.whiten(self.colour(identity)) ** 2 - identity)
+        return clip_rounding((distance + spread) / 2 + other.log_det() - self.log_det())
+
+    @jax.jit
+    def renyi_divergence(self, other: "Gaussian", alpha: ArrayLike) -> Array:
+        """``log ∫ q^α p^(1−α) / (α − 1)`` for a finite ``α > 0``; at 1 it is `kl_divergence`.
+
+        Above 1 it is infinite if ``self`` is too wide. It takes linear time if both are diagonal.
+        """
+        shift = self._shift_from(other)
+        alpha = jnp.asarray(alpha, shift.dtype)
+        if isinstance(self, DiagonalGaussian) and isinstance(other, DiagonalGaussian):
+            excess = jnp.expm1(2 * log_ratio(self.flat_stddev(), other.flat_stddev()))
+            blend = 1 + (1 - alpha) * excess
+            is_finite = jnp.all(blend > 0)
+            distance = jnp.sum(shift**2 / blend)
+            spread = jnp.sum(excess * log1p_over((1 - alpha) * excess))
+        else:
+            identity = self._identity()
+            transposed = other.whiten(self.colour(identity))
+            excess = matmul(transposed.T, transposed) - identity
+            root = jnp.linalg.cholesky(identity + (1 - alpha) * excess)
+            is_finite = jnp.all(jnp.diagonal(root) > 0) | jnp.isnan(excess).any()
+            distance = jnp.sum(solve_triangular(root, shift, lower=True) ** 2)
+            # The eigenvalues alone have a derivative even where they coincide.
+            values = jnp.linalg.eigvalsh(excess)
+            spread = jnp.sum(values * log1p_over((1 - alpha) * values))
+        value = (alpha * distance + spread) / 2 + other.log_det() - self.log_det()
+        value = jnp.where(is_finite | (alpha <= 1), clip_rounding(value), jnp.inf)
+        return value * inputs.nan_unless(alpha > 0, value.dtype)
+
+    def _shift_from(self, other: "Gaussian") -> Array:
+        mine, theirs = (jax.tree.map(jnp.shape, q.mean) for q in (self, other))
+        if mine != theirs:
+            raise ValueError(
+                f"The means have shapes {mine} and {theirs}. Pass Gaussians over the same pytree."
+            )
+        return other.whiten(self.flat_mean()[0] - other.flat_mean()[0])
+
 
 class DiagonalGaussian(Gaussian):
     """Independent Gaussians.
@@ -92,21 +177,20 @@ class DiagonalGaussian(Gaussian):
 
     scale: PyTree = 1.0
 
-    def flat_scale(self) -> Array:
-        """The standard deviations as one vector; NaN where they are not positive."""
+    def flat_stddev(self) -> Array:
         scales = jax.tree.broadcast(self.scale, self.mean)
         full = jax.tree.map(lambda s, m: jnp.broadcast_to(s, jnp.shape(m)), scales, self.mean)
         flat = ravel_pytree(full)[0].astype(self.flat_mean()[0].dtype)
         return flat * inputs.nan_unless(flat > 0, flat.dtype)
 
     def colour(self, noise: Array) -> Array:
-        return noise * self.flat_scale()
+        return noise * self.flat_stddev()
 
     def whiten(self, deviation: Array) -> Array:
-        return deviation / self.flat_scale()
+        return deviation / self.flat_stddev()
 
     def log_det(self) -> Array:
-        return jnp.sum(jnp.log(self.flat_scale()))
+        return jnp.sum(jnp.log(self.flat_stddev()))
 
 
 class FullGaussian(Gaussian):
@@ -122,10 +206,8 @@ class FullGaussian(Gaussian):
 
     scale_tril: Array
 
-    @property
-    def covariance(self) -> Array:
-        """The covariance of the flat vector."""
-        return matmul(self._factor(), self._factor().T)
+    def flat_stddev(self) -> Array:
+        return jnp.linalg.norm(self._factor(), axis=1)
 
     def _factor(self) -> Array:
         mean, _ = self.flat_mean()
@@ -145,3 +227,52 @@ class FullGaussian(Gaussian):
 
     def log_det(self) -> Array:
         return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(self._factor()))))
+
+
+class LowRankGaussian(Gaussian):
+    """A Gaussian with covariance ``diag(scale²) + W·Wᵀ``. Its costs are linear in the dimension.
+
+    Attributes:
+        scale: As in `DiagonalGaussian`.
+        factor: ``W``, of shape ``(d, rank)``.
+
+    Example:
+        >>> print(LowRankGaussian(jnp.zeros(2), 1.0, jnp.ones((2, 1))).covariance)
+        [[2. 1.]
+         [1. 2.]]
+    """
+
+    scale: PyTree
+    factor: Array
+
+    def _parts(self) -> tuple[Array, Array, Array]:
+        """``D``, ``B = D⁻¹W`` and ``C = chol(I + BᵀB)``, for ``A = D(I + B(I + C)⁻¹Bᵀ)``."""
+        scale = DiagonalGaussian(self.mean, self.scale).flat_stddev()
+        if np.ndim(self.factor) != 2 or len(self.factor) != scale.size:
+            raise ValueError(
+                f"factor has shape {np.shape(self.factor)}, but the mean has {scale.size} entries. "
+                "Pass one row for each entry, and one column for each factor."
+            )
+        b = jnp.asarray(self.factor, scale.dtype) / scale[:, None]
+        # QR does not square the condition number, as factorising I + BᵀB would.
+        r = jnp.linalg.qr(jnp.concatenate([b, jnp.eye(b.shape[1], dtype=b.dtype)]), mode="r")
+        return scale, b, r.T * jnp.sign(jnp.diagonal(r))
+
+    def flat_stddev(self) -> Array:
+        scale, b, _ = self._parts()
+        return scale * jnp.sqrt(1 + jnp.sum(b**2, 1))
+
+    def colour(self, noise: Array) -> Array:
+        scale, b, c = self._parts()
+        back = solve_triangular(c + jnp.eye(len(c), dtype=c.dtype), b.T, lower=True, trans=1)
+        return scale * (noise + matmul(matmul(noise, b), back))
+
+    def whiten(self, deviation: Array) -> Array:
+        scale, b, c = self._parts()
+        half = solve_triangular(c + jnp.eye(len(c), dtype=c.dtype), b.T, lower=True)
+        forth = solve_triangular(c, b.T, lower=True)
+        return deviation / scale - matmul(matmul(deviation / scale, forth.T), half)
+
+    def log_det(self) -> Array:
+        scale, _, c = self._parts()
+        return jnp.sum(jnp.log(scale)) + jnp.sum(jnp.log(jnp.diagonal(c)))
