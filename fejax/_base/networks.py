@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
@@ -71,9 +72,12 @@ def as_network(name: str, network: Any, key: Array, *examples: Any) -> Network:
     if isinstance(network, Network):
         return network
     if isinstance(network, linen.Module):
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in examples]
         module = network
-        network = module, _run(trace(name, lambda key: module.lazy_init(key, *shapes), key), key)
+
+        def variables_from(key: Array) -> PyTree:
+            return module.init(key, *(jnp.zeros(x.shape, x.dtype) for x in examples))
+
+        network = module, _run(trace(name, variables_from, key), key)
     # Importing NNX fails beside some versions of JAX, and whoever holds its module has done so.
     nnx = sys.modules.get("flax.nnx")
     if nnx is not None and isinstance(network, nnx.Module):

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import progress
+from fejax._base import inputs, progress
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import PyTree
 from fejax._base.solver import Solution, Status, first_status, is_traced
@@ -26,6 +26,8 @@ Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[P
 
 # Steps per call of the compiled kernel: enough to hide its dispatch, few enough for a live bar.
 _BLOCK = 128
+# A loss has levelled off if the second half of the run made less than this share of its fall.
+_LEVEL_SHARE = 0.05
 
 
 class TrainState(NamedTuple):
@@ -58,7 +60,10 @@ class Training(Solution):
 def advice(solver: str) -> dict[Status, Callable[[], str]]:
     """What `report` should say about a `Training`."""
     return {
-        Status.MAX_STEPS: lambda: f"{solver} ended with its loss still falling. Raise num_steps.",
+        Status.MAX_STEPS: lambda: (
+            f"{solver} ended with its loss still falling. Raise num_steps, unless held-out data "
+            "show that it is overfitting."
+        ),
         Status.INVALID: lambda: (
             f"{solver} met a loss or gradient that was not finite in most steps. Check the data "
             "for NaN and infinity, or lower the optimizer's learning rate."
@@ -77,6 +82,43 @@ def as_count(name: str, value: Any) -> int:
     if not isinstance(value, (int, np.integer)) or value < 1:
         raise ValueError(f"{name} = {value!r} is not allowed. Pass an integer that is at least 1.")
     return int(value)
+
+
+def as_one_temperature(temperature: inputs.ArrayLike, *, finite: bool = True) -> inputs.Numbers:
+    """The temperature of a solver that takes no batch of them."""
+    temperature = inputs.as_non_negative("temperature", temperature)
+    if np.ndim(temperature):
+        raise ValueError(
+            f"temperature has shape {np.shape(temperature)}. Pass one number, and sweep with "
+            "`jax.vmap`."
+        )
+    if finite:
+        inputs.require(
+            "temperature", temperature, np.isfinite, "is not allowed. Pass a finite one."
+        )
+    return temperature
+
+
+def as_table(name: str, data: PyTree) -> PyTree:
+    """A pytree of finite arrays with the same number of rows. Integers stay integers."""
+
+    def is_column(node: Any) -> bool:
+        return isinstance(node, list) and not any(hasattr(item, "shape") for item in node)
+
+    def converted(column: Any) -> Any:
+        numbers = inputs.as_array(name, column)
+        inputs.require(name, numbers, np.isfinite, "is not finite. Drop or fill in that row.")
+        is_whole = inputs.on_host(numbers) and np.asarray(column).dtype.kind in "biu"
+        return jnp.asarray(np.asarray(column) if is_whole else numbers)
+
+    data = jax.tree.map(converted, data, is_leaf=is_column)
+    lengths = {column.shape[:1] for column in jax.tree.leaves(data)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"{name} has shapes {jax.tree.map(jnp.shape, data)}. Pass arrays that each have one "
+            "row for each example."
+        )
+    return data
 
 
 def init(
@@ -163,11 +205,12 @@ def _update(
     )
     is_finite = jnp.isfinite(value + optax.tree.sum(grad))
     new = optax.apply_updates(state.params, updates), optimizer_state, carry
-    kept = jax.tree.map(
+    params, optimizer_state, carry = jax.tree.map(
         lambda a, b: lax.select(is_finite, jnp.asarray(a, b.dtype), b), new, state[:3]
     )
-    counts = state.num_steps + 1, state.num_skipped + ~is_finite
-    return TrainState(*kept, state.key, *counts), (value, metrics)
+    num_steps, num_skipped = state.num_steps + 1, state.num_skipped + ~is_finite
+    state = TrainState(params, optimizer_state, carry, state.key, num_steps, num_skipped)
+    return state, (value, metrics)
 
 
 def _step_keys(key: Array, count: Array) -> Array:
@@ -220,11 +263,11 @@ def _run_all(
 def _summarise(state: TrainState, losses: Array, metrics: PyTree) -> Training:
     window = max(len(losses) // 10, 1)
     finite = jnp.where(jnp.isfinite(losses), losses, jnp.nan)
-    first, earlier, last = finite[:window], finite[-2 * window : -window], finite[-window:]
-    noise = jnp.sqrt(jnp.nanmean(jnp.diff(finite[-2 * window :]) ** 2) / window)
-    # Level means that the last tenth gained no more than noise, and a hundredth of the whole gain.
-    allowed = 4 * noise + jnp.abs(jnp.nanmean(first) - jnp.nanmean(last)) / 100
-    is_level = (jnp.nanmean(earlier) - jnp.nanmean(last) <= allowed) & (window > 4)
+    first, middle, last = finite[:5], finite[len(losses) // 2 :][:window], finite[-window:]
+    noise = jnp.sqrt(jnp.nanmean(jnp.diff(finite[len(losses) // 2 :]) ** 2) / window)
+    # A learning rate that decays flattens the end of any run, so the whole second half is judged.
+    allowed = 4 * noise + _LEVEL_SHARE * jnp.abs(jnp.nanmean(first) - jnp.nanmean(last))
+    is_level = (jnp.nanmean(middle) - jnp.nanmean(last) <= allowed) & (window > 4)
     status = first_status(
         ((2 * state.num_skipped > state.num_steps) | jnp.isnan(last).all(), Status.INVALID),
         (is_level, Status.CONVERGED),

@@ -70,7 +70,7 @@ def test_steps_that_are_not_finite_are_skipped():
 
 
 def test_a_loss_that_is_still_falling_has_not_converged():
-    assert run(optimizer=optax.adam(5e-3), data=DATA[:20]).status == Status.MAX_STEPS
+    assert run(data=DATA + 100).status == Status.MAX_STEPS
 
 
 def test_an_optimizer_with_a_line_search_works():
