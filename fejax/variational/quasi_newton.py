@@ -1,0 +1,240 @@
+"""Descent for any Gaussian family and any penalty, with no learning rate.
+
+Each step draws new noise. The mean and the mixing take an L-BFGS step, with a line search on that
+same noise. The scales take a damped natural-gradient step, since a line search would let them fit
+the noise. Steps are averaged over epochs, and each average is scored on draws that no step sees.
+The *search* repeats short epochs while that score falls; the *refinement* then doubles their
+length and lowers the rate, until one gains less than the tolerance.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.records import Record
+from fejax._base.solver import Solution, Status, first_status
+from fejax.variational.families import Diagonal, matched_noise
+from fejax.variational.stiffness import Stiffness
+from fejax.variational.target import Target
+
+_NUM_PAIRS = 16
+_MEMORY = 10
+_FIRST_EPOCH = 8
+_SHORTEST_STEP = 1e-10
+
+
+class Memory(Record):
+    """The last steps, newest first, and the changes that they made in the gradient."""
+
+    steps: Array
+    changes: Array
+
+
+class State(Solution):
+    """The solver between steps.
+
+    Attributes:
+        q: The current answer, over the flat unconstrained vector: the last epoch's average.
+        value: Its ``J/T``, on draws that depend on the key alone.
+        iterate: The last iterate.
+        average: The average so far in this epoch.
+        memory: What L-BFGS remembers.
+        stiffness: The stiffest directions, for the scales' control variate.
+        noise: The running mean square of the scales' gradient.
+        position: The steps taken in this epoch.
+        level: The epochs begun since the search ended.
+        key: Raw key data.
+    """
+
+    q: Diagonal
+    value: Array
+    iterate: Diagonal
+    average: Diagonal
+    memory: Memory
+    stiffness: Stiffness
+    noise: Array
+    position: Array
+    level: Array
+    key: Array
+
+    @property
+    def is_searching(self) -> Array:
+        return self.level == 0
+
+
+def init(key: Array, target: Target, mean: Array | None = None) -> State:
+    """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
+    q = target.around(key, target.space.flat_start() if mean is None else mean)
+    empty = jnp.zeros((_MEMORY, q.mean.size + q.mixing.size), q.mean.dtype)
+    one, zero = jnp.ones((), q.mean.dtype), jnp.int32(0)
+    return State(
+        q=q,
+        value=one * jnp.inf,
+        iterate=q,
+        average=q,
+        memory=Memory(empty, empty),
+        stiffness=Stiffness.unknown(q.mean),
+        noise=one,
+        position=zero,
+        level=zero,
+        key=jax.random.key_data(key),
+        status=first_status(),
+        num_steps=zero,
+    )
+
+
+def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
+    """One step on new noise; ``tol`` is in nats for each parameter."""
+    # The last pass of an epoch scores its average, and shares the compiled loss with the others.
+    is_scoring = state.position == _FIRST_EPOCH << jnp.minimum(state.level, 20)
+    count = jnp.where(is_scoring, 0, state.num_steps + 1)
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), count)
+    noise = matched_noise(key, state.q, _NUM_PAIRS)
+    q = _select(is_scoring, state.average, state.iterate)
+    value, gradient, slopes = _measure(target, q, noise)
+    # With a pair of draws for each dimension, the noise has no error of this kind.
+    if len(slopes) < q.noise_size:
+        own = noise[: len(slopes), -q.mean.size :]
+        gradient = gradient.replace(log_scale=gradient.log_scale - state.stiffness.error(own))
+        state = state.replace(stiffness=state.stiffness.updated(own, slopes))
+    state = lax.cond(
+        is_scoring,
+        lambda: _end_epoch(state, value, tol),
+        lambda: _descend(state, target, noise, value, gradient),
+    )
+    return state.replace(num_steps=state.num_steps + 1)
+
+
+def _select(condition: Array, then: Any, otherwise: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), then, otherwise)
+
+
+def _measure(target: Target, q: Diagonal, noise: Array) -> tuple[Array, Diagonal, Array]:
+    """`Target.objective` and its gradient, over the finite pairs; and each pair's own slopes."""
+    points, pull_back = jax.vjp(lambda q: q.mean + q.deviations(noise), q)
+    values, gradients = target.map(jax.value_and_grad(target.integrand), points)
+
+    def mean_over_pairs(is_finite: Array) -> Array:
+        is_kept = jnp.tile(is_finite.reshape(2, -1).all(0), 2)
+        return jnp.where(is_kept.mean() > 0.25, is_kept / is_kept.sum(), jnp.nan).astype(
+            values.dtype
+        )
+
+    weights = mean_over_pairs(jnp.isfinite(values + gradients.sum(1)))[:, None]
+    (gradient,) = pull_back(jnp.where(weights == 0, 0, weights * gradients))
+    weights = mean_over_pairs(jnp.isfinite(values))
+    rest, rest_gradient = jax.value_and_grad(target.regulariser)(q)
+    gradient = optax.tree.add(gradient, rest_gradient)
+    value = jnp.sum(jnp.where(weights == 0, 0, weights * values)) + rest
+    value = jnp.where(jnp.isfinite(value + optax.tree.sum(gradient)), value, jnp.inf)
+    return value, gradient, jnp.subtract(*jnp.split(gradients, 2)) * jnp.exp(q.log_scale) / 2
+
+
+def _descend(state: State, target: Target, noise: Array, value: Array, gradient: Diagonal) -> State:
+    q, is_finite = state.iterate, jnp.isfinite(value)
+    rate = jnp.where(state.is_searching, 1, 2 ** ((1 - state.level) / 2)).astype(value.dtype)
+    scale_rate = jnp.where(state.is_searching, 0.7, jnp.minimum(rate, 0.5 / state.noise) / 2)
+    # The logarithm of the precision moves by the natural gradient while that is small, and to
+    # about its optimum when it is huge. Growth is capped, since it feeds the noise that causes it.
+    log_scale = q.log_scale - jnp.arcsinh(jnp.maximum(scale_rate * gradient.log_scale, -1)) / 2
+
+    location, unravel = ravel_pytree((q.mean, q.mixing))
+
+    def placed(q: Diagonal, location: Array) -> Diagonal:
+        mean, mixing = unravel(location)
+        return q.replace(mean=mean, mixing=mixing)
+
+    def flat(q: Diagonal) -> Array:
+        return ravel_pytree((q.mean, q.mixing))[0]
+
+    def precondition(vector: Array) -> Array:
+        return flat(q.replace(log_scale=log_scale).precondition(placed(q, vector)))
+
+    direction = -rate * _times_inverse_hessian(state.memory, precondition, flat(gradient))
+    slope = jnp.sum(direction * flat(gradient))
+    rounding = 4 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+
+    def attempt(search: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        length = search[0]
+        new_value, new_gradient, _ = _measure(
+            target, placed(q, location + length * direction), noise
+        )
+        is_accepted = new_value <= value + length * slope / 100 + rounding
+        # The minimum of the parabola through what is known.
+        shrink = -slope * length / (2 * (new_value - value - slope * length))
+        shorter = length * jnp.clip(jnp.nan_to_num(shrink), 0.02, 0.5)
+        return jnp.where(is_accepted, length, shorter), is_accepted, flat(new_gradient)
+
+    length, is_accepted, new_gradient = lax.while_loop(
+        lambda search: is_finite & ~search[1] & (search[0] > _SHORTEST_STEP),
+        attempt,
+        (jnp.ones_like(value), jnp.bool_(False), flat(gradient)),
+    )
+    move = jnp.where(is_accepted, length * direction, 0)
+    change = new_gradient - flat(gradient)
+    newest = Memory((location + move - location)[None], change[None])
+    pushed = jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), newest, state.memory)
+    curvature = jnp.sum(newest.steps * change)
+    is_informative = (curvature > 0) & (curvature < jnp.inf) & (-slope * length > rounding / 1000)
+    # Where most draws are not finite, draw in towards the mean.
+    narrower = q.replace(log_scale=q.log_scale - 2, mixing=q.mixing / 8)
+    q = _select(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
+    position = state.position + 1
+    square = jnp.mean(jnp.fmin(gradient.log_scale**2, 1e3))
+    return state.replace(
+        iterate=q,
+        average=jax.tree.map(
+            lambda a, x: a + (x - a) / position, state.average, q.aligned(state.average)
+        ),
+        memory=_select(is_informative, pushed, state.memory),
+        noise=state.noise + (square - state.noise) / 3,
+        position=position,
+    )
+
+
+def _times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
+    """L-BFGS's two loops. optax's start from a multiple of the identity, and not from q's units."""
+    curvatures = jnp.sum(memory.steps * memory.changes, 1)
+    rows = memory.steps, memory.changes, positive_or_one(curvatures)
+
+    def peel(vector: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        step, change, curvature = row
+        weight = matmul(step, vector) / curvature
+        return vector - weight * change, weight
+
+    def restore(vector: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
+        step, change, curvature, weight = row
+        return vector + (weight - matmul(change, vector) / curvature) * step, None
+
+    vector, weights = lax.scan(peel, vector, rows)
+    size = matmul(memory.changes[0], precondition(memory.changes[0]))
+    gain = jnp.where(size > 0, curvatures[0] / size, 1)
+    return lax.scan(restore, gain * precondition(vector), (*rows, weights), reverse=True)[0]
+
+
+def _end_epoch(state: State, value: Array, tol: Any) -> State:
+    allowed = tol * max(state.q.mean.size, 4) + 4 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+    gain = state.value - value
+    is_lost = jnp.isinf(value) & jnp.isinf(state.value)
+    # The score is noisy along a stiff direction, so the spread must have settled too. Between two
+    # epochs it changes by three times the error of the longer one.
+    before, after = (q.gaussian().flat_stddev() for q in (state.q, state.average))
+    is_settled = jnp.sum(jnp.log(after / before) ** 2) < 3 * allowed
+    is_level = (-10 * allowed < gain) & (gain < allowed)
+    status = first_status(
+        (is_lost & (state.num_steps > 2 * _FIRST_EPOCH), Status.INVALID),
+        (~state.is_searching & is_level & is_settled, Status.CONVERGED),
+    )
+    goes_on_searching = state.is_searching & (is_lost | ~(gain < 10 * allowed))
+    return state.replace(
+        q=state.average,
+        value=value,
+        position=0 * state.position,
+        level=state.level + ~goes_on_searching,
+        status=status,
+    )

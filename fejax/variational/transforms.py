@@ -1,0 +1,160 @@
+"""Maps from the real numbers, where the Gaussian lives, onto constrained parameters.
+
+A transform has NumPyro's three methods, so NumPyro's own work too: calling it, ``inv(y)`` and
+``log_abs_det_jacobian(x, y)``.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fejax._base import inputs
+from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.records import Record
+from fejax.core.gaussian import Gaussian
+
+
+class Positive(Record):
+    """``exp(x)``, for scales and rates."""
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.exp(x)
+
+    def inv(self, y: Array) -> Array:
+        return jnp.log(y)
+
+    def log_abs_det_jacobian(self, x: Array, y: Array) -> Array:
+        return x
+
+
+class Interval(Record):
+    """``lower + (upper − lower)·sigmoid(x)``, for parameters between two finite bounds."""
+
+    lower: ArrayLike = 0.0
+    upper: ArrayLike = 1.0
+
+    def __call__(self, x: Array) -> Array:
+        return self.lower + (self.upper - self.lower) * jax.nn.sigmoid(x)
+
+    def inv(self, y: Array) -> Array:
+        return jnp.log(y - self.lower) - jnp.log(self.upper - y)
+
+    def log_abs_det_jacobian(self, x: Array, y: Array) -> Array:
+        return jnp.log(self.upper - self.lower) + jax.nn.log_sigmoid(x) + jax.nn.log_sigmoid(-x)
+
+
+class Simplex(Record):
+    """``softmax([x, 0])``, for probabilities along the last axis. ``x`` is one entry shorter."""
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.softmax(self._logits(x))
+
+    def inv(self, y: Array) -> Array:
+        log = jnp.log(y) * inputs.nan_unless(inputs.is_distribution(y, -1), y.dtype)
+        return log[..., :-1] - log[..., -1:]
+
+    def log_abs_det_jacobian(self, x: Array, y: Array) -> Array:
+        return jax.nn.log_softmax(self._logits(x)).sum(-1)
+
+    def _logits(self, x: Array) -> Array:
+        return jnp.concatenate([x, jnp.zeros((*x.shape[:-1], 1), x.dtype)], -1)
+
+
+def spread_over(name: str, given: PyTree, params: PyTree, method: str) -> list[tuple[Any, PyTree]]:
+    """Pair each object in ``given`` that has ``method`` with the part of ``params`` below it.
+
+    A dictionary may leave keys out; what it leaves out is paired with ``None``.
+    """
+    if given is None or hasattr(given, method):
+        return [(given, params)]
+    if isinstance(given, dict) and isinstance(params, dict):
+        given = dict.fromkeys(params) | given
+    structure: Any
+    children, structure = jax.tree.flatten(given, lambda node: node is not given)
+    parts, expected = jax.tree.flatten(params, lambda node: node is not params)
+    if structure != expected or jax.tree_util.treedef_is_leaf(structure):
+        raise ValueError(
+            f"{name} has {given!r} where the parameters have {jax.tree.map(jnp.shape, params)}. "
+            f"Pass an object that has `{method}`, or a pytree of them with the parameters' keys."
+        )
+    pairs = zip(children, parts, strict=True)
+    return [pair for child, part in pairs for pair in spread_over(name, child, part, method)]
+
+
+def per_leaf(transform: PyTree, params: PyTree) -> list[Any]:
+    """The transform, or ``None``, of each leaf of ``params``."""
+    pairs = spread_over("transform", transform, params, "log_abs_det_jacobian")
+    return [t for t, part in pairs for _ in jax.tree.leaves(part)]
+
+
+def constrain(transforms: list[Any], free: PyTree) -> tuple[PyTree, Array | float]:
+    """The parameters, and the logarithm of the Jacobian's determinant."""
+    leaves, structure = jax.tree.flatten(free)
+    log_det: Array | float = 0.0
+    for i, (transform, x) in enumerate(zip(transforms, leaves, strict=True)):
+        if transform is not None:
+            leaves[i] = transform(x)
+            log_det += jnp.sum(transform.log_abs_det_jacobian(x, leaves[i]))
+    return jax.tree.unflatten(structure, leaves), log_det
+
+
+def unconstrain(transforms: list[Any], params: PyTree) -> PyTree:
+    """The inverse of `constrain`; NaN outside the support."""
+    leaves, structure = jax.tree.flatten(params)
+    free = [y if t is None else t.inv(y) for t, y in zip(transforms, leaves, strict=True)]
+    return jax.tree.unflatten(structure, free)
+
+
+class Transformed(Record):
+    """A Gaussian pushed through transforms.
+
+    Attributes:
+        mean: The mean of the constrained parameters, estimated from draws.
+        stddev: Their standard deviations, likewise.
+        base: The Gaussian over the unconstrained parameters.
+        transforms: The transform, or ``None``, of each leaf.
+    """
+
+    mean: PyTree
+    stddev: PyTree
+    base: Gaussian
+    transforms: list[Any]
+
+    @jax.jit(static_argnames="shape")
+    def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
+        """Draws of the constrained parameters; each leaf gains ``shape`` in front."""
+        return constrain(self.transforms, self.base.sample(key, shape))[0]
+
+    @jax.jit
+    def log_prob(self, value: PyTree) -> Array:
+        """The log density of constrained parameters, which may have batch axes in front."""
+
+        def single(params: PyTree) -> Array:
+            free = unconstrain(self.transforms, params)
+            log_prob = self.base.log_prob(free) - constrain(self.transforms, free)[1]
+            is_outside = jnp.isnan(log_prob) & ~jnp.isnan(_total(params) + _total(self.mean))
+            return jnp.where(is_outside, -jnp.inf, log_prob)
+
+        for _ in range(jax.tree.leaves(value)[0].ndim - jax.tree.leaves(self.mean)[0].ndim):
+            single = jax.vmap(single)
+        return single(jax.tree.map(lambda y, m: y.astype(m.dtype), value, self.mean))
+
+
+def _total(tree: PyTree) -> Array:
+    return sum(map(jnp.sum, jax.tree.leaves(tree)), jnp.zeros(()))
+
+
+def push_forward(base: Gaussian, transforms: list[Any], noise: Array) -> Gaussian | Transformed:
+    """The distribution of the constrained parameters, with moments from rows of normal noise."""
+    if all(transform is None for transform in transforms):
+        return base
+    centre, unravel = base.flat_mean()
+    # Mirrored and rescaled draws leave only the transforms' curvature to chance.
+    deviations = base.colour(noise)
+    deviations *= base.flat_stddev() / jnp.sqrt(jnp.mean(deviations**2, 0))
+    points = centre + jnp.concatenate([deviations, -deviations])
+    draws = jax.vmap(lambda point: constrain(transforms, unravel(point))[0])(points)
+    mean, stddev = (jax.tree.map(lambda x, f=f: f(x, 0), draws) for f in (jnp.mean, jnp.std))
+    return Transformed(mean, stddev, base, transforms)
