@@ -1,4 +1,4 @@
-from . import latent, maxent, optim
+from . import information, latent, maxent, optim, variational
 from . import plot as plot
 from ._base.solver import ConvergenceWarning, Status
 from .core.bounds import dv_bound, elbo
@@ -10,7 +10,7 @@ from .core.free_energy import (
     log_gibbs,
     min_free_energy,
 )
-from .core.gaussian import DiagonalGaussian, FullGaussian
+from .core.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
 from .core.penalties import KL, ChiSquare, Euclidean, Tsallis
 from .core.penalty import Penalty
 from .core.temperature import TemperatureSolution, solve_temperature
@@ -24,6 +24,7 @@ __all__ = [
     "DiagonalGaussian",
     "Euclidean",
     "FullGaussian",
+    "LowRankGaussian",
     "Penalty",
     "Status",
     "TemperatureSolution",
@@ -36,6 +37,7 @@ __all__ = [
     "fenchel_young_gap",
     "free_energy",
     "gibbs",
+    "information",
     "kl_divergence",
     "latent",
     "log_gibbs",
@@ -46,4 +48,5 @@ __all__ = [
     "renyi_divergence",
     "solve_temperature",
     "thermodynamics",
+    "variational",
 ]

@@ -1,4 +1,4 @@
-from . import em, hmm, mixture
+from . import em, hmm, mixture, vae
 from .components import GaussianComponents
 from .discrete import Bernoulli, Categorical, Poisson
 from .family import Family
@@ -21,4 +21,5 @@ __all__ = [
     "em",
     "hmm",
     "mixture",
+    "vae",
 ]

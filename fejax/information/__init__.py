@@ -1,0 +1,5 @@
+"""Information: estimates from samples, and bottlenecks."""
+
+from lazy_loader import attach_stub
+
+__getattr__, __dir__, __all__ = attach_stub(__name__, __file__)

@@ -1,0 +1,3 @@
+from . import vib
+
+__all__ = ["vib"]

@@ -1,0 +1,159 @@
+"""The variational information bottleneck: a short code of ``x`` that still predicts ``y``."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from fejax._base import inputs, training
+from fejax._base.inputs import ArrayLike
+from fejax._base.solver import report
+from fejax.core.divergences import entropy
+from fejax.latent import amortised
+from fejax.latent.amortised import Units
+
+# Labels above this are more likely a measurement than a class.
+_MOST_CLASSES = 100_000
+
+
+class Bottleneck(amortised.Fit):
+    """The result of `fit`, with the fields of `amortised.Fit`.
+
+    On data that it was not trained on, ``rate`` is an upper bound on ``I(X; Z)``, and ``relevance``
+    a lower bound on ``I(Z; Y)``: see `evaluate`.
+
+    Attributes:
+        baseline: The distortion of ignoring ``x``: the entropy of the classes, or that of
+            independent Gaussians with the targets' variances.
+        target_units: How continuous targets are standardised.
+    """
+
+    baseline: Array
+    target_units: Units | None = dataclasses.field(repr=False)
+
+    @property
+    def relevance(self) -> Array:
+        """``baseline − distortion`` on the training data, in nats."""
+        return self.baseline - self.distortion
+
+    def predict(self, key: Array, x: ArrayLike, num_samples: int = 32) -> Array:
+        """Each row's class probabilities, or mean target, averaged over draws of its code."""
+        num_samples = training.as_count("num_samples", num_samples)
+
+        def of_row(key: Array, x: Array) -> Array:
+            output = self.codec.decoder(self.codec.encode(x[None]).sample(key, num_samples)[:, 0])
+            if self.target_units is None:
+                return jax.nn.softmax(output).mean(0)
+            return self.target_units.restore(output.mean(0).reshape(self.target_units.origin.shape))
+
+        return amortised.over_rows(of_row, key, self.input_units.standardise("x", x))
+
+    def evaluate(self, key: Array, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+        """The rate and the relevance on other data: a point of the information plane, in nats."""
+        x, units = self.input_units.standardise("x", x), self.target_units
+        if units is None:
+            classes = jax.eval_shape(lambda: self.codec.decoder(self.codec.encode(x[:1]).mean))
+            y = _as_labels(y, classes.shape[-1])[0]
+        else:
+            y = units.standardise("y", y)
+        _check_rows(x, y)
+        distortion, rate = amortised.evaluate(key, self.codec, (x, y))
+        return rate, self.baseline - distortion - _log_jacobian(units)
+
+
+def fit(
+    key: Array,
+    x: ArrayLike,
+    y: ArrayLike,
+    latent_dim: int,
+    temperature: ArrayLike = 0.01,
+    *,
+    likelihood: str = "categorical",
+    num_classes: int | None = None,
+    encoder: Any = None,
+    decoder: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int = 128,
+    num_steps: int = 2000,
+) -> Bottleneck:
+    """Minimise the mean of ``E_q[−log p(y | z)] + T·KL(q(z | x)‖N(0, I))`` over both networks.
+
+    Up to a constant, this bounds ``T·I(X; Z) − I(Z; Y)`` from above. From ``T = 1`` up, the best
+    code is empty. Networks are as in `latent.vae.fit`, and see standardised data.
+
+    Args:
+        key: A PRNG key.
+        x: One example, of any shape, in each row.
+        y: Class labels from 0, or continuous targets.
+        latent_dim: The length of the code ``z``.
+        temperature: The weight of the rate: ``1/β``.
+        likelihood: ``"categorical"`` or ``"gaussian"``.
+        num_classes: One more than the largest label by default. Traced labels need it.
+        encoder: Returns the code's means and log standard deviations, as a pair or side by side.
+        decoder: Returns the classes' logits, or the standardised targets' means.
+        optimizer: Any optax optimiser. The default is Adam, with a rate that falls from 0.005 to 0.
+        batch_size: The rows in a step.
+        num_steps: The number of steps.
+    """
+    x = amortised.as_rows("x", x)
+    # The pixels of an image share a unit, and a rarely lit one should not be magnified.
+    input_units, units = Units.of(x, per_column=x.ndim == 2), None
+    x = input_units.standardise("x", x)
+    if likelihood == "categorical":
+        y, size = _as_labels(y, num_classes)
+        baseline = entropy(jnp.bincount(y, length=size).astype(x.dtype) / len(y))
+    elif likelihood == "gaussian":
+        units = Units.of(amortised.as_rows("y", y), per_column=True)
+        y, size = units.standardise("y", y), units.scale.size
+        baseline = size * math.log(2 * math.pi * math.e) / 2 + _log_jacobian(units)
+    else:
+        raise ValueError(
+            f'likelihood = {likelihood!r} is not known. Pass "categorical" or "gaussian".'
+        )
+    _check_rows(x, y)
+    build_key, train_key = jax.random.split(key)
+    codec = amortised.build(
+        build_key, x, latent_dim, size, likelihood, y.shape[1:], encoder, decoder
+    )
+    log_jacobian = _log_jacobian(units)
+    fields = amortised.train(
+        train_key, codec, (x, y), temperature, log_jacobian, optimizer, batch_size, num_steps, "vib"
+    )
+    result = Bottleneck(**fields, input_units=input_units, baseline=baseline, target_units=units)
+    return report("vib.fit", result, training.advice("vib.fit"))
+
+
+def _log_jacobian(units: Units | None) -> Any:
+    return 0.0 if units is None else jnp.log(units.scale).sum()
+
+
+def _check_rows(x: Array, y: Array) -> None:
+    if len(x) != len(y):
+        raise ValueError(f"x has {len(x)} rows and y has {len(y)}. Pass one target for each row.")
+
+
+def _as_labels(y: ArrayLike, num_classes: int | None) -> tuple[Array, int]:
+    y = (
+        inputs.as_columns("y", y)
+        if isinstance(y, jax.core.Tracer)
+        else inputs.as_columns("y", np.asarray(y))
+    )
+    if y.shape[1] != 1:
+        raise ValueError(f"y has shape {y.shape}. Pass one label for each row, not one-hot rows.")
+    limit = _MOST_CLASSES if num_classes is None else training.as_count("num_classes", num_classes)
+
+    def is_label(y: Array) -> Array:
+        return (y >= 0) & (y < limit) & (y % 1 == 0)
+
+    advice = f'is not a class from 0 to {limit - 1}. For a measurement, pass likelihood="gaussian".'
+    inputs.require("y", y[:, 0], is_label, advice)
+    if num_classes is None and not inputs.on_host(y):
+        raise ValueError("y is traced, so its classes cannot be counted. Pass num_classes.")
+    # A label past the last class makes the loss NaN, whereas a negative one would wrap round.
+    labels = jnp.where(is_label(y[:, 0]), y[:, 0], limit).astype(jnp.int32)
+    return labels, num_classes or int(y.max()) + 1

@@ -1,0 +1,278 @@
+"""Amortised inference: a network maps each example to its own Gaussian over a code.
+
+The autoencoder and the information bottleneck are the same free energy, averaged over examples:
+the loss is ``−log p(target | code)``, and the penalty is the code's KL to a standard normal.
+"""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from fejax._base import inputs, training
+from fejax._base.callables import Traced, trace
+from fejax._base.inputs import ArrayLike, Numbers, PyTree
+from fejax._base.networks import MLP, Network, as_network
+from fejax._base.records import Record, static
+from fejax._base.solver import Solution, Status, first_status, has_answer
+from fejax.core.gaussian import DiagonalGaussian
+
+_HIDDEN_WIDTH = 128
+_LEARNING_RATE = 5e-3
+# Relative to the data's own spread. A column that is constant would drive the noise to zero.
+_LEAST_LOG_NOISE = math.log(1e-3)
+_ROWS_AT_ONCE = 256
+
+
+class Units(Record):
+    """The origin and scale that make data standard.
+
+    The origin is the sum of two float32 arrays, so that it does not round a float64 offset.
+    """
+
+    origin: Array
+    remainder: Array
+    scale: Array
+
+    @classmethod
+    def of(cls, data: Numbers, *, per_column: bool) -> Self:
+        """Each column's mean, and its own or the columns' common standard deviation."""
+        xp: Any = np if inputs.on_host(data) else jnp
+        data = data.astype(np.float64 if xp is np else inputs.float_dtype(data))
+        mean, variance = data.mean(0), data.var(0)
+        scale = xp.sqrt(variance if per_column else xp.full_like(variance, variance.mean()))
+        scale = xp.where((data == data[0]).all(0) & (per_column | (scale == 0)), 1, scale)
+        origin = mean.astype(jax.dtypes.canonicalize_dtype(mean.dtype))
+        return cls(*map(jnp.asarray, (origin, mean - origin, scale)))
+
+    @classmethod
+    def none(cls, data: Numbers) -> Self:
+        zeros = jnp.zeros(data.shape[1:], inputs.float_dtype(data))
+        return cls(zeros, zeros, zeros + 1)
+
+    def standardise(self, name: str, data: ArrayLike) -> Array:
+        data = as_rows(name, data)
+        if data.shape[1:] != self.origin.shape:
+            raise ValueError(
+                f"{name} has shape {data.shape}. Pass rows of shape {self.origin.shape}, as in "
+                "training."
+            )
+        is_readable = inputs.is_narrowed(data) and not isinstance(self.origin, jax.core.Tracer)
+        return (
+            data - (np.asarray(self.origin) if is_readable else self.origin) - self.remainder
+        ) / self.scale
+
+    def restore(self, standard: Array) -> Array:
+        return self.origin + (self.remainder + self.scale * standard)
+
+
+def as_rows(name: str, data: ArrayLike) -> Numbers:
+    """Finite data with one example, of any shape, in each row."""
+    data = inputs.as_array(name, data)
+    if np.ndim(data) <= 2:
+        return inputs.as_columns(name, data)
+    return inputs.as_columns(name, data.reshape(len(data), -1)).reshape(data.shape)
+
+
+class Codec(Record):
+    """An encoder and a decoder, which work on standardised data.
+
+    Attributes:
+        encoder: Gives the code's means and log standard deviations, side by side.
+        decoder: Gives logits, or the means of a Gaussian.
+        log_noise: The Gaussian's log standard deviation.
+        likelihood: ``"gaussian"``, ``"bernoulli"`` or ``"categorical"``.
+    """
+
+    encoder: Network
+    decoder: Network
+    log_noise: Array
+    likelihood: str = static()
+
+    @property
+    def params(self) -> PyTree:
+        return self.encoder.params, self.decoder.params, self.log_noise
+
+    def with_params(self, params: PyTree) -> Self:
+        encoder, decoder = (
+            self.encoder.replace(params=params[0]),
+            self.decoder.replace(params=params[1]),
+        )
+        return self.replace(encoder=encoder, decoder=decoder, log_noise=params[2])
+
+    @property
+    def noise(self) -> Array:
+        return jnp.exp(jnp.maximum(self.log_noise, _LEAST_LOG_NOISE))
+
+    def encode(self, x: Array, key: Array | None = None) -> DiagonalGaussian:
+        """The Gaussian over the codes of a batch."""
+        output = self.encoder(x, key=key)
+        mean, log_scale = output if isinstance(output, tuple) else jnp.split(output, 2, -1)
+        return DiagonalGaussian(mean, jnp.exp(log_scale))
+
+    def surprise(self, codes: Array, y: Array, key: Array | None = None) -> Array:
+        """``−log p(y | code)`` for each row."""
+        output = self.decoder(codes, key=key).astype(self.log_noise.dtype)
+        if self.likelihood == "categorical":
+            return optax.softmax_cross_entropy_with_integer_labels(output, y)
+        output = output.reshape(y.shape)
+        if self.likelihood == "bernoulli":
+            terms = jax.nn.softplus(output) - y * output
+        else:
+            terms = ((y - output) / self.noise) ** 2 / 2 + jnp.log(
+                math.sqrt(2 * math.pi) * self.noise
+            )
+        return terms.reshape(len(y), -1).sum(1)
+
+    def distortion_and_rate(self, key: Array, x: Array, y: Array) -> tuple[Array, Array]:
+        """The batch's mean ``E_q[−log p(y | code)]``, from one draw, and ``KL(q‖N(0, I))``."""
+        # Folded, not split, so that the keys cost nothing unless a network uses them.
+        encoder_key, decoder_key = jax.random.fold_in(key, 0), jax.random.fold_in(key, 1)
+        q = self.encode(x, encoder_key)
+        rate = q.kl_divergence(DiagonalGaussian(jnp.zeros_like(q.mean))) / len(x)
+        return jnp.mean(self.surprise(q.sample(key), y, decoder_key)), rate
+
+
+class _Flattened(MLP):
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x.reshape(len(x), -1))
+
+
+def build(
+    key: Array,
+    x: Array,
+    latent_dim: int,
+    output_size: int,
+    likelihood: str,
+    noise_shape: tuple[int, ...],
+    encoder: Any,
+    decoder: Any,
+) -> Codec:
+    """The user's networks or the default ones, checked against the shapes that they must have."""
+    latent_dim = training.as_count("latent_dim", latent_dim)
+    encoder = _Flattened((_HIDDEN_WIDTH, 2 * latent_dim)) if encoder is None else encoder
+    decoder = MLP((_HIDDEN_WIDTH, output_size)) if decoder is None else decoder
+    row, code = (jax.ShapeDtypeStruct((1, *s), x.dtype) for s in (x.shape[1:], (latent_dim,)))
+    networks = []
+    for name, given, example, size, network_key in zip(
+        ("encoder", "decoder"),
+        (encoder, decoder),
+        (row, code),
+        (2 * latent_dim, output_size),
+        jax.random.split(key),
+        strict=True,
+    ):
+        network = as_network(name, given, network_key, example)
+        output = jax.eval_shape(lambda network, x: network(x, key=key), network, example)
+        if sum(leaf.size for leaf in jax.tree.leaves(output)) != size:
+            raise ValueError(
+                f"{name} returns shape {jax.tree.map(jnp.shape, output)} for one row. It must "
+                f"return {size} numbers for each row: see the function's documentation."
+            )
+        networks.append(network)
+    return Codec(networks[0], networks[1], jnp.zeros(noise_shape, x.dtype), likelihood)
+
+
+class Fit(Solution):
+    """A trained encoder and decoder. It has converged if the free energy has levelled off.
+
+    Attributes:
+        codec: The networks.
+        input_units: How the encoder's input is standardised.
+        free_energy: ``distortion + T·rate``, in nats for each training example.
+        distortion: The mean of ``−log p(target | code)``.
+        rate: The mean of ``KL(q(code | x)‖N(0, I))``.
+        history: The free energy of each step's batch.
+    """
+
+    codec: Codec = dataclasses.field(repr=False)
+    input_units: Units = dataclasses.field(repr=False)
+    free_energy: Array
+    distortion: Array
+    rate: Array
+    history: Array
+
+    def encode(self, x: ArrayLike) -> DiagonalGaussian:
+        """The Gaussian over the codes of the rows of ``x``; its ``mean`` is an embedding."""
+        return self.codec.encode(self.input_units.standardise("x", x))
+
+
+def train(
+    key: Array,
+    codec: Codec,
+    data: tuple[Array, ...],
+    temperature: ArrayLike,
+    log_jacobian: Array | float,
+    optimizer: optax.GradientTransformation | None,
+    batch_size: int,
+    num_steps: int,
+    description: str,
+) -> dict[str, Any]:
+    """The fields of a `Fit`, from the encoder's input ``data[0]`` and the target ``data[-1]``.
+
+    ``log_jacobian`` takes the distortion from standard units to the target's own.
+    """
+    temperature = jnp.asarray(training.as_one_temperature(temperature), codec.log_noise.dtype)
+    temperature *= inputs.nan_unless(temperature >= 0, temperature.dtype)
+
+    def loss(params: PyTree, carry: None, key: Array, batch: PyTree) -> tuple[Array, Any]:
+        distortion, rate = codec.with_params(params).distortion_and_rate(key, batch[0], batch[-1])
+        return distortion + temperature * rate, (None, None)
+
+    optimizer = optimizer or training.default_optimizer(_LEARNING_RATE, num_steps)
+    state = training.init(key, codec.params, optimizer)
+    run = training.train(
+        state,
+        loss,
+        optimizer,
+        data,
+        num_steps=num_steps,
+        batch_size=batch_size,
+        description=description,
+    )
+    trained = codec.with_params(run.state.params)
+    distortion, rate = evaluate(key, trained, data)
+    # A bad row on the device would otherwise only cost the steps that drew it.
+    status = first_status((jnp.isnan(distortion + rate), Status.INVALID), default=run.status)
+    factor = inputs.nan_unless(has_answer(status), temperature.dtype)
+    distortion, rate = (distortion + log_jacobian) * factor, rate * factor
+    return {
+        "codec": trained.with_params(_times(trained.params, factor)),
+        "free_energy": distortion + temperature * rate,
+        "distortion": distortion,
+        "rate": rate,
+        "history": run.losses + log_jacobian,
+        "status": status,
+        "num_steps": run.num_steps,
+    }
+
+
+def evaluate(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
+    """The distortion, in standard units, and the rate, over all the rows."""
+
+    def of_row(key: Array, *row: Array) -> Array:
+        return jnp.stack(codec.distortion_and_rate(key, row[0][None], row[-1][None]))
+
+    return over_rows(of_row, key, *data).mean(0)
+
+
+@jax.jit
+def _times(params: PyTree, factor: Array) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), params)
+
+
+def over_rows(fn: Any, key: Array, *data: Array, rows: int = _ROWS_AT_ONCE) -> Array:
+    """``fn(key, *row)`` for each row, with a key of its own, in batches that bound the memory."""
+    shapes = (jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in data)
+    return _over_rows(trace("network", fn, key, *shapes), key, data, rows)
+
+
+@jax.jit(static_argnames="rows")
+def _over_rows(fn: Traced, key: Array, data: tuple[Array, ...], rows: int) -> Array:
+    keys = jax.random.split(key, len(data[0]))
+    return lax.map(lambda row: fn(*row), (keys, *data), batch_size=rows)

@@ -1,0 +1,140 @@
+"""The variational autoencoder: EM whose E-step is a network."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from fejax._base import inputs, training
+from fejax._base.inputs import ArrayLike
+from fejax._base.records import static
+from fejax._base.solver import report
+from fejax.core.free_energy import min_free_energy
+from fejax.core.gaussian import DiagonalGaussian
+from fejax.latent import amortised
+from fejax.latent.amortised import Units
+
+_LIKELIHOODS = "gaussian", "diagonal_gaussian", "bernoulli"
+_DRAWS_AT_ONCE = 4096
+
+
+class Autoencoder(amortised.Fit):
+    """The result of `fit`, with the fields of `amortised.Fit`. Figures are in the data's units."""
+
+    latent_dim: int = static()
+
+    @property
+    def noise(self) -> Array:
+        """The standard deviation of a Gaussian likelihood, for each column."""
+        return self.codec.noise * self.input_units.scale
+
+    def decode(self, codes: ArrayLike) -> Array:
+        """The mean of the data, given each row of ``codes``."""
+        codes = inputs.as_columns("codes", codes)
+        if codes.shape[1] != self.latent_dim:
+            raise ValueError(f"codes has shape {codes.shape}. Pass (rows, {self.latent_dim}).")
+        output = self.codec.decoder(jnp.asarray(codes)).reshape(-1, *self.input_units.origin.shape)
+        is_binary = self.codec.likelihood == "bernoulli"
+        return jax.nn.sigmoid(output) if is_binary else self.input_units.restore(output)
+
+    def reconstruct(self, x: ArrayLike) -> Array:
+        """The decoded mean code of each row."""
+        return self.decode(self.encode(x).mean)
+
+    def sample(self, key: Array, num_samples: int) -> Array:
+        """New data from the model, with the likelihood's noise."""
+        code_key, noise_key = jax.random.split(key)
+        mean = self.decode(
+            jax.random.normal(code_key, (num_samples, self.latent_dim), self.rate.dtype)
+        )
+        if self.codec.likelihood == "bernoulli":
+            return jax.random.bernoulli(noise_key, mean).astype(mean.dtype)
+        return DiagonalGaussian(mean, self.noise).sample(noise_key)
+
+    def log_likelihood_bound(self, key: Array, x: ArrayLike, num_samples: int = 256) -> Array:
+        """The importance-weighted bound on ``log p(x)`` of each row, in nats.
+
+        Its expectation is the ELBO with one draw, and rises to ``log p(x)`` with more.
+        """
+        num_samples = training.as_count("num_samples", num_samples)
+
+        def of_row(key: Array, x: Array) -> Array:
+            q = self.codec.encode(x[None])
+            codes = q.sample(key, num_samples)
+            log_ratio = q.log_prob(codes) - DiagonalGaussian(jnp.zeros_like(q.mean)).log_prob(codes)
+            surprise = self.codec.surprise(
+                codes[:, 0], jnp.broadcast_to(x, (num_samples, *x.shape))
+            )
+            return -min_free_energy(surprise + log_ratio) - math.log(num_samples)
+
+        x = self.input_units.standardise("x", _as_data("x", x, self.codec.likelihood))
+        bound = amortised.over_rows(of_row, key, x, rows=max(_DRAWS_AT_ONCE // num_samples, 1))
+        return bound - jnp.log(self.input_units.scale).sum()
+
+
+def fit(
+    key: Array,
+    data: ArrayLike,
+    latent_dim: int,
+    temperature: ArrayLike = 1.0,
+    *,
+    likelihood: str = "gaussian",
+    encoder: Any = None,
+    decoder: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int = 128,
+    num_steps: int = 3000,
+) -> Autoencoder:
+    """Minimise the mean of ``E_q[−log p(x | z)] + T·KL(q(z | x)‖N(0, I))`` over both networks.
+
+    A network is a Flax linen or NNX module, or a pair ``(apply, params)``, that takes a batch. With
+    a Gaussian likelihood it sees the data centred and scaled.
+
+    Args:
+        key: A PRNG key.
+        data: One example, of any shape, in each row.
+        latent_dim: The length of the code ``z``.
+        temperature: The weight of the KL term. At 1 the free energy is minus the ELBO.
+        likelihood: ``"gaussian"`` learns one noise level, and ``"diagonal_gaussian"`` one for each
+            column, which suits columns in different units. ``"bernoulli"`` takes data in [0, 1].
+        encoder: Returns the code's means and log standard deviations, as a pair or side by side.
+            The default has one hidden layer of 128 units.
+        decoder: Returns a mean, or a logit, for each entry of an example. Its default is alike.
+        optimizer: Any optax optimiser. The default is Adam, with a rate that falls from 0.005 to 0.
+        batch_size: The rows in a step.
+        num_steps: The number of steps.
+    """
+    if likelihood not in _LIKELIHOODS:
+        raise ValueError(f"likelihood = {likelihood!r} is not known. Pass one of {_LIKELIHOODS}.")
+    data = _as_data("data", data, likelihood)
+    is_diagonal = likelihood == "diagonal_gaussian"
+    units = (
+        Units.none(data) if likelihood == "bernoulli" else Units.of(data, per_column=is_diagonal)
+    )
+    x = units.standardise("data", data)
+    build_key, train_key = jax.random.split(key)
+    kind, noise_shape = likelihood.removeprefix("diagonal_"), x.shape[1:] if is_diagonal else ()
+    codec = amortised.build(
+        build_key, x, latent_dim, x[0].size, kind, noise_shape, encoder, decoder
+    )
+    log_jacobian = jnp.log(units.scale).sum()
+    fields = amortised.train(
+        train_key, codec, (x,), temperature, log_jacobian, optimizer, batch_size, num_steps, "vae"
+    )
+    result = Autoencoder(**fields, input_units=units, latent_dim=latent_dim)
+    return report("vae.fit", result, training.advice("vae.fit"))
+
+
+def _as_data(name: str, data: ArrayLike, likelihood: str) -> Array:
+    data = amortised.as_rows(name, data)
+    if likelihood != "bernoulli":
+        return data
+
+    def is_probability(x: Array) -> Array:
+        return (x >= 0) & (x <= 1)
+
+    inputs.require(name, data, is_probability, "is outside [0, 1]. Scale it, or use a Gaussian.")
+    return data if inputs.on_host(data) else jnp.where(is_probability(data), data, jnp.nan)

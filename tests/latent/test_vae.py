@@ -1,0 +1,97 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from scipy import special, stats
+from sklearn.decomposition import PCA
+
+from fejax.latent import vae
+
+KEY = jax.random.key(0)
+RNG = np.random.default_rng(0)
+DATA = RNG.normal(size=(512, 2)) @ RNG.normal(size=(2, 6)) + 0.5 * RNG.normal(size=(512, 6))
+LINEAR = {"encoder": linen.Dense(4), "decoder": linen.Dense(6)}
+
+
+@pytest.fixture(scope="module")
+def linear():
+    return vae.fit(KEY, DATA, 2, **LINEAR)
+
+
+def test_a_linear_autoencoder_reaches_the_likelihood_of_probabilistic_pca(linear):
+    pca = PCA(2).fit(DATA)
+    bound = linear.log_likelihood_bound(KEY, DATA)
+    assert linear.converged
+    assert bound.mean() == pytest.approx(pca.score(DATA), abs=0.005)
+    assert np.abs(bound - pca.score_samples(DATA)).mean() < 0.05
+    assert -linear.free_energy == pytest.approx(pca.score(DATA), abs=0.1)
+    np.testing.assert_allclose(linear.noise**2, pca.noise_variance_, rtol=0.02)
+    np.testing.assert_allclose(
+        np.cov(linear.sample(KEY, 20_000).T), pca.get_covariance(), atol=0.15
+    )
+
+
+def test_the_bound_rises_with_its_draws_to_the_exact_likelihood(linear):
+    poor = jax.tree.map(lambda leaf: 0.6 * leaf, linear.codec.encoder)
+    model = linear.replace(codec=linear.codec.replace(encoder=poor))
+    few, many = (model.log_likelihood_bound(KEY, DATA, n).mean() for n in (1, 256))
+    assert few + 1 < many
+    assert many == pytest.approx(PCA(2).fit(DATA).score(DATA), abs=0.05)
+
+
+def test_the_fit_does_not_depend_on_units_or_origin(linear):
+    moved = vae.fit(KEY, 1e-3 * DATA + 1e9, 2, **LINEAR)
+    assert moved.free_energy - 6 * np.log(1e-3) == pytest.approx(
+        float(linear.free_energy), abs=2e-3
+    )
+    codes = moved.encode(1e-3 * DATA + 1e9).mean
+    np.testing.assert_allclose(codes, linear.encode(DATA).mean, atol=5e-3)
+
+
+def test_a_sweep_trades_rate_for_distortion_on_binary_images():
+    prototypes = RNG.random((4, 4, 4)) < 0.5
+    images = prototypes[RNG.integers(4, size=512)] ^ (RNG.random((512, 4, 4)) < 0.02)
+
+    def fit(temperature):
+        return vae.fit(KEY, images, 2, temperature, likelihood="bernoulli", num_steps=1000)
+
+    sweep = jax.vmap(fit)(jnp.array([1.0, 100.0]))
+    independent = sum(special.entr(p).sum() for p in (images.mean(0), 1 - images.mean(0)))
+    assert sweep.rate[1] < 0.01 < np.log(4) < sweep.rate[0]
+    assert sweep.distortion[1] == pytest.approx(independent, abs=0.05)
+    model = pickle.loads(pickle.dumps(jax.tree.map(lambda leaf: leaf[0], sweep)))
+    assert np.mean((model.reconstruct(images) > 0.5) == images) > 0.97
+    assert np.unique(model.sample(KEY, 10)).tolist() == [0, 1]
+
+
+def test_plain_functions_and_a_noise_for_each_column_fit_independent_columns():
+    data = RNG.normal(size=(512, 3)) * [1e-3, 1.0, 1e4]
+    encoder = lambda w, x: (0 * x[:, :1], w + 0 * x[:, :1]), jnp.ones(1)
+    decoder = lambda b, z: b + 0 * z, jnp.ones(3)
+    model = vae.fit(KEY, data, 1, likelihood="diagonal_gaussian", encoder=encoder, decoder=decoder)
+    exact = -stats.norm.logpdf(data, data.mean(0), data.std(0)).sum(1).mean()
+    assert model.free_energy == pytest.approx(exact, abs=1e-3)
+
+
+def test_a_bad_row_on_the_device_is_reported():
+    with pytest.raises(ValueError, match="not finite"):
+        vae.fit(KEY, jnp.asarray(DATA).at[0, 0].set(jnp.nan), 2, **LINEAR)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"likelihood": "poisson"}, "not known"),
+        ({"likelihood": "bernoulli"}, r"outside \[0, 1\]"),
+        ({"data": DATA * np.nan}, "not finite"),
+        ({"latent_dim": 0}, "latent_dim = 0"),
+        ({"latent_dim": 3}, r"encoder returns shape \(1, 4\).*6 numbers"),
+        ({"temperature": -1}, "temperature = -1"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        vae.fit(KEY, **{"data": DATA, "latent_dim": 2} | LINEAR | options)
