@@ -15,6 +15,7 @@ from fejax._base.callables import Traced, trace_scalar
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax.core.free_energy import free_energy, min_free_energy
+from fejax.core.gaussian import Gaussian
 from fejax.core.problem import along, finite, normalised
 
 
@@ -91,11 +92,13 @@ def _draw(q: Any, key: Array) -> Any:
 def _sampled_elbo(
     q: Any, log_joint: Traced, key: Array, temperature: Array, num_samples: int
 ) -> Array:
-    draws = q.sample(key, (num_samples,))
     is_reparameterised = getattr(q, "has_rsample", True)
-    if not is_reparameterised:
-        draws = lax.stop_gradient(draws)
-    log_q = q.log_prob(draws).reshape(num_samples, -1).sum(-1)
+    if isinstance(q, Gaussian):
+        draws, log_q = q.sample_and_log_prob(key, num_samples)
+    else:
+        draws = q.sample(key, (num_samples,))
+        draws = draws if is_reparameterised else lax.stop_gradient(draws)
+        log_q = q.log_prob(draws).reshape(num_samples, -1).sum(-1)
     temperature = jnp.asarray(temperature, log_q.dtype)
     # The sampled entropy cancels the noise of the log joint as q nears the posterior.
     terms = jax.vmap(log_joint)(draws) - temperature[..., None] * log_q

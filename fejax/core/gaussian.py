@@ -77,11 +77,21 @@ class Gaussian(Record):
     @jax.jit(static_argnames="shape")
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
         """Draws that are differentiable in the parameters; each leaf gains ``shape`` in front."""
+        return self.sample_and_log_prob(key, shape)[0]
+
+    @jax.jit(static_argnames="shape")
+    def sample_and_log_prob(
+        self, key: Array, shape: int | tuple[int, ...] = ()
+    ) -> tuple[PyTree, Array]:
+        """`sample`, with log densities that stay exact where the draws round to the mean."""
         shape = (shape,) if isinstance(shape, int) else shape
         mean, unravel = self.flat_mean()
         noise = jax.random.normal(key, (math.prod(shape), mean.size), mean.dtype)
-        draws = jax.vmap(unravel)(mean + self.colour(noise))
+        draws = jax.vmap(unravel)(mean + self.colour(noise)), self._log_density(noise)
         return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), draws)
+
+    def _log_density(self, noise: Array) -> Array:
+        return -jnp.sum(noise**2 + _LOG_2PI, -1) / 2 - self.log_det()
 
     @jax.jit
     def log_prob(self, value: PyTree) -> Array:
@@ -98,7 +108,7 @@ class Gaussian(Record):
 
         deviations = jax.tree.leaves(jax.tree.map(flat_deviation, self.mean, value))
         noise = self.whiten(jnp.concatenate(deviations, -1).astype(self.flat_mean()[0].dtype))
-        return -jnp.sum(noise**2 + _LOG_2PI, -1) / 2 - self.log_det()
+        return self._log_density(noise)
 
     @jax.jit
     def entropy(self) -> Array:

@@ -64,6 +64,12 @@ def test_sampled_elbo_and_its_gradient_match_the_closed_form_on_a_pytree():
     assert_allclose(slope, 3 * (-0.5 + t / 0.5), atol=0.04)
 
 
+def test_sampled_elbo_keeps_the_entropy_of_a_gaussian_narrower_than_rounding():
+    q = FullGaussian(jnp.ones(2), jnp.array([[1e-12, 0], [1.0, 1e-12]]))
+    value = elbo(q, lambda x: 0 * x[0], key=KEY, num_samples=10_000)
+    assert_allclose(value, 2 * stats.norm.entropy(scale=1e-12), atol=0.05)
+
+
 def test_a_discrete_distribution_has_an_unbiased_gradient():
     table, logits = jnp.array([-1.0, 0.5, -3.0]) - 100, jnp.array([0.3, -0.2, 0.1])
 
