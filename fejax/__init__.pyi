@@ -1,4 +1,4 @@
-from . import information, latent, maxent, optim, variational
+from . import information, latent, maxent, optim, pac_bayes, variational
 from . import plot as plot
 from ._base.solver import ConvergenceWarning, Status
 from .core.bounds import dv_bound, elbo
@@ -45,6 +45,7 @@ __all__ = [
     "min_free_energy",
     "mirror_descent",
     "optim",
+    "pac_bayes",
     "renyi_divergence",
     "solve_temperature",
     "thermodynamics",

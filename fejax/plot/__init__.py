@@ -3,12 +3,14 @@
 from fejax.plot.core import thermodynamics
 from fejax.plot.latent import annealing_path, components, free_energy_trace, states
 from fejax.plot.maxent import balance, weights
+from fejax.plot.pac_bayes import risk_bounds
 
 __all__ = [
     "annealing_path",
     "balance",
     "components",
     "free_energy_trace",
+    "risk_bounds",
     "states",
     "thermodynamics",
     "weights",

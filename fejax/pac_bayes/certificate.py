@@ -1,0 +1,142 @@
+"""A bound on the 0-1 risk of a trained network, with every part that goes into it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base import inputs, training
+from fejax._base.callables import Traced
+from fejax._base.inputs import ArrayLike
+from fejax._base.records import Record
+from fejax.core.gaussian import DiagonalGaussian
+from fejax.pac_bayes import sampling
+from fejax.pac_bayes.arguments import as_one_delta, rounded_up
+from fejax.pac_bayes.bounds import holdout_bound, kl_bound
+from fejax.pac_bayes.networks import NetworkPosterior
+
+# Folded into the key, so that the draws are fresh even if `train` was given the same one.
+_STREAM = 2**31 - 1
+
+
+class Certificate(Record):
+    """With probability ``1 − delta``, `NetworkPosterior.predict` errs at a rate of at most `bound`.
+
+    ``bound = kl_bound(risk_bound, kl + log_num_priors, n, bound_delta)``, and
+    ``risk_bound = holdout_bound(risk, num_draws, monte_carlo_delta)``.
+
+    Attributes:
+        bound: The bound on the true 0-1 risk.
+        risk: The empirical risk, as estimated from the draws.
+        risk_bound: A bound on the posterior's exact empirical risk.
+        kl: ``KL(posterior‖prior)``, in nats.
+        log_num_priors: What the choice of the prior's scales costs, in nats.
+        n: The number of examples in the bound.
+        num_draws: The number of independent draws of the weights.
+        delta: ``num_candidates · (bound_delta + monte_carlo_delta)``.
+        bound_delta: The probability that the PAC-Bayes bound fails.
+        monte_carlo_delta: The probability that ``risk_bound`` fails.
+        num_candidates: The number of certificates that share ``delta``.
+        prior_risk: The empirical risk of the one network at the prior's mean.
+        prior_bound: Its test-set bound. This is a separate statement, at the same ``delta``: the
+            lesser of the two bounds holds only with probability ``1 − 2·delta``.
+    """
+
+    bound: Array
+    risk: Array
+    risk_bound: Array
+    kl: Array
+    log_num_priors: Array
+    n: Array
+    num_draws: Array
+    delta: Array
+    bound_delta: Array
+    monte_carlo_delta: Array
+    num_candidates: Array
+    prior_risk: Array
+    prior_bound: Array
+
+
+def certify(
+    key: Array,
+    trained: NetworkPosterior,
+    *,
+    delta: ArrayLike,
+    num_passes: int = 1,
+    num_candidates: int = 1,
+) -> Certificate:
+    """Bound the true 0-1 risk of a network whose weights are drawn afresh for each prediction.
+
+    It uses the examples that `train` kept from the prior. Each gets its own draw of the weights,
+    so one pass over them gives ``n`` independent draws.
+
+    Args:
+        key: A PRNG key.
+        trained: The result of `train`.
+        delta: The whole probability of failure. The Monte Carlo estimate gets half.
+        num_passes: More passes shrink the Monte Carlo correction, as their square root.
+        num_candidates: How many certificates you will choose among: of networks, settings or
+            keys. Each then spends that share of ``delta``, and the best of them holds.
+
+    Example:
+        >>> from fejax import pac_bayes
+        >>> key = jax.random.key(0)
+        >>> x = jax.random.normal(key, (2000, 2))
+        >>> linear = (lambda weights, x: x @ weights), jnp.zeros(2)
+        >>> trained = pac_bayes.train(key, linear, x, x[:, 0] > x[:, 1], num_steps=200)
+        >>> bool(certify(key, trained, delta=0.05).bound < 0.1)
+        True
+    """
+    if not isinstance(trained, NetworkPosterior):
+        raise ValueError(f"trained is a {type(trained).__name__}. Pass the result of `train`.")
+    if not all(isinstance(q, DiagonalGaussian) for q in (trained.posterior, trained.prior)):
+        raise ValueError("trained has a posterior or prior of another kind. Use DiagonalGaussian.")
+    return _certify(
+        sampling.trace_one_example(trained.network, trained.data[0]),
+        key,
+        trained.replace(network=None),
+        as_one_delta(delta),
+        training.as_count("num_passes", num_passes),
+        training.as_count("num_candidates", num_candidates),
+    )
+
+
+@partial(jax.jit, static_argnames="num_passes")
+def _certify(
+    forward: Traced,
+    key: Array,
+    trained: NetworkPosterior,
+    delta: Array,
+    num_passes: int,
+    num_candidates: Array,
+) -> Certificate:
+    posterior, prior, (x, labels) = trained.posterior, trained.prior, trained.data
+    kl = posterior.kl_divergence(prior)
+    # Each weight's term is a difference of two that are about as large as its square root.
+    kl = rounded_up(kl, jnp.sqrt(kl * posterior.flat_mean()[0].size))
+
+    def error_rate(weights: object, key: Array) -> Array:
+        return jnp.sum(sampling.predict(forward, key, weights, x) != labels).astype(kl.dtype) / n
+
+    n, num_draws = len(x), float(len(x) * num_passes)
+    keys = jax.random.split(jax.random.fold_in(key, _STREAM), num_passes + 1)
+    risk = jnp.minimum(lax.map(partial(error_rate, posterior), keys[1:]).mean(), 1)
+    prior_risk = jnp.minimum(error_rate(prior.mean, keys[0]), 1)
+    share = delta / num_candidates * inputs.nan_unless(delta < 1, kl.dtype)
+    risk_bound = holdout_bound(risk, num_draws, share / 2)
+    return Certificate(
+        bound=kl_bound(risk_bound, kl + trained.log_num_priors, n, share / 2),
+        risk=risk,
+        risk_bound=risk_bound,
+        kl=kl,
+        log_num_priors=trained.log_num_priors,
+        n=jnp.asarray(n),
+        num_draws=jnp.asarray(num_draws),
+        delta=delta,
+        bound_delta=share / 2,
+        monte_carlo_delta=share / 2,
+        num_candidates=num_candidates,
+        prior_risk=prior_risk,
+        prior_bound=holdout_bound(prior_risk, n, share),
+    )

@@ -1,0 +1,181 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from scipy.stats import norm
+
+from fejax import DiagonalGaussian, Status, pac_bayes
+from fejax._base.networks import as_network
+from fejax.pac_bayes import sampling
+from tests.pac_bayes import exact
+
+KEY = jax.random.key(0)
+RNG = np.random.default_rng(0)
+N, DELTA = 1000, 0.05
+
+
+def clusters(size):
+    labels = RNG.integers(2, size=size)
+    return np.float32(RNG.normal(size=(size, 2)) + 2.0 * labels[:, None] - 1), labels
+
+
+def linear(weights, x):
+    return x @ weights
+
+
+X, LABELS = clusters(N)
+LINEAR = linear, np.array([0.3, -0.3])
+SHORT = {"num_steps": 300, "prior_steps": 600, "batch_size": 128}
+
+
+@pytest.fixture(scope="module")
+def learnt():
+    return pac_bayes.train(KEY, LINEAR, X, LABELS, **SHORT)
+
+
+@pytest.fixture(scope="module")
+def free():
+    return pac_bayes.train(KEY, LINEAR, X, LABELS, prior_fraction=0, **SHORT)
+
+
+def exact_risk(q, x, labels):
+    """Under Gaussian weights, the one logit is Gaussian."""
+    margin = (2 * labels - 1) * (x @ np.float64(q.mean))
+    return norm.cdf(-margin / np.sqrt(x**2 @ np.float64(q.stddev) ** 2)).mean()
+
+
+@pytest.mark.parametrize(("kind", "n"), [("learnt", 300), ("free", N)])
+def test_a_certificate_is_the_formula_of_its_parts_and_holds(kind, n, request):
+    trained = request.getfixturevalue(kind)
+    c = jax.tree.map(float, pac_bayes.certify(KEY, trained, delta=DELTA, num_candidates=2))
+    (m, s), (m0, s0) = (np.float64([q.mean, q.stddev]) for q in (trained.posterior, trained.prior))
+    kl = np.sum(np.log(s0 / s) + (s**2 + (m - m0) ** 2) / (2 * s0**2) - 0.5)
+    assert kl <= c.kl <= kl * 1.001 + 1e-5
+    assert (c.n, c.num_draws) == (n, n)
+    assert [c.bound_delta, c.monte_carlo_delta] == pytest.approx([DELTA / 4] * 2)
+    assert c.log_num_priors == pytest.approx(np.log(128) if kind == "free" else 0)
+    risk = exact.inverse(c.risk, np.log(4 / DELTA) / n)
+    truth = exact.bounds(risk, kl + c.log_num_priors, n, DELTA / 4, 1.0)["kl"]
+    assert truth <= c.bound <= truth + 1e-4
+    rows = np.asarray(trained.rows)
+    assert c.prior_risk == pytest.approx(np.mean((X[rows] @ m0 > 0) != LABELS[rows]))
+    assert c.prior_bound == pytest.approx(exact.inverse(c.prior_risk, np.log(2 / DELTA) / n), 1e-5)
+    # The best classifier errs at a rate of 0.079.
+    assert exact_risk(trained.posterior, *clusters(100_000)) < c.bound < 0.27
+
+
+def test_the_prior_does_not_depend_on_the_examples_in_the_bound(learnt):
+    rows = np.asarray(learnt.rows)
+    assert len(set(rows)) == 300
+    x, labels = X.copy(), LABELS.copy()
+    x[rows], labels[rows] = clusters(300)
+    other = pac_bayes.train(KEY, LINEAR, x, labels, **SHORT)
+    np.testing.assert_array_equal(other.prior.mean, learnt.prior.mean)
+    np.testing.assert_array_equal(other.prior.scale, learnt.prior.scale)
+    np.testing.assert_array_equal(other.data[0], x[rows])
+    assert not np.array_equal(other.posterior.mean, learnt.posterior.mean)
+
+
+def test_a_prior_free_of_data_keeps_its_mean_and_takes_its_scale_from_the_grid(free):
+    np.testing.assert_array_equal(free.prior.mean, np.float32(LINEAR[1]))
+    index = 8 * np.log2(free.prior.scale / 0.3)
+    assert -64 <= round(index) < 64
+    assert index == pytest.approx(round(index), abs=1e-4)
+
+
+def test_the_monte_carlo_bound_fails_no_more_often_than_its_delta(free):
+    wide = free.replace(posterior=DiagonalGaussian(jnp.ones(2), 1.0))
+    keys = jax.random.split(KEY, 2000)
+    c = jax.vmap(lambda key: pac_bayes.certify(key, wide, delta=0.4, num_passes=2))(keys)
+    truth = exact_risk(wide.posterior, X, LABELS)
+    assert np.mean(c.risk_bound < truth) <= 0.2
+    # Independent draws scatter no more than coin flips. Draws that rows share would.
+    assert np.std(c.risk) < np.sqrt(truth * (1 - truth) / (2 * N))
+    assert np.mean(c.risk) == pytest.approx(truth, abs=1e-3)
+
+
+def test_a_result_pickles_and_an_undefined_output_is_an_error(learnt):
+    copy = pickle.loads(pickle.dumps(learnt.replace(network=None))).replace(network=learnt.network)
+    np.testing.assert_array_equal(copy.predict(KEY, X), learnt.predict(KEY, X))
+    broken = learnt.replace(data=(learnt.data[0] * jnp.nan, learnt.data[1]))
+    assert pac_bayes.certify(KEY, broken, delta=DELTA).bound == 1
+
+
+def two_layers(w, x):
+    return jnp.tanh(x @ w["a"] + w["b"]) @ w["c"]
+
+
+def tied(w, x):
+    return jnp.tanh(x @ w["a"] + w["b"]) @ w["a"] @ w["c"]
+
+
+def sequence(w, x):
+    return (jnp.stack([x, x[:, ::-1]], 1) @ w["a"]).prod(1) @ w["c"]
+
+
+@pytest.mark.parametrize(("apply", "num_products"), [(two_layers, 2), (tied, 1), (sequence, 1)])
+def test_predictions_are_distributed_as_under_whole_draws_of_the_weights(apply, num_products):
+    rng, size = np.random.default_rng(3), 40_000
+    shapes = {"a": (2, 2), "b": (2,), "c": (2, 3)}
+    mean = {name: jnp.float32(0.3 * rng.normal(size=shape)) for name, shape in shapes.items()}
+    scale = {name: jnp.float32(rng.uniform(0.1, 1, shape)) for name, shape in shapes.items()}
+    q, x = DiagonalGaussian(mean, scale), jnp.tile(jnp.array([1.0, 0.7]), (size, 1))
+    forward = sampling.trace_one_example(as_network("network", (apply, mean), KEY), x)
+    assert len(sampling._single_products(forward.program.jaxpr)) == num_products
+    whole = jax.jit(jax.vmap(apply, (0, None)))(q.sample(KEY, size), x[:1]).argmax(-1).ravel()
+    found = sampling.predict(forward, KEY, q, x)
+    np.testing.assert_allclose(np.bincount(found) / size, np.bincount(whole) / size, atol=0.012)
+
+
+class Convolutional(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        options = {"use_bias": False, "kernel_init": linen.initializers.constant(0.5)}
+        x = linen.Conv(2, (2,), **options)(x[..., None]).reshape(len(x), -1)
+        return linen.Dense(1, **options)(linen.Dropout(0.1, deterministic=False)(x))
+
+
+def nnx_linear():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    return nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, use_bias=False, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("make", [Convolutional, nnx_linear])
+def test_flax_modules_are_certified(make):
+    trained = pac_bayes.train(KEY, make(), X, LABELS, prior_fraction=0, **SHORT)
+    x, labels = clusters(N)
+    error = np.mean(trained.predict(jax.random.PRNGKey(0), x) != labels)
+    assert error < pac_bayes.certify(KEY, trained, delta=DELTA).bound < 0.4
+
+
+def test_under_vmap_only_the_member_with_bad_labels_is_invalid():
+    def outcome(labels):
+        trained = pac_bayes.train(KEY, LINEAR, X, labels, prior_fraction=0, **SHORT)
+        return trained.status, pac_bayes.certify(KEY, trained, delta=DELTA).bound
+
+    status, bound = jax.jit(jax.vmap(outcome))(np.stack([LABELS, 2 * LABELS - 1]))
+    assert status.tolist() == [Status.CONVERGED, Status.INVALID]
+    assert bound[0] < 0.27
+    assert np.isnan(bound[1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": 2 * LABELS - 1}, "from 0 to 1"),
+        ({"labels": LABELS / 2}, "whole numbers"),
+        ({"labels": np.eye(2)[LABELS]}, "one-hot"),
+        ({"labels": LABELS[1:]}, "one row for each example"),
+        ({"x": X * np.nan}, "not finite"),
+        ({"prior_fraction": 1.0}, "does not split"),
+        ({"prior_scale": 0.0}, "prior_scale = 0"),
+        ({"delta": 1.5}, "delta = 1.5"),
+        ({"network": (lambda w, x: jnp.sum(x @ w), jnp.ones(2))}, "Return logits"),
+    ],
+)
+def test_bad_input_raises(change, message):
+    with pytest.raises(ValueError, match=message):
+        pac_bayes.train(KEY, **{"network": LINEAR, "x": X, "labels": LABELS} | change)
