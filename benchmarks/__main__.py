@@ -28,7 +28,7 @@ def rows(case):
         ratio, is_ours = result.warm / ours.warm, result is ours
         floor = ""
         if case.floor and not is_ours and result.warm == min(peer.warm for peer in peers):
-            floor = f"{case.floor:.2g}×" + (" missed" if ratio < case.floor else "")
+            floor = f"{round(case.floor, 2):g}×" + (" missed" if ratio < case.floor else "")
         yield [
             case.name if is_ours else "",
             contender.name + (f" ({case.describe(result.answer)})" if case.describe else ""),
