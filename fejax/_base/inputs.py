@@ -65,6 +65,29 @@ def as_non_negative(name: str, value: ArrayLike) -> Numbers:
     return value
 
 
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number that sets a shape."""
+    if not isinstance(value, (int, np.integer)) or value < least:
+        raise ValueError(f"{name} = {value!r} is not allowed. Pass a Python int, at least {least}.")
+    return int(value)
+
+
+def as_scalar(name: str, value: ArrayLike) -> Numbers:
+    """One temperature or tolerance, for a solver that takes no batch of them."""
+    value = as_non_negative(name, value)
+    if np.ndim(value):
+        raise ValueError(f"{name} has shape {value.shape}. Pass one number; `jax.vmap` sweeps it.")
+    return float(value) if on_host(value) else value
+
+
+def as_one_temperature(temperature: ArrayLike, *, finite: bool = True) -> Numbers:
+    """`as_scalar` for a temperature, which most solvers need to be finite."""
+    temperature = as_scalar("temperature", temperature)
+    if finite:
+        require("temperature", temperature, np.isfinite, "is not allowed. Pass a finite one.")
+    return temperature
+
+
 def as_weights(name: str, value: ArrayLike, axis: int = -1) -> Numbers:
     """Non-negative weights, of which only the ratios along ``axis`` matter."""
     value = as_array(name, value)

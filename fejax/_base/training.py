@@ -73,30 +73,8 @@ def advice(solver: str) -> dict[Status, Callable[[], str]]:
 
 def default_optimizer(learning_rate: float, num_steps: int) -> optax.GradientTransformation:
     """Adam, at a rate that falls to zero so that the last steps are free of minibatch noise."""
-    schedule = optax.cosine_decay_schedule(learning_rate, as_count("num_steps", num_steps))
+    schedule = optax.cosine_decay_schedule(learning_rate, inputs.as_count("num_steps", num_steps))
     return optax.adam(schedule, b2=0.99)
-
-
-def as_count(name: str, value: Any) -> int:
-    """A size that sets a shape."""
-    if not isinstance(value, (int, np.integer)) or value < 1:
-        raise ValueError(f"{name} = {value!r} is not allowed. Pass an integer that is at least 1.")
-    return int(value)
-
-
-def as_one_temperature(temperature: inputs.ArrayLike, *, finite: bool = True) -> inputs.Numbers:
-    """The temperature of a solver that takes no batch of them."""
-    temperature = inputs.as_non_negative("temperature", temperature)
-    if np.ndim(temperature):
-        raise ValueError(
-            f"temperature has shape {np.shape(temperature)}. Pass one number, and sweep with "
-            "`jax.vmap`."
-        )
-    if finite:
-        inputs.require(
-            "temperature", temperature, np.isfinite, "is not allowed. Pass a finite one."
-        )
-    return temperature
 
 
 def as_table(name: str, data: PyTree) -> PyTree:
@@ -165,7 +143,10 @@ def train(
 
     It works under ``jit`` and ``vmap``. No derivative flows through it.
     """
-    num_steps, batch_size = as_count("num_steps", num_steps), as_count("batch_size", batch_size)
+    num_steps, batch_size = (
+        inputs.as_count("num_steps", num_steps),
+        inputs.as_count("batch_size", batch_size),
+    )
     data = jax.tree.map(jnp.asarray, data)
     batch = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((min(len(a), batch_size), *a.shape[1:]), a.dtype), data

@@ -43,7 +43,7 @@ class Bottleneck(amortised.Fit):
 
     def predict(self, key: Array, x: ArrayLike, num_samples: int = 32) -> Array:
         """Each row's class probabilities, or mean target, averaged over draws of its code."""
-        num_samples = training.as_count("num_samples", num_samples)
+        num_samples = inputs.as_count("num_samples", num_samples)
 
         def of_row(key: Array, x: Array) -> Array:
             output = self.codec.decoder(self.codec.encode(x[None]).sample(key, num_samples)[:, 0])
@@ -145,7 +145,7 @@ def _as_labels(y: ArrayLike, num_classes: int | None) -> tuple[Array, int]:
     )
     if y.shape[1] != 1:
         raise ValueError(f"y has shape {y.shape}. Pass one label for each row, not one-hot rows.")
-    limit = _MOST_CLASSES if num_classes is None else training.as_count("num_classes", num_classes)
+    limit = _MOST_CLASSES if num_classes is None else inputs.as_count("num_classes", num_classes)
 
     def is_label(y: Array) -> Array:
         return (y >= 0) & (y < limit) & (y % 1 == 0)

@@ -154,7 +154,7 @@ def build(
     decoder: Any,
 ) -> Codec:
     """The user's networks or the default ones, checked against the shapes that they must have."""
-    latent_dim = training.as_count("latent_dim", latent_dim)
+    latent_dim = inputs.as_count("latent_dim", latent_dim)
     encoder = _Flattened((_HIDDEN_WIDTH, 2 * latent_dim)) if encoder is None else encoder
     decoder = MLP((_HIDDEN_WIDTH, output_size)) if decoder is None else decoder
     row, code = (jax.ShapeDtypeStruct((1, *s), x.dtype) for s in (x.shape[1:], (latent_dim,)))
@@ -217,7 +217,7 @@ def train(
 
     ``log_jacobian`` takes the distortion from standard units to the target's own.
     """
-    temperature = jnp.asarray(training.as_one_temperature(temperature), codec.log_noise.dtype)
+    temperature = jnp.asarray(inputs.as_one_temperature(temperature), codec.log_noise.dtype)
     temperature *= inputs.nan_unless(temperature >= 0, temperature.dtype)
 
     def loss(params: PyTree, carry: None, key: Array, batch: PyTree) -> tuple[Array, Any]:

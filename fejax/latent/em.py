@@ -21,7 +21,7 @@ from fejax.core.problem import normalised
 from fejax.latent import fitting, loop
 from fejax.latent.family import relative_change
 from fejax.latent.fitting import Fit
-from fejax.latent.model import as_count, as_row_weights, as_scalar
+from fejax.latent.model import as_row_weights
 
 _MOST_HALVINGS = 24
 
@@ -82,7 +82,7 @@ def fit(
         >>> round(float(fit(log_joint, 0.6, [5, 9, 4, 10, 9], m_step=m_step).params), 2)
         0.93
     """
-    max_steps, tol = as_count("max_steps", max_steps, 0), as_scalar("tol", tol)
+    max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     state = _init(init, optimizer)
     problem = _pose(state, log_joint, data, temperature, m_step, optimizer, weights, args)
     result = fitting.conclude(
@@ -231,7 +231,7 @@ def _pose(
     weights = np.ones(num_rows) if weights is None else weights
     like = jnp.zeros((), inputs.float_dtype(traced.outputs.dtype))
     temperature, total, is_valid, shares = _totals(
-        as_scalar("temperature", temperature), weights, unit, like
+        inputs.as_scalar("temperature", temperature), weights, unit, like
     )
     shared = temperature, total, is_valid, traced, data, shares
     (k,) = traced.outputs.shape

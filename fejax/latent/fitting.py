@@ -18,7 +18,7 @@ from fejax.latent import loop
 from fejax.latent.batching import for_all
 from fejax.latent.family import Family
 from fejax.latent.gaussian import Gaussian
-from fejax.latent.model import Model, Statistics, as_count, as_scalar, checked_family
+from fejax.latent.model import Model, Statistics, checked_family
 
 # Up to this many values of scratch, every start runs to the end. Beyond, they are screened.
 _SMALL = 2**15
@@ -164,8 +164,11 @@ def search(
     tol: Any,
 ) -> Fit:
     """Fit from the user's start, or from the best of several."""
-    num_starts, max_steps = as_count("num_starts", num_starts), as_count("max_steps", max_steps, 0)
-    tol = as_scalar("tol", tol)
+    num_starts, max_steps = (
+        inputs.as_count("num_starts", num_starts),
+        inputs.as_count("max_steps", max_steps, 0),
+    )
+    tol = inputs.as_scalar("tol", tol)
     if init is not None:
         run = _begin_at(problem, init, origin, max_steps)
     elif problem.is_small(k):

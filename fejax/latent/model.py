@@ -144,21 +144,6 @@ def checked_family(family: Any) -> Family:
     return family
 
 
-def as_count(name: str, value: Any, least: int = 1) -> int:
-    """A whole number that sets a shape."""
-    if not isinstance(value, (int, np.integer)) or value < least:
-        raise ValueError(f"{name} = {value!r} is not allowed. Pass a Python int from {least} up.")
-    return int(value)
-
-
-def as_scalar(name: str, value: Any) -> Numbers:
-    """One temperature or tolerance."""
-    value = inputs.as_non_negative(name, value)
-    if np.ndim(value):
-        raise ValueError(f"{name} has shape {value.shape}. Pass one number; `jax.vmap` sweeps it.")
-    return float(value) if inputs.on_host(value) else value
-
-
 def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers, float]:
     """Weights in the range of float32, and the unit that they are in."""
     if weights is None:

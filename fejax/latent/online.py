@@ -18,7 +18,7 @@ from fejax.latent.fitting import (
     nan_unless,
     search,
 )
-from fejax.latent.model import Statistics, as_scalar
+from fejax.latent.model import Statistics
 
 # Rates fall as this power of the step. Any in (½, 1] converges, and lower ones forget faster.
 _DECAY = 0.6
@@ -46,7 +46,7 @@ def as_rate(rate: Any) -> Any:
     """The weight of a batch in the running average, or None for the default schedule."""
     if rate is None:
         return None
-    rate = as_scalar("rate", rate)
+    rate = inputs.as_scalar("rate", rate)
     inputs.require("rate", rate, lambda r: 0 < r <= 1, "is not allowed. Pass one in (0, 1].")
     return rate
 

@@ -59,7 +59,7 @@ class Autoencoder(amortised.Fit):
 
         Its expectation is the ELBO with one draw, and rises to ``log p(x)`` with more.
         """
-        num_samples = training.as_count("num_samples", num_samples)
+        num_samples = inputs.as_count("num_samples", num_samples)
 
         def of_row(key: Array, x: Array) -> Array:
             q = self.codec.encode(x[None])

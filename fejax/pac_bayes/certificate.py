@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import inputs, training
+from fejax._base import inputs
 from fejax._base.callables import Traced
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
@@ -97,8 +97,8 @@ def certify(
         key,
         trained.replace(network=None),
         as_one_delta(delta),
-        training.as_count("num_passes", num_passes),
-        training.as_count("num_candidates", num_candidates),
+        inputs.as_count("num_passes", num_passes),
+        inputs.as_count("num_candidates", num_candidates),
     )
 
 

@@ -144,7 +144,7 @@ def train(
 
     centre = model.params
     if num_prior:
-        prior_steps = training.as_count("prior_steps", prior_steps)
+        prior_steps = inputs.as_count("prior_steps", prior_steps)
         prior_optimizer = prior_optimizer or training.default_optimizer(3e-3, prior_steps)
         loss = partial(_cross_entropy, forward)
         learnt = run(prior_key, centre, loss, prior_optimizer, prior_data, prior_steps)

@@ -13,7 +13,6 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.solver import Solution, Status, first_status, has_answer, is_traced, report
-from fejax._base.training import as_count
 from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
 from fejax.variational import families, starts
@@ -125,10 +124,12 @@ def fit(
     size = target.space.flat.size
     num_starts = starts.default_num_starts(size) if num_starts is None else num_starts
     num_samples = min(max(2**17 // size, 256), 4096) if num_samples is None else num_samples
-    if as_count("num_samples", num_samples) < 64:
+    if inputs.as_count("num_samples", num_samples) < 64:
         raise ValueError(f"num_samples = {num_samples} cannot show a tail. Pass at least 64.")
     tol = inputs.as_non_negative("tol", tol)
-    result = _fit(key, target, max_steps, tol, as_count("num_starts", num_starts), num_samples)
+    result = _fit(
+        key, target, max_steps, tol, inputs.as_count("num_starts", num_starts), num_samples
+    )
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
         Status.INFEASIBLE: lambda: _outside_advice(result),

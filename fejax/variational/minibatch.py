@@ -88,10 +88,10 @@ def fit_minibatch(
         batch_size: The rows in a step.
         num_steps: The number of steps.
     """
-    temperature = training.as_one_temperature(temperature)
+    temperature = inputs.as_one_temperature(temperature)
     data = training.as_table("data", data)
     num_rows = len(jax.tree.leaves(data)[0])
-    batch_size = min(training.as_count("batch_size", batch_size), num_rows)
+    batch_size = min(inputs.as_count("batch_size", batch_size), num_rows)
     init_scale = inputs.as_array("init_scale", init_scale)
     inputs.require("init_scale", init_scale, lambda s: s > 0, "is not allowed. Pass one above 0.")
     options = {"family": family, "rank": rank, "transform": transform, "penalty": penalty}

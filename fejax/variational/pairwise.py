@@ -11,7 +11,6 @@ from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
-from fejax._base.training import as_count, as_one_temperature
 from fejax.core.free_energy import free_energy, gibbs
 from fejax.core.problem import as_loss
 from fejax.variational.implicit import as_minimiser
@@ -98,8 +97,8 @@ def mean_field(
         >>> print(result.q[:, 1])
         [0.9858 0.9799]
     """
-    temperature = as_one_temperature(temperature)
-    tol, num_starts = inputs.as_non_negative("tol", tol), as_count("num_starts", num_starts)
+    temperature = inputs.as_one_temperature(temperature)
+    tol, num_starts = inputs.as_non_negative("tol", tol), inputs.as_count("num_starts", num_starts)
     result = _solve(key, _checked(model), temperature, max_steps, tol, num_starts)
     return report("mean_field", result)
 

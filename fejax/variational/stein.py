@@ -13,7 +13,6 @@ from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import matmul
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
-from fejax._base.training import as_count
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import starts
 from fejax.variational.draws import as_chain
@@ -103,13 +102,15 @@ def fit_particles(
     """
     target = pose(loss, init, temperature, prior, args=args, transform=transform)
     size = target.space.flat.size
-    if not size < as_count("num_particles", num_particles) <= LARGEST_DENSE:
+    if not size < inputs.as_count("num_particles", num_particles) <= LARGEST_DENSE:
         raise ValueError(
             f"num_particles = {num_particles} must exceed the {size} parameters, to span them, "
             f"and be at most {LARGEST_DENSE}. For many parameters, use `fit`."
         )
     tol = inputs.as_non_negative("tol", tol)
-    result = _fit(key, target, max_steps, tol, num_particles, as_count("num_starts", num_starts))
+    result = _fit(
+        key, target, max_steps, tol, num_particles, inputs.as_count("num_starts", num_starts)
+    )
     return report("fit_particles", result, {Status.INVALID: lambda: explain_invalid(target)})
 
 

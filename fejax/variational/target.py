@@ -14,7 +14,6 @@ from fejax._base.blocks import block_rows
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record, static
-from fejax._base.training import as_one_temperature
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.variational import families, priors, transforms
@@ -75,7 +74,7 @@ def as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:
 
 def as_temperature(temperature: ArrayLike) -> Any:
     """One temperature above 0: at 0 the answer is a point, which has no density."""
-    temperature = as_one_temperature(temperature, finite=False)
+    temperature = inputs.as_one_temperature(temperature, finite=False)
     advice = "is not allowed. Pass one above 0; for the limit, minimise the loss itself."
     inputs.require("temperature", temperature, lambda t: t > 0, advice)
     return temperature

@@ -28,6 +28,8 @@ def test_results_are_frozen():
         fejax.Tsallis(1.5).alpha = 2
 
 
+# Orbax itself uses a name that newer JAX deprecates.
+@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding:DeprecationWarning")
 def test_results_and_states_survive_pickle_and_orbax(tmp_path):
     saved = {
         "sweep": fejax.thermodynamics([0, 1], [1, 2]),

@@ -25,11 +25,12 @@ def test_merged_components_with_learnt_covariances_split_and_reach_the_optimum()
     assert result.path.converged.all()
 
 
-def test_clusters_split_at_twice_their_largest_variance():
+@pytest.mark.parametrize("seed", range(4))
+def test_clusters_split_at_twice_their_largest_variance(seed):
     # Two pairs: the whole has variance 17 and splits at T = 34, and each pair at T = 2.
     data = np.repeat([-5.0, -3, 3, 5], 2000)
     schedule = [35, 33, 2.1, 1.9, 0]
-    result = mixture.anneal(KEY, data, 4, schedule, family=Gaussian("fixed", 0.5))
+    result = mixture.anneal(jax.random.key(seed), data, 4, schedule, family=Gaussian("fixed", 0.5))
     means = np.sort(result.path.params.components.means[..., 0], 1)
     assert [1 + np.sum(np.diff(row) > 0.1) for row in means] == [1, 2, 2, 4, 4]
     half_gap = optimize.brentq(lambda m: np.tanh(2 * m / 1.9) - m, 0.01, 1)

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.linalg import expm, logm
+from scipy.linalg import expm
 from scipy.special import expit, logit, softmax
 
 import fejax
@@ -281,7 +281,8 @@ def test_density_matrices_follow_the_matrix_exponential(start):
 
     def exact(step_size):
         total = gradients.sum(0, float)
-        power = expm(logm(start) - step_size[0] * (total + total.T) / 2)
+        values, vectors = np.linalg.eigh(start)
+        power = expm(vectors * np.log(values) @ vectors.T - step_size[0] * (total + total.T) / 2)
         return power / power.trace()
 
     value, slope = jax.jit(jax.vmap(lambda s: jax.jvp(final, (s,), (1.0,))))(jnp.array([0, 0.7]))

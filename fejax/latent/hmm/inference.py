@@ -13,7 +13,7 @@ from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.sequences import Sequences, as_sequences
-from fejax.latent.model import as_probs, as_scalar
+from fejax.latent.model import as_probs
 
 
 class Beliefs(Record):
@@ -129,7 +129,7 @@ def _ask(
             lambda values: (values < np.inf) | ~sequences.observed[..., None],
             "is not allowed. Pass real numbers, or -inf for what is impossible.",
         )
-    temperature = as_scalar("temperature", temperature)
+    temperature = inputs.as_scalar("temperature", temperature)
     return _answer(initial, transitions, sequences, temperature, wanted, is_single, parallel)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.solver import report
 from fejax.latent import fitting, online
@@ -14,7 +15,6 @@ from fejax.latent.hmm.inference import checked_chain
 from fejax.latent.hmm.model import HMM
 from fejax.latent.hmm.problem import pose
 from fejax.latent.hmm.sequences import as_sequences
-from fejax.latent.model import as_count
 
 
 def fit(
@@ -120,7 +120,7 @@ def _pose(
     parallel: bool | None,
 ) -> tuple:
     sequences, _ = as_sequences("data", data, lengths, mask, pack=True)
-    k, given = as_count("num_states", num_states), (initial, transitions)
+    k, given = inputs.as_count("num_states", num_states), (initial, transitions)
     if init is not None and (initial is not None or transitions is not None):
         raise ValueError("init already has initial and transitions. Change them with `replace`.")
     uniform = np.full((k, k), 1 / k)

@@ -16,7 +16,7 @@ from fejax.latent.gaussian import Gaussian
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.inference import Beliefs, Decoding, answer, checked_chain
 from fejax.latent.hmm.sequences import Sequences, as_sequences
-from fejax.latent.model import Model, as_count, as_scalar, centred, in_support, without_unused
+from fejax.latent.model import Model, centred, in_support, without_unused
 
 
 class HMM(Model):
@@ -80,7 +80,7 @@ class HMM(Model):
 
     def sample(self, key: Array, length: int) -> tuple[Array, Array]:
         """One sequence of shape ``(length, columns)``, and its states."""
-        return _sample(self.checked(), key, as_count("length", length))
+        return _sample(self.checked(), key, inputs.as_count("length", length))
 
     def _ask(
         self,
@@ -97,7 +97,7 @@ class HMM(Model):
         values, origin = centred(model.family, sequences.values, sequences.observed)
         sequences, temperature = (
             sequences._replace(values=values),
-            as_scalar("temperature", temperature),
+            inputs.as_scalar("temperature", temperature),
         )
         return _answer(model, sequences, origin, temperature, wanted, is_single, parallel)
 

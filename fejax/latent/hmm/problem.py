@@ -18,7 +18,7 @@ from fejax.latent.fitting import ModelProblem
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.model import HMM, time_major
 from fejax.latent.hmm.sequences import Sequences
-from fejax.latent.model import Statistics, as_scalar, centred
+from fejax.latent.model import Statistics, centred
 
 _WINDOW = 64
 # A transition that a sample never shows keeps this much of its starting probability.
@@ -144,7 +144,7 @@ def pose(
     values, origin = centred(family, sequences.values, observed)
     sequences, temperature = (
         sequences._replace(values=values),
-        as_scalar("temperature", temperature),
+        inputs.as_scalar("temperature", temperature),
     )
     return _pose(family, sequences, temperature, start, num_states is not None, parallel), origin
 

@@ -22,7 +22,7 @@ from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import MixtureProblem, pose
-from fejax.latent.model import Statistics, as_count, as_scalar
+from fejax.latent.model import Statistics
 
 _POWER_STEPS = 6
 
@@ -61,14 +61,14 @@ def anneal(
         >>> print(abs(result.path.params.components.means[:, 0, 0]).round(2))
         [0.   1.55 2.  ]
     """
-    data, k = inputs.as_columns("data", data), as_count("num_components", num_components)
+    data, k = inputs.as_columns("data", data), inputs.as_count("num_components", num_components)
     temperatures = inputs.as_non_negative("temperatures", temperatures)
     if np.ndim(temperatures) != 1 or not len(temperatures):
         raise ValueError(
             f"temperatures has shape {np.shape(temperatures)}. Pass a schedule such as "
             "`np.geomspace(10, 1, 20)`."
         )
-    max_steps, tol = as_count("max_steps", max_steps, 0), as_scalar("tol", tol)
+    max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     family, _ = fitting.family_and_start(family, None, Mixture, k, data)
     problem, origin = pose(family, data, weights, 1.0, k)
     sample, model = _merged(key, problem, k)
@@ -136,7 +136,8 @@ def _settle(key: Array, problem: MixtureProblem, model: Mixture, max_steps: int,
         unsplit = runs.last.free_energy[spare]
         margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
         run = fitting.best(problem, runs, jnp.where(jnp.arange(k) == spare, 0, margin))
-        return run, run.last.free_energy < unsplit, count + 1
+        # Not measured from `unsplit`: merged components may have parted in it by themselves.
+        return run, run.last.free_energy < runs.trace[spare, 0] - margin, count + 1
 
     start = loop.begin(problem, model, max_steps), jnp.bool(True), jnp.int32(0)
     return lax.while_loop(lambda carry: carry[1] & (carry[2] < k), try_splits, start)[0]

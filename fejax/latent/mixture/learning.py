@@ -12,7 +12,6 @@ from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import pose
-from fejax.latent.model import as_count
 
 
 def fit(
@@ -103,7 +102,7 @@ def step(
 def _pose(
     data: ArrayLike, num_components: int, temperature: Any, family: Any, weights: Any, init: Any
 ) -> tuple:
-    data, k = inputs.as_columns("data", data), as_count("num_components", num_components)
+    data, k = inputs.as_columns("data", data), inputs.as_count("num_components", num_components)
     family, start = fitting.family_and_start(family, init, Mixture, k, data)
     problem, origin = pose(family, data, weights, temperature, k)
     return problem, start, origin, k

@@ -15,7 +15,7 @@ from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.latent import simplex
 from fejax.latent.batching import blocked_map
 from fejax.latent.gaussian import Gaussian
-from fejax.latent.model import Model, as_count, as_scalar, centred, in_support
+from fejax.latent.model import Model, centred, in_support
 
 
 class Mixture(Model):
@@ -73,13 +73,13 @@ class Mixture(Model):
 
     def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
         """Rows of shape ``(num_samples, columns)``, and the label of each."""
-        return _sample(self.checked(), key, as_count("num_samples", num_samples))
+        return _sample(self.checked(), key, inputs.as_count("num_samples", num_samples))
 
     def _ask(self, question: str, data: ArrayLike, temperature: ArrayLike) -> Array:
         data = inputs.as_columns("data", data)
         model = self.checked(data.shape[1])
         data, origin = centred(model.family, data)
-        return _answer(model, data, origin, as_scalar("temperature", temperature), question)
+        return _answer(model, data, origin, inputs.as_scalar("temperature", temperature), question)
 
 
 @partial(jax.jit, static_argnames="question")

@@ -19,14 +19,7 @@ from fejax.latent.family import Family, deviation_and_spread
 from fejax.latent.fitting import ModelProblem
 from fejax.latent.loop import e_step
 from fejax.latent.mixture.model import Mixture
-from fejax.latent.model import (
-    Statistics,
-    as_row_weights,
-    as_scalar,
-    centred,
-    in_support,
-    without_unused,
-)
+from fejax.latent.model import Statistics, as_row_weights, centred, in_support, without_unused
 
 
 class MixtureProblem(ModelProblem):
@@ -94,7 +87,7 @@ def pose(
             f"data of shape {data.shape}. Fit fewer, or put one example in each row."
         )
     data, origin = centred(family, data, weights)
-    temperature = as_scalar("temperature", temperature)
+    temperature = inputs.as_scalar("temperature", temperature)
     return _pose(family, data, weights, unit, temperature, num_components is not None), origin
 
 
