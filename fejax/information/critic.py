@@ -98,7 +98,9 @@ def mine(
     network = as_network("critic", critic, init_key, x[:2], y[:2])
     of_scores = bound if callable(bound) else _BOUNDS[bound]
 
-    def loss(params: PyTree, average: Any, key: Array, batch: tuple) -> tuple[Array, tuple]:
+    def loss(
+        params: PyTree, average: Any, key: Array, batch: tuple[Array, Array]
+    ) -> tuple[Array, tuple]:
         scores = _all_pairs(network.replace(params=params), *batch, key)
         if average is None:
             return -of_scores(scores), (None, None)

@@ -46,10 +46,8 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
             f"samples_p has {p.shape[1]} columns and samples_q has {q.shape[1]}. Pass the same "
             "variables in each, with one row for each draw."
         )
-    if is_traced((p, q)) or not (inputs.on_host(p) or inputs.on_host(q)):
-        pooled = jnp.vstack([p, q])
-    else:
-        pooled = np.vstack([p, q])
+    stays_on_device = is_traced((p, q)) or not (inputs.on_host(p) or inputs.on_host(q))
+    pooled = jnp.vstack([p, q]) if stays_on_device else np.vstack([p, q])
     result = _estimate(key, samples.views(pooled), len(p))
     reason = "samples_p lies where samples_q hardly reaches, and the divergence may be infinite"
     return estimate.announced("estimate_kl", result, reason)

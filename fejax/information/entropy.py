@@ -1,6 +1,7 @@
 """Entropy from a sample."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +92,7 @@ def _log_densities(key: Array, train: Array, test: Array) -> Array:
 
     def of_frame(frame: Array) -> Array:
         rows = train[:, frame]
-        models = [mixtures.gaussian(rows), *(mixtures.fit(rows, size) for size in sizes)]
+        models: list[Any] = [mixtures.gaussian(rows), *(mixtures.fit(rows, size) for size in sizes)]
         return jnp.stack([model.log_prob(test[:, frame]) for model in models])
 
     return lax.map(of_frame, jnp.arange(train.shape[1]))

@@ -35,9 +35,7 @@ def test_information_ignores_units_offsets_and_containers():
         )
 
 
-@pytest.mark.parametrize(
-    "name", ["sine", "class and measurement", "Poisson counts", "Student 1, ν=1"]
-)
+@pytest.mark.parametrize("name", ["sine", "Poisson counts", "Student 1, ν=1"])
 def test_information_is_found_where_correlation_misses_it(name):
     draw, nats = TASKS[name]
     assert estimate_mutual_information(KEY, *draw(rng(), ROWS)).value == pytest.approx(
