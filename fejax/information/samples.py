@@ -145,7 +145,7 @@ def unmixing(data: Array) -> Array:
     white = whitening(data)
     z = data @ white
 
-    def step(_: int, rotation: Array) -> Array:
+    def step(count: int, rotation: Array) -> Array:
         squashed = jnp.tanh(z @ rotation)
         moved = z.T @ squashed / len(z) - rotation * jnp.mean(1 - squashed**2, 0)
         left, _, right = jnp.linalg.svd(moved)
