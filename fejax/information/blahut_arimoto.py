@@ -14,7 +14,6 @@ from fejax._base.blocks import on_cpu
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, positive_or_one, weigh
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
-from fejax._base.training import as_count
 from fejax.core.divergences import kl_divergence
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import as_loss
@@ -173,8 +172,8 @@ def bottleneck(
         inputs.as_non_negative("temperature", temperature),
         inputs.as_non_negative("tol", tol),
         max_steps,
-        len(joint) if num_codes is None else as_count("num_codes", num_codes),
-        as_count("num_starts", num_starts),
+        len(joint) if num_codes is None else inputs.as_count("num_codes", num_codes),
+        inputs.as_count("num_starts", num_starts),
     )
     return report("bottleneck", result)
 

@@ -89,7 +89,7 @@ def mine(
         raise ValueError(
             f"holdout = {holdout} keeps {held} of {len(x)} rows. Keep at least 4, and leave 2."
         )
-    if training.as_count("batch_size", batch_size) < 2:
+    if inputs.as_count("batch_size", batch_size) < 2:
         raise ValueError("batch_size = 1 gives no mismatched pairs. Pass at least 2.")
     if critic is None:
         critic, x, y = _Separable(), samples.normal_scores(x), samples.normal_scores(y)
