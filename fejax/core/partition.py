@@ -18,8 +18,8 @@ from fejax.core.problem import Optimum, Problem, lowest_score, score
 
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
 _WIDE_SWEEP = 8
-# A product adds its terms in order, with an error that grows as their number does.
-_LONGEST_PRODUCT = 1024
+# A product adds its terms in order, and drifts, so it is taken over short runs of states.
+_RUN, _RUNS_PER_BLOCK = 256, 32
 # Sums that XLA fuses store nothing, so their blocks can be this much longer.
 _FUSED_BLOCKS = 16
 # A variance taken from raw moments is kept if it cancels by less than this factor.
@@ -67,12 +67,13 @@ def moments(problem: Problem) -> Moments:
         finite = jnp.where(jnp.isinf(gap), 0, gap)
         powers = [jnp.ones_like(gap), finite, jnp.minimum(finite, -lowest_score(gap.dtype)) ** 2]
         powers = powers if prior is None else [prior * power for power in powers]
-        if not is_product:
+        if not is_product or gap.shape[axis] % _RUN:
             return [problem.sum(power * boltzmann) for power in powers]
         operands = (jnp.moveaxis(a, axis, -1) for a in (jnp.stack(powers), boltzmann))
-        return list(jnp.expand_dims(einsum("k...n,...n->k...", *operands), axis))
+        runs = (a.reshape(*a.shape[:-1], -1, _RUN) for a in operands)
+        return list(jnp.expand_dims(einsum("k...rn,...rn->k...r", *runs).sum(-1), axis))
 
-    partition, first, second = _sum(problem, block, _LONGEST_PRODUCT if is_product else None)
+    partition, first, second = _sum(problem, block, _RUN * _RUNS_PER_BLOCK if is_product else None)
     return Moments(partition, *(raw / positive_or_one(partition) for raw in (first, second)))
 
 

@@ -126,7 +126,7 @@ def step(dual: Dual, state: State) -> State:
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
     # On the boundary the spread vanishes with the residual, so it has a floor.
-    spread += tol * state.first_spread
+    spread += tol**2 * state.first_spread
     error = _error(dual, multipliers, mean, spread)
 
     has_slowed = ~(error < state.error / 2)
