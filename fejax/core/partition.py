@@ -19,7 +19,7 @@ from fejax.core.problem import Optimum, Problem, lowest_score, score
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
 _WIDE_SWEEP = 8
 # A product adds its terms in order, and drifts, so it is taken over short runs of states.
-_RUN, _RUNS_PER_BLOCK = 256, 32
+_RUN, _RUNS_PER_BLOCK = 64, 128
 # Sums that XLA fuses store nothing, so their blocks can be this much longer.
 _FUSED_BLOCKS = 16
 # A variance taken from raw moments is kept if it cancels by less than this factor.
@@ -128,7 +128,8 @@ def _against_prior(problem: Problem) -> tuple[Array, Array]:
     two candidates: the prior on the best states, and the prior on all that are not removed.
     """
     gap, temperature, prior = problem.gap, problem.finite_temperature, problem.reference
-    is_removed = jnp.isinf(gap)
+    # A huge loss is usually a mask, and would spoil the second candidate.
+    is_removed = jnp.abs(gap) > jnp.finfo(gap.dtype).max ** (2 / 3)
     terms = jnp.where(is_removed, 0, 1), is_removed, jnp.where(is_removed, 0, gap), gap == 0
     kept, removed, total_gap, best = fused_sums(tuple(prior * term for term in terms), problem.axis)
     mean_gap = total_gap / positive_or_one(kept)
