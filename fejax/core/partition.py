@@ -19,7 +19,7 @@ from fejax.core.problem import Optimum, Problem, lowest_score, score
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
 _WIDE_SWEEP = 8
 # A product adds its terms in order, and drifts, so it is taken over short runs of states.
-_RUN, _RUNS_PER_BLOCK = 64, 128
+_RUN, _RUNS_PER_BLOCK = 64, 32
 # Sums that XLA fuses store nothing, so their blocks can be this much longer.
 _FUSED_BLOCKS = 16
 # A variance taken from raw moments is kept if it cancels by less than this factor.
