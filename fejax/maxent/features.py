@@ -163,9 +163,10 @@ class SparseFeatures(Features):
         terms = _take(probs, self.rows) * self.values
         magnitude = self._by_column(jnp.abs(terms))
         limits, (_, exponent) = jnp.finfo(terms.dtype), jnp.frexp(magnitude)
-        unit = _take(jnp.maximum(jnp.ldexp(4 * limits.eps, exponent), limits.tiny), self.columns)
-        coarse = jnp.round(terms / unit) * unit
-        total = self._by_column(coarse) + self._by_column(terms - coarse)
+        unit = jnp.maximum(jnp.ldexp(4 * limits.eps, exponent), limits.tiny)
+        multiples = terms / _take(unit, self.columns)
+        whole = jnp.round(multiples)
+        total = self._by_column(whole) * unit + self._by_column(multiples - whole) * unit
         # The centre is taken off after the sum, so rounding is relative to both.
         mean, spread = total - self.centre * probs.sum(), magnitude + jnp.abs(self.centre)
         return [mean * self.scale, spread * self.scale]

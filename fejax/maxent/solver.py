@@ -9,6 +9,7 @@ from fejax._base.roots import find_root
 from fejax._base.solver import Solution, Status, first_status, iterate
 from fejax.maxent import newton
 from fejax.maxent.dual import Dual, Weights
+from fejax.maxent.features import SparseFeatures
 
 # Steps are searched for between e^-60 times Newton's and this multiple of it.
 _LOG_SHORTEST, _LONGEST = -60.0, 16.0
@@ -104,11 +105,13 @@ def step(dual: Dual, state: State) -> State:
     is_free, side = is_exact_target | (side != 0), jnp.where(is_exact_target, 0, side)
 
     size, eps = jnp.minimum(state.error, 1), jnp.finfo(gradient.dtype).eps
+    # Sparse products are rough, and indicators are collinear: multipliers must not drift far.
+    least_damping = 256 * eps if isinstance(dual.features, SparseFeatures) else eps**1.25
     model = newton.model(
         dual,
         state.weights.slopes,
         gradient,
-        damping=size**1.5 / 1e4 + eps**1.25,
+        damping=size**1.5 / 1e4 + least_damping,
         tol=jnp.clip(jnp.sqrt(size), 0.01, 0.1),
         is_hard=state.is_hard,
     )
