@@ -22,7 +22,9 @@ def proportional_fitting(weights):
 
 
 def test_it_equals_iterative_proportional_fitting_from_the_design_weights():
-    assert_allclose(maxent.rake(CODES, MARGINS, DESIGN).weights, proportional_fitting(DESIGN), 1e-5)
+    assert_allclose(
+        maxent.rake(CODES, MARGINS, DESIGN, tol=1e-6).weights, proportional_fitting(DESIGN), 1e-5
+    )
 
 
 def test_labels_are_matched_by_name_not_position():
@@ -32,7 +34,9 @@ def test_labels_are_matched_by_name_not_position():
         "region": pd.Series({"w": 500, "n": 200, "s": 300}),
         "urban": {True: 600, False: 400},
     }
-    assert_allclose(maxent.rake(frame, margins, DESIGN).weights, proportional_fitting(DESIGN), 1e-5)
+    assert_allclose(
+        maxent.rake(frame, margins, DESIGN, tol=1e-6).weights, proportional_fitting(DESIGN), 1e-5
+    )
 
 
 def test_a_margin_of_zero_removes_its_category():
