@@ -57,7 +57,7 @@ def elbo(
         )
     temperature = inputs.as_non_negative("temperature", temperature)
     if not callable(log_joint):
-        log_joint = _as_scores("log_joint", log_joint)
+        log_joint = as_scores("log_joint", log_joint)
         axis = inputs.states_axis("log_joint", np.shape(log_joint), axis)
         q = inputs.as_array("q", q)
         q = inputs.as_distribution("q", q, -1 if np.ndim(q) == 1 else axis)
@@ -70,7 +70,8 @@ def elbo(
     return _sampled_elbo(q, traced, key, temperature, num_samples)
 
 
-def _as_scores(name: str, scores: ArrayLike) -> Array:
+def as_scores(name: str, scores: ArrayLike) -> Array:
+    """Log-probabilities or a critic's scores: real numbers, or ``-inf``."""
     scores = inputs.as_array(name, scores)
     advice = "is not allowed. Pass real numbers, or -inf for what is impossible."
     inputs.require(name, scores, lambda values: values < np.inf, advice)
@@ -134,7 +135,7 @@ def dv_bound(
         >>> round(float(dv_bound([1.0, 3.0], [0.0, 0.0])), 4)
         2.0
     """
-    scores_p, scores_q = _as_scores("scores_p", scores_p), _as_scores("scores_q", scores_q)
+    scores_p, scores_q = as_scores("scores_p", scores_p), as_scores("scores_q", scores_q)
     temperature = inputs.as_array("temperature", temperature)
     inputs.require("temperature", temperature, lambda t: t > 0, "is not allowed. Pass one above 0.")
     if inputs.is_narrowed(scores_p) and inputs.is_narrowed(scores_q):

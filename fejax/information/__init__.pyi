@@ -1,3 +1,41 @@
-from . import vib
+from . import blahut_arimoto, vib
+from .blahut_arimoto import (
+    Bottleneck,
+    Capacity,
+    RateDistortion,
+    bottleneck,
+    channel_capacity,
+    mutual_information,
+    rate_distortion,
+)
+from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_bound, split_pairs
+from .critic import CriticFit, mine
+from .divergence import estimate_kl
+from .entropy import estimate_entropy
+from .estimate import Estimate, UnreliableEstimateWarning
+from .mutual import estimate_mutual_information
 
-__all__ = ["vib"]
+__all__ = [
+    "Bottleneck",
+    "Capacity",
+    "CriticFit",
+    "Estimate",
+    "MovingAverage",
+    "RateDistortion",
+    "UnreliableEstimateWarning",
+    "blahut_arimoto",
+    "bottleneck",
+    "channel_capacity",
+    "estimate_entropy",
+    "estimate_kl",
+    "estimate_mutual_information",
+    "infonce_bound",
+    "mine",
+    "mine_bound",
+    "mutual_information",
+    "nwj_bound",
+    "rate_distortion",
+    "smile_bound",
+    "split_pairs",
+    "vib",
+]

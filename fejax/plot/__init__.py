@@ -1,6 +1,7 @@
 """Matplotlib views of results. Needs the ``plot`` extra."""
 
 from fejax.plot.core import thermodynamics
+from fejax.plot.information import critic_training, information_plane, rate_distortion
 from fejax.plot.latent import annealing_path, components, free_energy_trace, states
 from fejax.plot.maxent import balance, weights
 from fejax.plot.pac_bayes import risk_bounds
@@ -9,7 +10,10 @@ __all__ = [
     "annealing_path",
     "balance",
     "components",
+    "critic_training",
     "free_energy_trace",
+    "information_plane",
+    "rate_distortion",
     "risk_bounds",
     "states",
     "thermodynamics",

@@ -1,0 +1,151 @@
+"""Training a critic of one's own on any of the bounds."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen
+from jax import Array, lax
+
+from fejax._base import inputs, training
+from fejax._base.callables import Traced, trace
+from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.networks import MLP, Network, as_network
+from fejax._base.solver import Solution, has_answer, report
+from fejax.core.bounds import dv_bound
+from fejax.information import bounds, samples
+
+_BOUNDS: dict[str, Callable[[Array], Array]] = {
+    "dv": lambda scores: dv_bound(*bounds.split_pairs(scores)),
+    "infonce": bounds.infonce_bound,
+    "mine": lambda scores: dv_bound(*bounds.split_pairs(scores)),
+    "nwj": lambda scores: bounds.nwj_bound(*bounds.split_pairs(scores)),
+    "smile": lambda scores: bounds.smile_bound(*bounds.split_pairs(scores)),
+}
+_shuffled = jax.jit(samples.shuffled)
+
+
+class CriticFit(Solution):
+    """The result of `mine`.
+
+    Attributes:
+        value: The bound on the held-out rows, in nats: its mean over batches.
+        standard_error: That of the mean over batches.
+        history: The bound on the training batch at each step.
+        critic: The trained network. Call it as ``critic(x, y)``.
+    """
+
+    value: Array
+    standard_error: Array
+    history: Array
+    critic: Network = dataclasses.field(repr=False)
+
+
+class _Separable(linen.Module):
+    """``f(x)·g(y)``."""
+
+    @linen.compact
+    def __call__(self, x: Array, y: Array) -> Array:
+        return jnp.einsum("...i,...i", MLP((64, 64, 16))(x), MLP((64, 64, 16))(y))
+
+
+def mine(
+    key: Array,
+    x: ArrayLike,
+    y: ArrayLike,
+    critic: Any = None,
+    *,
+    bound: str | Callable[[Array], Array] = "mine",
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int = 128,
+    num_steps: int = 1000,
+    holdout: float = 0.2,
+) -> CriticFit:
+    """Train a critic to maximise a bound on ``I(X; Y)``, and evaluate it on rows that it never saw.
+
+    Args:
+        key: A PRNG key.
+        x: Shape ``(rows, columns)``, or ``(rows,)``.
+        y: The same rows of the other variable.
+        critic: A Flax module, or a pair ``(apply, params)``. It maps a batch of ``x`` and one of
+            ``y`` to a score for each row. The default is the product of two small networks, and
+            sees each column's normal scores; yours sees the data as it is.
+        bound: "mine", "dv", "nwj", "infonce", "smile", or a function of the matrix ``f(x_i, y_j)``.
+        optimizer: Any optax optimiser. The default is Adam, with a rate that falls from 0.002 to 0.
+        batch_size: The rows in a step. Each ``x`` is scored with each ``y`` among them.
+        num_steps: The number of steps.
+        holdout: The share of the rows that is kept for the evaluation.
+    """
+    if not callable(bound) and bound not in _BOUNDS:
+        raise ValueError(f"bound = {bound!r} is not known. Pass a function or one of {[*_BOUNDS]}.")
+    x, y = samples.as_paired(x, y, most_columns=math.inf)
+    held = round(holdout * len(x))
+    if not 4 <= held <= len(x) - 2:
+        raise ValueError(
+            f"holdout = {holdout} keeps {held} of {len(x)} rows. Keep at least 4, and leave 2."
+        )
+    if inputs.as_count("batch_size", batch_size) < 2:
+        raise ValueError("batch_size = 1 gives no mismatched pairs. Pass at least 2.")
+    if critic is None:
+        critic, x, y = _Separable(), samples.normal_scores(x), samples.normal_scores(y)
+    order_key, init_key, train_key = jax.random.split(key, 3)
+    x, y = _shuffled(order_key, (jnp.asarray(x), jnp.asarray(y)))
+    network = as_network("critic", critic, init_key, x[:2], y[:2])
+    of_scores = bound if callable(bound) else _BOUNDS[bound]
+
+    def loss(
+        params: PyTree, average: Any, key: Array, batch: tuple[Array, Array]
+    ) -> tuple[Array, tuple]:
+        scores = _all_pairs(network.replace(params=params), *batch, key)
+        if average is None:
+            return -of_scores(scores), (None, None)
+        value, average = bounds.mine_bound(*bounds.split_pairs(scores), average)
+        return -value, (average, None)
+
+    if optimizer is None:
+        optimizer = training.default_optimizer(2e-3, num_steps)
+    average = bounds.MovingAverage() if bound == "mine" else None
+    run = training.train(
+        training.init(train_key, network.params, optimizer, average),
+        *(loss, optimizer, (x[held:], y[held:])),
+        num_steps=num_steps,
+        batch_size=batch_size,
+        description="mine",
+    )
+    network = network.replace(params=run.state.params)
+    size = min(batch_size, held // 2)
+    evaluate = trace("bound", lambda x, y: of_scores(_all_pairs(network, x, y)), x[:size], y[:size])
+    value, error = _over_batches(evaluate, x[:held], y[:held], run.status, size)
+    result = CriticFit(
+        value, error, -run.losses, network, status=run.status, num_steps=run.num_steps
+    )
+    return report("mine", result, training.advice("mine"))
+
+
+def _all_pairs(network: Network, x: Array, y: Array, key: Array | None = None) -> Array:
+    """``f(x_i, y_j)``. Under ``vmap``, what depends on one side alone is computed once a row."""
+
+    def score(x: Array, y: Array) -> Array:
+        output = network(x[None], y[None], key=key)
+        if output.size != 1:
+            raise ValueError(f"critic returns shape {output.shape} for one row. Return one score.")
+        return output.reshape(())
+
+    return jax.vmap(jax.vmap(score, (None, 0)), (0, None))(x, y)
+
+
+@partial(jax.jit, static_argnames="size")
+def _over_batches(
+    bound: Traced, x: Array, y: Array, status: Array, size: int
+) -> tuple[Array, Array]:
+    count = len(x) // size
+    values = lax.map(
+        lambda b: bound(*b), [a[: count * size].reshape(count, size, -1) for a in (x, y)]
+    )
+    values *= inputs.nan_unless(has_answer(status), values.dtype)
+    return values.mean(), values.std(ddof=1) / count**0.5

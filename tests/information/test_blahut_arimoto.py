@@ -1,0 +1,100 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.special import expit
+from scipy.stats import entropy
+
+import fejax
+from fejax.information import bottleneck, channel_capacity, mutual_information, rate_distortion
+
+KEY, BIT = jax.random.key(0), np.log(2)
+HAMMING = 1 - np.eye(2)
+NOISY_BIT = np.array([[0.45, 0.05], [0.05, 0.45]])
+
+
+@given(arrays(int, (3, 4), elements=st.integers(0, 50)).filter(np.any))
+def test_the_information_of_a_table_is_its_entropies_difference(counts):
+    expected = entropy(counts.sum(0)) + entropy(counts.sum(1)) - entropy(counts.ravel())
+    assert mutual_information(counts) == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("channel", "bits"),
+    [([[0.9, 0.1], [0.1, 0.9]], 0.5310044), ([[1, 0], [0.5, 0.5]], 0.3219281), (np.eye(2), 1)],
+)
+def test_the_bounds_enclose_the_capacity(channel, bits):
+    result = channel_capacity(channel)
+    assert result.lower - 2e-7 <= bits * BIT <= result.upper + 2e-7
+    assert result.upper - result.lower <= 1e-5
+
+
+def test_an_unfinished_capacity_warns_and_still_encloses_the_truth():
+    with pytest.warns(fejax.ConvergenceWarning):
+        result = channel_capacity([[1, 0], [0.5, 0.5]], max_steps=2)
+    assert result.lower < np.log(1.25) < result.upper
+
+
+def test_the_capacity_has_the_derivative_of_its_closed_form():
+    slope = jax.grad(lambda e: channel_capacity(jnp.array([[1 - e, e], [e, 1 - e]])).value)(0.1)
+    assert slope == pytest.approx(np.log(0.1 / 0.9), rel=1e-4)
+
+
+def test_a_biased_bit_follows_its_rate_distortion_curve():
+    temperature = np.array([0, 0.2, 0.5, 1, 3, np.inf])
+    curve = rate_distortion([0.7, 0.3], HAMMING, temperature, tol=1e-6)
+    distortion = np.minimum(expit(-1 / temperature.clip(1e-9)), 0.3)
+    rate = entropy([0.7, 0.3]) - entropy([distortion, 1 - distortion])
+    np.testing.assert_allclose(curve.rate, rate, atol=2e-5)
+    # At T = inf only the rate counts, so any constant encoder is optimal.
+    np.testing.assert_allclose(curve.distortion[:-1], distortion[:-1], atol=2e-5)
+
+
+def test_the_free_energy_has_the_rate_as_its_slope_in_temperature():
+    slope = jax.grad(lambda t: rate_distortion([1, 1], HAMMING, t).free_energy)(0.5)
+    assert slope == pytest.approx(BIT - entropy([expit(2), expit(-2)]), abs=1e-5)
+
+
+def test_the_bottleneck_of_a_noisy_bit_has_its_known_values():
+    curve = bottleneck(KEY, NOISY_BIT, 1 / np.array([1.5, 2, 2.5, 3]))
+    np.testing.assert_allclose(curve.rate / BIT, [0, 0.6964, 0.8824, 0.9490], atol=5e-4)
+    np.testing.assert_allclose(curve.relevance / BIT, [0, 0.4072, 0.4920, 0.5166], atol=5e-4)
+    ax = fejax.plot.information_plane(curve, limit=mutual_information(NOISY_BIT))
+    np.testing.assert_array_equal(ax.lines[0].get_xydata().T, [curve.rate, curve.relevance])
+
+
+def test_two_codes_find_the_two_kinds_of_row_and_a_bad_member_spoils_only_itself():
+    table = jnp.array([[9, 1, 0], [1, 9, 0], [18, 2, 0], [0, 0, 0], [2, 18, 0.0]])
+    solve = jax.vmap(lambda t: bottleneck(KEY, table, t, num_codes=2, num_starts=8))
+    result = solve(jnp.array([0, 0.05, -1]))
+    np.testing.assert_allclose(result.relevance[:2], 0.5310044 * BIT, atol=1e-5)
+    np.testing.assert_allclose(result.rate[:2], BIT, atol=1e-5)
+    assert result.status[2] == fejax.Status.INVALID
+    assert np.isnan(result.rate[2])
+
+
+def test_the_rate_distortion_plot_is_in_order_of_distortion():
+    curve = rate_distortion([0.7, 0.3], HAMMING, np.linspace(0.9, 0.1, 6))
+    drawn = fejax.plot.rate_distortion(curve, label="bit").lines[0].get_xydata()
+    np.testing.assert_array_equal(drawn[::-1].T, [curve.distortion, curve.rate])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: channel_capacity([[0.9, 0.2], [0.1, 0.8]]), r"sum\(1\)\[0\] = 1.1"),
+        (lambda: channel_capacity([[0, 0], [0.5, 0.5]]), "is not 1"),
+        (lambda: channel_capacity(jnp.array([[0.9, 0.2], [0.1, 0.8]])), "not valid"),
+        (lambda: mutual_information([[1, -1], [1, 1]]), r"joint\[0, 1\]"),
+        (lambda: mutual_information([1, 2]), "table"),
+        (lambda: rate_distortion([1, 1, 1], HAMMING), "one row for each"),
+        (lambda: rate_distortion([1, 1], [[np.inf, np.inf], [0, 1]]), "whole row"),
+        (lambda: bottleneck(KEY, NOISY_BIT, -1), "temperature"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,50 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fejax
+from benchmarks.dependence import gaussian_information, sparse
+from fejax.information import mine
+
+KEY = jax.random.key(0)
+X, Y = sparse(np.random.default_rng(0), 8000, 1, 0.6)
+TRUTH = gaussian_information(0.6)
+
+
+def quadratic(params, x, y):
+    return jnp.hstack([x * y, x**2, y**2, jnp.ones_like(x)]) @ params
+
+
+@pytest.mark.parametrize("bound", ["dv", "nwj", "infonce", "smile"])
+def test_each_bound_trains_a_plain_function_to_the_log_ratio(bound):
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 500))
+    fit = mine(
+        KEY, X, Y, (quadratic, jnp.zeros(4)), bound=bound, optimizer=optimizer, num_steps=500
+    )
+    assert fit.critic.params[0] == pytest.approx(0.6 / (1 - 0.6**2), abs=0.1)
+    assert fit.value == pytest.approx(TRUTH, abs=0.05)
+
+
+def test_the_default_critic_ignores_units_and_its_plot_shows_the_history():
+    fit = mine(KEY, 1e10 + X, np.exp(3 * Y), num_steps=300)
+    assert fit.value == pytest.approx(TRUTH, abs=0.05)
+    assert 0.005 < fit.standard_error < 0.04
+    drawn = fejax.plot.critic_training(fit, truth=TRUTH).lines[0].get_ydata()
+    np.testing.assert_array_equal(drawn, fit.history)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bound": "js"}, "not known"),
+        ({"holdout": 1.0}, "holdout"),
+        ({"batch_size": 1}, "mismatched"),
+        ({"critic": quadratic}, "apply, params"),
+        ({"critic": (lambda w, x, y: x * y * w, jnp.ones(3))}, "one score"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        mine(KEY, X, Y, **options)

@@ -1,0 +1,145 @@
+"""A new shape takes seconds to compile, so the cases share a few."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from benchmarks import dependence, distributions
+from fejax.information import (
+    UnreliableEstimateWarning,
+    estimate_entropy,
+    estimate_kl,
+    estimate_mutual_information,
+)
+
+KEY, ROWS = jax.random.key(0), 3001
+TASKS = dependence.beyond_normal() | dependence.other_families()
+
+
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_information_ignores_units_offsets_and_containers():
+    x, y = dependence.sparse(rng(), ROWS, 1, 0.8)
+    plain = estimate_mutual_information(KEY, x, y)
+    assert plain.value == pytest.approx(0.5108, abs=0.04)
+    # The standard deviation of the Gaussian log ratio is the correlation.
+    assert plain.standard_error == pytest.approx(0.8 / ROWS**0.5, rel=0.3)
+    for pair in [(1e4 * x, y.tolist()), (pd.Series(x[:, 0] + 1e10), jnp.asarray(y))]:
+        assert estimate_mutual_information(KEY, *pair).value == pytest.approx(
+            float(plain.value), abs=2e-3
+        )
+
+
+@pytest.mark.parametrize("name", ["sine", "Poisson counts", "Student 1, ν=1"])
+def test_information_is_found_where_correlation_misses_it(name):
+    draw, nats = TASKS[name]
+    assert estimate_mutual_information(KEY, *draw(rng(), ROWS)).value == pytest.approx(
+        nats, abs=0.06
+    )
+
+
+def test_information_may_exceed_the_logarithm_of_the_sample_size():
+    x, noise = rng().normal(size=(2, ROWS))
+    with pytest.warns(UnreliableEstimateWarning, match="too strong"):
+        result = estimate_mutual_information(KEY, x, x + np.exp(-11) * noise)
+    assert result.value == pytest.approx(11, abs=0.1)
+
+
+def test_a_label_tells_its_entropy_about_itself_and_nothing_about_a_constant():
+    labels = rng().integers(4, size=ROWS)
+    assert estimate_mutual_information(KEY, labels, labels).value == pytest.approx(
+        np.log(4), abs=0.01
+    )
+    assert estimate_mutual_information(KEY, labels, np.ones(ROWS)).value < 1e-3
+
+
+def test_information_in_several_columns_is_estimated_under_vmap():
+    names = ["Student 3, ν=2", "warped, then mixed"]
+    pairs = [TASKS[name][0](rng(), ROWS) for name in names]
+    bits = rng().integers(2, size=(ROWS, 3))
+    pairs += [(bits, bits), rng().standard_cauchy((2, ROWS, 3)), np.full((2, ROWS, 3), np.nan)]
+    x, y = jnp.asarray(np.stack(pairs, 1))
+    result = jax.vmap(estimate_mutual_information, (None, 0, 0))(KEY, x, y)
+    np.testing.assert_allclose(result.value[:2], [TASKS[name][1] for name in names], atol=0.06)
+    assert result.value[2] == pytest.approx(np.log(8), abs=0.03)
+    assert result.value[3] < 0.02
+    assert np.isnan(result.value[4])
+    assert result.is_reliable.tolist() == [True, True, True, True, False]
+
+
+def test_a_divergence_between_samples_that_do_not_meet_is_reported():
+    p, q = rng().normal(size=(2, 256))
+    with pytest.warns(UnreliableEstimateWarning, match="hardly reaches"):
+        assert not estimate_kl(KEY, p + 6, q).is_reliable
+    near = estimate_kl(KEY, p + 1e10 + 1, q + 1e10)
+    assert near.value == pytest.approx(0.5, abs=2 * float(near.standard_error))
+    assert near.standard_error < 0.15
+
+
+def test_divergences_of_unequal_samples_are_estimated_under_vmap():
+    families = [
+        (stats.norm(0.7), stats.norm(), 0.7**2 / 2),
+        (stats.cauchy(2), stats.cauchy(), np.log(2)),
+        (stats.poisson(3), stats.poisson(2), 3 * np.log(1.5) - 1),
+    ]
+    p = jnp.array([p.rvs((24_000, 2), 0) for p, _, _ in families], float)
+    q = jnp.array([q.rvs((14_000, 2), 1) for _, q, _ in families], float)
+    result = jax.vmap(estimate_kl, (None, 0, 0))(KEY, p, q)
+    np.testing.assert_allclose(result.value, [2 * nats for *_, nats in families], atol=0.05)
+    assert result.is_reliable.all()
+
+
+@pytest.mark.parametrize("name", ["Dirichlet, 3", "banana, 3", "random walk of integers, 3"])
+def test_entropy_accounts_for_dependent_columns(name):
+    draw, nats = distributions.entropies()[name]
+    assert estimate_entropy(KEY, *draw(rng(), 10_000)).value == pytest.approx(nats, abs=0.05)
+
+
+def test_a_sample_in_a_plane_has_no_reliable_entropy():
+    x = rng().normal(size=(10_000, 2)) @ [[1, 0, 1], [0, 1, 1]]
+    with pytest.warns(UnreliableEstimateWarning, match="function of the others"):
+        estimate_entropy(KEY, x)
+
+
+@pytest.mark.parametrize(
+    ("change", "nats"),
+    [
+        (lambda x: 1e-4 * x + 1e6, stats.norm(scale=1e-4).entropy()),
+        (lambda x: x.round(2), stats.norm.entropy()),
+        (lambda x: 10 * (x > 0), np.log(2)),
+        (lambda x: np.maximum(x, 0), np.log(2) + stats.halfnorm.entropy() / 2),
+        (np.zeros_like, 0),
+    ],
+    ids=["units", "rounded", "labels", "point mass", "constant"],
+)
+def test_the_entropy_of_a_column_follows_its_kind(change, nats):
+    assert estimate_entropy(KEY, change(rng().normal(size=10_000))).value == pytest.approx(
+        nats, abs=0.03
+    )
+
+
+def test_entropy_under_vmap_agrees_with_the_host():
+    x = np.stack([rng().normal(size=10_000), rng().poisson(4, 10_000)])
+    mapped = jax.vmap(estimate_entropy, (None, 0))(KEY, jnp.asarray(x))
+    np.testing.assert_allclose(mapped.value, [estimate_entropy(KEY, c).value for c in x], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: estimate_mutual_information(KEY, x, x[1:]), "50 rows and y has 49"),
+        (lambda x: estimate_mutual_information(KEY, x, np.where(x == 7, np.nan, x)), r"y\[7, 0\]"),
+        (lambda x: estimate_mutual_information(KEY, x.T, x.T), "too few rows"),
+        (lambda x: estimate_kl(KEY, x, np.hstack([x, x])), "1 columns and samples_q has 2"),
+        (lambda x: estimate_entropy(KEY, np.tile(x, 2000)), "at most 1024 columns"),
+        (lambda x: estimate_entropy(KEY, jnp.full(10_000, jnp.nan)), "not finite"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(np.arange(50.0)[:, None])
