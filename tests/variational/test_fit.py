@@ -299,7 +299,8 @@ def test_a_funnel_is_flagged():
 
 @pytest.mark.usefixtures("float64")
 def test_the_public_steps_reach_the_posterior_in_float64():
-    target = variational.pose(regression, np.zeros(3), 1.0, PRIOR, args=(X, Y))
+    # Copies: JAX remembers an array that a trace has cut to float32, even once float64 is on.
+    target = variational.pose(regression, np.zeros(3), 1.0, PRIOR, args=(X.copy(), Y.copy()))
     state, step = natural.init(KEY, target), jax.jit(natural.step)
     while state.status == Status.RUNNING:
         state = step(state, target)
