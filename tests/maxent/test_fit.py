@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from causaldata import cps_mixtape, nsw_mixtape
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO, BCSR
@@ -320,9 +319,10 @@ def moments(people):
     ids=["8 means", "52 moments", "euclidean", "raking"],
 )
 def test_lalonde(weigh, effect, ess):
+    data = pytest.importorskip("causaldata")
     controls, treated = (
-        cps_mixtape.load_pandas().data,
-        nsw_mixtape.load_pandas().data.query("treat == 1"),
+        data.cps_mixtape.load_pandas().data,
+        data.nsw_mixtape.load_pandas().data.query("treat == 1"),
     )
     result = weigh(controls, treated)
     assert_allclose(
