@@ -1,15 +1,15 @@
 """Sums over more rows than should be held in memory at once."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from fejax._base.numerics import two_sum
+from fejax._base.sharding import by_shard, sum_of_shards
 
 # Scratch values per block. A CPU wants them in its cache; an accelerator wants few, large kernels.
 _CPU_BLOCK = 2**18
@@ -33,12 +33,18 @@ def block_rows(width: int) -> int:
 def blocked_sum(fn: Callable[..., Any], *arrays: Any, rows: int, axis: int = 0) -> Any:
     """Add up ``fn(*blocks)`` over blocks of ``rows`` along ``axis``, with compensation.
 
+    Each device adds up its own blocks.
+
     Args:
         fn: Returns a pytree of sums over its block.
         *arrays: Pytrees of arrays that have the same length along ``axis``. They are not copied.
         rows: The length of a block, from `block_rows`.
         axis: The axis to split.
     """
+    return sum_of_shards(partial(_add_blocks, fn, rows, axis), *arrays, axis=axis)
+
+
+def _add_blocks(fn: Callable[..., Any], rows: int, axis: int, *arrays: Any) -> Any:
     length = jax.tree.leaves(arrays)[0].shape[axis]
     if length <= rows:
         return fn(*arrays)
@@ -62,6 +68,26 @@ def blocked_sum(fn: Callable[..., Any], *arrays: Any, rows: int, axis: int = 0) 
     return total
 
 
+def blocked_map(fn: Callable[[Array], Array], columns: Array, rows: int) -> Array:
+    """``fn(columns)`` for a function of each row, with rows on the last axis, a block at a time."""
+
+    def map_blocks(columns: Array) -> Array:
+        length = columns.shape[-1]
+        if length <= rows:
+            return fn(columns)
+
+        def fill(result: Array, start: Array) -> tuple[Array, None]:
+            # Slices are clamped, so the last block overlaps the one before it.
+            block = fn(lax.dynamic_slice_in_dim(columns, start, rows, -1))
+            return lax.dynamic_update_slice_in_dim(result, block, start, -1), None
+
+        like = jax.eval_shape(fn, columns[..., :rows])
+        empty = jnp.zeros((*like.shape[:-1], length), like.dtype)
+        return lax.scan(fill, empty, jnp.arange(0, length, rows))[0]
+
+    return lax.collapse(jnp.moveaxis(by_shard(map_blocks, columns, axis=-1), 0, -2), -2)
+
+
 def fused_sums(arrays: tuple[Array, ...], axis: int) -> list[Array]:
     """The sums of arrays of one shape, in one pass that stores none of them. Keeps ``axis``."""
 
@@ -69,36 +95,14 @@ def fused_sums(arrays: tuple[Array, ...], axis: int) -> list[Array]:
         zeros = [jnp.zeros((), a.dtype) for a in terms]
         return lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [terms[0].ndim - 1])
 
-    moved = [jnp.moveaxis(a, axis, -1) for a in arrays]
-    length = moved[0].shape[-1]
-    split = 0 if length <= 2 * _RUN else length - length % _RUN
-    sums = add_up([a[..., split:] for a in moved])
-    if split:
-        runs = add_up([a[..., :split].reshape(*a.shape[:-1], -1, _RUN) for a in moved])
-        sums = [rest + run.sum(-1) for rest, run in zip(sums, runs, strict=True)]
+    def in_runs(*terms: Array) -> list[Array]:
+        length = terms[0].shape[-1]
+        split = 0 if length <= 2 * _RUN else length - length % _RUN
+        sums = add_up([a[..., split:] for a in terms])
+        if not split:
+            return sums
+        runs = add_up([a[..., :split].reshape(*a.shape[:-1], -1, _RUN) for a in terms])
+        return [rest + run.sum(-1) for rest, run in zip(sums, runs, strict=True)]
+
+    sums = sum_of_shards(in_runs, *(jnp.moveaxis(a, axis, -1) for a in arrays), axis=-1)
     return [jnp.expand_dims(total, axis) for total in sums]
-
-
-def sees_batch(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Make ``vmap`` add a leading axis to a pytree of arrays that ``fn`` broadcasts together.
-
-    ``fn`` then knows how wide the whole sweep is, and can size its blocks to it. Its results must
-    have the rank of its widest argument. It cannot be differentiated.
-    """
-
-    @custom_vmap
-    def whole(tree: Any) -> Any:
-        return fn(tree)
-
-    @whole.def_vmap
-    def batched(size: int, is_batched: list[Any], tree: Any) -> tuple[Any, Any]:
-        tree = jax.tree.map(lambda a, has_axis: a if has_axis else a[None], tree, is_batched[0])
-        results = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), whole(tree))
-        return results, jax.tree.map(lambda _: True, results)
-
-    @wraps(fn)
-    def aligned(tree: Any) -> Any:
-        rank = max(a.ndim for a in jax.tree.leaves(tree))
-        return whole(jax.tree.map(lambda a: lax.broadcast_to_rank(a, rank), tree))
-
-    return aligned

@@ -20,6 +20,7 @@ from jax import Array, lax
 from fejax._base import inputs, progress
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import PyTree
+from fejax._base.sharding import spread_rows
 from fejax._base.solver import Solution, Status, first_status, is_traced
 
 Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
@@ -141,7 +142,8 @@ def train(
 ) -> Training:
     """Take ``num_steps`` steps on random batches of ``data``, behind a progress bar.
 
-    It works under ``jit`` and ``vmap``. No derivative flows through it.
+    It works under ``jit`` and ``vmap``. If the data is sharded, so is each batch. No derivative
+    flows through it.
     """
     num_steps, batch_size = (
         inputs.as_count("num_steps", num_steps),
@@ -210,7 +212,7 @@ def _draw_rows(key: Array, data: PyTree, batch_size: int) -> dict[int, Array]:
 
 
 def _take(data: PyTree, rows: dict[int, Array]) -> PyTree:
-    return jax.tree.map(lambda a: a[rows[len(a)]] if len(a) in rows else a, data)
+    return spread_rows(jax.tree.map(lambda a: a[rows[len(a)]] if len(a) in rows else a, data), data)
 
 
 @partial(jax.jit, static_argnames="batch_size")

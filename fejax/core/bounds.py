@@ -14,6 +14,7 @@ from fejax._base import inputs
 from fejax._base.callables import Traced, trace_scalar
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
+from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import free_energy, min_free_energy
 from fejax.core.gaussian import Gaussian
 from fejax.core.problem import along, finite, normalised
@@ -153,6 +154,7 @@ def dv_bound(
 
 
 @jax.jit
+@on_any_mesh
 def _dv_bound(
     scores_p: Array,
     scores_q: Array,

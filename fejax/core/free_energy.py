@@ -11,6 +11,7 @@ from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_or_minus_inf, positive_or_one, weigh
+from fejax._base.sharding import on_any_mesh
 from fejax.core import duality
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -183,6 +184,7 @@ def _pose_with(
 
 
 @_kernel
+@on_any_mesh
 def _gibbs(
     loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
 ) -> Array:
@@ -193,6 +195,7 @@ def _gibbs(
 
 
 @_kernel
+@on_any_mesh
 def _log_gibbs(
     loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
 ) -> Array:
@@ -208,6 +211,7 @@ def _log_gibbs(
 
 
 @_kernel
+@on_any_mesh
 def _min_free_energy(
     loss: Array,
     temperature: Array,
@@ -222,6 +226,7 @@ def _min_free_energy(
 
 
 @_kernel
+@on_any_mesh
 def _free_energy(
     q: Array,
     loss: Array,
@@ -246,6 +251,7 @@ def _times(temperature: Array, divergence: Array) -> Array:
 
 
 @_kernel
+@on_any_mesh
 def _gap(
     q: Array,
     loss: Array,

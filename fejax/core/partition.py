@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base.blocks import block_rows, blocked_sum, fused_sums, on_cpu, sees_batch
+from fejax._base.batching import sees_batch
+from fejax._base.blocks import block_rows, blocked_sum, fused_sums, on_cpu
 from fejax._base.numerics import einsum, positive_or_one
 from fejax.core.problem import Optimum, Problem, lowest_score, score
 

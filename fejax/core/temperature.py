@@ -12,6 +12,7 @@ from fejax._base.derivatives import implicit_root, value_and_slope
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import positive_or_one
 from fejax._base.roots import Root, find_root
+from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
 from fejax.core import duality
 from fejax.core.penalties import KL
@@ -101,6 +102,7 @@ def _measure(name: str, problem: Problem, temperature: Array) -> Array:
 
 
 @partial(jax.jit, static_argnames=("name", "axis"))
+@on_any_mesh
 def _solve(
     loss: Array,
     prior: Array | None,

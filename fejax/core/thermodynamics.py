@@ -9,6 +9,7 @@ from jax import Array, lax
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
+from fejax._base.sharding import on_any_mesh
 from fejax.core import duality, partition
 from fejax.core.penalties import KL
 from fejax.core.problem import Problem, checked, lowest_score, pose, score
@@ -49,6 +50,7 @@ def thermodynamics(
 
 
 @partial(jax.jit, static_argnames="axis")
+@on_any_mesh
 def _thermodynamics(
     loss: Array, temperature: Array, prior: Array | None, offset: Array | None, axis: int
 ) -> Thermodynamics:

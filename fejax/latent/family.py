@@ -9,6 +9,7 @@ from jax import Array
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
+from fejax._base.sharding import heaviest_row
 
 # The share of each row that a start spreads over all components, so that none rules a row out.
 _START_BLUR = 0.05
@@ -129,7 +130,7 @@ class Family(Record):
 
 def deviation_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
     """The data less its mean, and each column's standard deviation, in any units."""
-    deviation = data - data[jnp.argmax(weights)]
+    deviation = data - heaviest_row(data, weights)
     deviation -= matmul(deviation.T, weights)
     size = positive_or_one(jnp.max(jnp.abs(deviation), 0))
     return deviation, size * jnp.sqrt(matmul((deviation.T / size[:, None]) ** 2, weights))

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
+from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.solver import Solution, Status, has_answer, is_traced
 from fejax.latent import loop
-from fejax.latent.batching import for_all
 from fejax.latent.family import Family
 from fejax.latent.gaussian import Gaussian
 from fejax.latent.model import Model, Statistics, checked_family
@@ -24,6 +24,8 @@ from fejax.latent.model import Model, Statistics, checked_family
 _SMALL = 2**15
 _LONG_PASS = 2**20
 SCREENING_STEPS, SCREENING_TOL = 100, 1e-5
+# Free energies that are this many roundings apart are the same.
+_TIE = 8
 
 
 class CollapseWarning(UserWarning):
@@ -172,7 +174,7 @@ def search(
     if init is not None:
         run = _begin_at(problem, init, origin, max_steps)
     elif problem.is_small(k):
-        _, run = _begin_many(key, problem, k, num_starts, max_steps)
+        return _fit_all(key, problem, origin, tol, k, num_starts, max_steps)
     else:
         sample, runs = _begin_many(key, problem, k, num_starts, 0)
         runs = loop.solve(name, sample, runs, SCREENING_STEPS, SCREENING_TOL)
@@ -192,6 +194,21 @@ def conclude(
     return finish(
         problem, run, origin, run if is_at_one else loop.measure_at_one(problem, run, tol)
     )
+
+
+@partial(jax.jit, static_argnames=("k", "num_starts", "max_steps"))
+def _fit_all(
+    key: Array,
+    problem: ModelProblem,
+    origin: Array | None,
+    tol: Any,
+    k: int,
+    num_starts: int,
+    max_steps: int,
+) -> Fit:
+    """A fit too short for a progress bar, as one kernel, which compiles sooner than three."""
+    _, runs = _begin_many(key, problem, k, num_starts, max_steps)
+    return finish(problem, loop.advance(problem, runs, max_steps, tol), origin)
 
 
 @partial(jax.jit, static_argnames="max_steps")
@@ -215,7 +232,9 @@ def _begin_many(
 
 @partial(jax.jit, static_argnames="max_steps")
 def _begin_at_best(problem: ModelProblem, runs: loop.Run, max_steps: int) -> loop.Run:
-    return loop.begin(problem, problem.resume(best(problem, runs).params), max_steps)
+    # Starts that screening cannot tell apart are taken in order.
+    chosen = best(problem, runs, SCREENING_TOL * jnp.arange(len(runs.status)))
+    return loop.begin(problem, problem.resume(chosen.params), max_steps)
 
 
 def _collapsed(problem: loop.Problem, params: PyTree) -> Array | None:
@@ -234,7 +253,10 @@ def _best(problem: loop.Problem, runs: loop.Run, extra: PyTree, handicaps: Any =
     faults = 0 if collapsed is None else collapsed.sum((1, 2))
     faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
     values = jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf)
-    return jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], (runs, collapsed, extra))
+    # The first of those that tie, so that rounding does not pick the order of the components.
+    least = values.min()
+    index = jnp.argmax(values <= least + _TIE * jnp.finfo(least.dtype).eps * jnp.abs(least))
+    return jax.tree.map(lambda leaf: leaf[index], (runs, collapsed, extra))
 
 
 @jax.jit

@@ -13,6 +13,7 @@ from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import static
+from fejax._base.sharding import heaviest_row
 from fejax.latent import triangular
 from fejax.latent.components import GaussianComponents, eye, outer, times
 from fejax.latent.family import Family, deviation_and_spread
@@ -254,7 +255,7 @@ class Gaussian(Family):
 
     def features(self, data: Array, weights: Array) -> Array:
         unit = jnp.sqrt(self.variance / jnp.max(self.variance)) if self.is_distortion else 1
-        return (data - data[jnp.argmax(weights)]) / (self.spread * unit)
+        return (data - heaviest_row(data, weights)) / (self.spread * unit)
 
     def distance(self, new: Any, old: Any, shares: Array) -> Array:
         if self.is_distortion:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax.tree
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
@@ -125,15 +124,20 @@ def begin(problem: Problem, params: PyTree, max_steps: int) -> Run:
     )
 
 
+def _where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
+    # optax has this, but importing it would add a tenth to a first fit.
+    return jax.tree.map(partial(jnp.where, condition), a, b)
+
+
 def _step(problem: Problem, tol: Array, run: Run) -> Run:
     new, old, count = problem.step(run.trial), run.last, run.num_steps + 1
     # Nesterov's momentum, dropped whenever it raises the free energy.
     is_rejected = (run.streak > 1) & ~(new.free_energy <= old.free_energy)
     streak = jnp.where((count >= _WINDOW) & (tol > 0) & ~is_rejected, run.streak + 1, 0)
-    params, new = optax.tree.where(is_rejected, (run.params, old), (run.trial, new))
+    params, new = _where(is_rejected, (run.params, old), (run.trial, new))
     factor = ((streak - 1) / (streak + 2)).astype(new.free_energy.dtype)
     ahead = problem.extrapolate(new.update, old.update, factor)
-    trial = optax.tree.where(streak > 1, ahead, new.update)
+    trial = _where(streak > 1, ahead, new.update)
 
     value = new.free_energy
     fall, net_fall = (jnp.where(a == value, 0, a - value) for a in (old.free_energy, run.anchor))
@@ -155,7 +159,7 @@ def _step(problem: Problem, tol: Array, run: Run) -> Run:
         streak,
         jnp.where(ends_window, value, run.anchor),
         jnp.where(ends_window, 0, noise),
-        run.trace.at[count].set(value, mode="drop"),
+        jnp.where(jnp.arange(len(run.trace)) == count, value, run.trace),
         status=status,
         num_steps=count,
     )

@@ -11,6 +11,7 @@ from fejax._base import inputs
 from fejax._base.blocks import block_rows
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.records import Record
+from fejax._base.sharding import heaviest_row
 from fejax.latent import simplex
 from fejax.latent.family import Family
 
@@ -191,5 +192,5 @@ def in_support(family: Family, columns: Array) -> Array:
 
 def without_unused(columns: Array, weights: Array) -> Array:
     """The data with rows of no weight replaced by one that has some, since 0 × NaN is NaN."""
-    stand_in = jax.lax.stop_gradient(columns[:, jnp.argmax(weights), None])
+    stand_in = jax.lax.stop_gradient(heaviest_row(columns.T, weights)[:, None])
     return jnp.where(weights > 0, columns, jnp.where(jnp.isfinite(stand_in), stand_in, 0))

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax.tree
 from jax import Array
 
 from fejax._base import inputs
@@ -54,7 +53,10 @@ def as_rate(rate: Any) -> Any:
 def _expect(problem: ModelProblem, params: Any, origin: Array | None) -> tuple[Array, Statistics]:
     free_energy, statistics = problem.expect(params.shifted(None if origin is None else -origin))
     # Totals, so that a short batch counts for less.
-    totals = free_energy + problem.constant(), optax.tree.scale(problem.total, statistics)
+    totals = (
+        free_energy + problem.constant(),
+        jax.tree.map(lambda mean: problem.total * mean, statistics),
+    )
     return nan_unless(problem.is_valid, totals)
 
 

@@ -22,8 +22,9 @@ def inverse(lower: Array) -> Array:
         return _joined(top, lower[..., half:, :half], bottom)
 
     def add_row(i: Array, result: Array) -> Array:
-        known = jnp.sum(lower[..., i, :, None] * result, -2)
-        return result.at[..., i, :].set(((jnp.arange(size) == i) - known) / lower[..., i, i, None])
+        row = _at(lower, i, -2)
+        known = jnp.sum(row.mT * result, -2, keepdims=True)
+        return _with_row(result, i, ((jnp.arange(size) == i) - known) / _at(row, i, -1))
 
     return lax.fori_loop(0, size, add_row, jnp.zeros_like(lower))
 
@@ -39,10 +40,12 @@ def inverse_cholesky(matrices: Array, least: Array) -> Array:
         return _joined(top, corner, inverse_cholesky(rest, least[..., half:]))
 
     def add_row(i: Array, result: Array) -> Array:
-        row = jnp.sum(result * matrices[..., i, None, :], -1)
-        pivot = jnp.maximum(matrices[..., i, i] - jnp.sum(row**2, -1), least[..., i])
-        residual = (jnp.arange(size) == i) - jnp.sum(row[..., None] * result, -2)
-        return result.at[..., i, :].set(residual / jnp.sqrt(pivot)[..., None])
+        given = _at(matrices, i, -2)
+        column = jnp.sum(result * given, -1, keepdims=True)
+        pivot = _at(given, i, -1) - jnp.sum(column**2, -2, keepdims=True)
+        pivot = jnp.maximum(pivot, _at(least, i, -1)[..., None])
+        residual = (jnp.arange(size) == i) - jnp.sum(column * result, -2, keepdims=True)
+        return _with_row(result, i, residual / jnp.sqrt(pivot))
 
     return lax.fori_loop(0, size, add_row, jnp.zeros_like(matrices))
 
@@ -52,11 +55,22 @@ def is_dependent(vectors: Array) -> Array:
     roundings = (8 * jnp.finfo(vectors.dtype).eps) ** 2 * jnp.sum(vectors**2, 1)
 
     def project_out(i: Array, left: Array) -> Array:
-        products = jnp.sum(left * left[i], 1)
-        is_projected = (jnp.arange(len(left)) > i) & (products[i] > roundings[i])
-        return left - jnp.where(is_projected, products / products[i], 0)[:, None] * left[i]
+        pivot = _at(left, i, 0)
+        products = jnp.sum(left * pivot, 1)
+        square = _at(products, i, 0)
+        is_projected = (jnp.arange(len(left)) > i) & (square > _at(roundings, i, 0))
+        return left - jnp.where(is_projected, products / square, 0)[:, None] * pivot
 
     return jnp.sum(lax.fori_loop(0, len(vectors), project_out, vectors) ** 2, 1) <= roundings
+
+
+def _at(array: Array, i: Array, axis: int) -> Array:
+    # Plain indexing would compile several more kernels, to wrap negative indices.
+    return lax.dynamic_index_in_dim(array, i, axis % array.ndim, allow_negative_indices=False)
+
+
+def _with_row(matrices: Array, i: Array, row: Array) -> Array:
+    return jnp.where(jnp.arange(matrices.shape[-2])[:, None] == i, row, matrices)
 
 
 def _joined(top: Array, corner: Array, bottom: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status
 from fejax.maxent import solver
 from fejax.maxent.dual import Dual
@@ -28,6 +29,7 @@ OTHER_ARGUMENTS = (
 
 
 @jax.jit
+@fits_on_any_mesh
 def _attempt(problem: Problem, is_kept: Array) -> tuple[Array, Array]:
     """Whether some of the targets are infeasible, and each one's part in the proof."""
     dual = Dual.of(problem)

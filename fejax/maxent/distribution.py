@@ -11,6 +11,7 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.derivatives import sparse_jvp, with_derivatives_of
 from fejax._base.inputs import ArrayLike
+from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, has_answer
 from fejax.core import duality
 from fejax.core.penalty import Penalty
@@ -66,11 +67,13 @@ class Distribution(Solution):
 
 
 @jax.jit
+@on_any_mesh
 def _score(features: Features, multipliers: Array, threshold: Array) -> Array:
     return features.scores(multipliers) - threshold
 
 
 @jax.jit
+@on_any_mesh
 def _weight(penalty: Penalty, score: Array, prior: Array) -> Array:
     return penalty.weight(score, jnp.asarray(prior, score.dtype))
 

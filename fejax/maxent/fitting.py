@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from fejax._base.inputs import ArrayLike
+from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Status, report
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -65,6 +66,7 @@ def fit(
 
 
 @jax.jit
+@on_any_mesh
 def solve(problem: Problem, max_steps: int) -> Distribution:
     """`fit` without its checks and messages."""
     dual = Dual.of(problem)
@@ -72,18 +74,21 @@ def solve(problem: Problem, max_steps: int) -> Distribution:
 
 
 @jax.jit
+@on_any_mesh
 def init(problem: Problem) -> State:
     """The first iterate for a problem from `pose`."""
     return solver.init(Dual.of(problem).packed())
 
 
 @jax.jit
+@on_any_mesh
 def step(problem: Problem, state: State) -> State:
     """One step of `fit`. Go on while ``state.status == Status.RUNNING``."""
     return solver.step(Dual.of(problem).packed(), state)
 
 
 @jax.jit
+@on_any_mesh
 def result(problem: Problem, state: State) -> Distribution:
     """The distribution at an iterate."""
     return summarise(problem, Dual.of(problem), state)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fejax._base.blocks import blocked_sum, fused_sums, sees_batch
+from fejax._base.batching import sees_batch
+from fejax._base.blocks import blocked_sum, fused_sums
 
 
 @pytest.mark.parametrize("length", [5, 8, 16, 29])

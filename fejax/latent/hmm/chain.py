@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fejax._base.batching import for_all
 from fejax._base.blocks import on_cpu
 from fejax._base.numerics import einsum
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.latent import simplex
-from fejax.latent.batching import for_all
 from fejax.latent.hmm.messages import Messages, ScaledMessages, relative
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
         if parallel or (is_parallel and time >= 256 and lanes * k**3 <= 2**21):
             # Joining two chunks takes k³ of scratch, so more states mean fewer chunks.
             length = max(32, k * k // 4)
-        elif parallel is None and time >= 2048 and lanes * k**2 <= 1024:
+        elif parallel is None and time >= 512 and lanes * k**2 <= 1024:
             length = math.isqrt(time)
         return cls(time, lanes, -(-time // length), is_parallel)
 

@@ -11,6 +11,7 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record
+from fejax._base.sharding import on_any_mesh
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.sequences import Sequences, as_sequences
 from fejax.latent.model import as_probs
@@ -134,6 +135,7 @@ def _ask(
 
 
 @partial(jax.jit, static_argnames=("wanted", "is_single", "parallel"))
+@on_any_mesh
 def _answer(
     initial: Array,
     transitions: Array,

@@ -7,6 +7,7 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
 from fejax.latent import fitting, online
 from fejax.latent.family import Family
@@ -17,6 +18,7 @@ from fejax.latent.hmm.problem import pose
 from fejax.latent.hmm.sequences import as_sequences
 
 
+@fits_on_any_mesh
 def fit(
     key: Array,
     data: Any,
@@ -69,6 +71,7 @@ def fit(
     return result
 
 
+@fits_on_any_mesh
 def init(
     key: Array,
     data: Any,
@@ -91,6 +94,7 @@ def init(
     return online.init("hmm.init", key, problem, start, origin, k, num_starts)
 
 
+@fits_on_any_mesh
 def step(
     state: online.State,
     data: Any,

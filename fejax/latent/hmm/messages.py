@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.numerics import einsum, matmul, positive_or_one, two_sum
+from fejax._base.numerics import matmul, positive_or_one, two_sum
 from fejax._base.records import Record
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import score
@@ -128,19 +128,22 @@ class ScaledMessages(Messages):
         return Forward(first, joints / positive_or_one(totals)[:, None], totals)
 
     def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
-        back, evidence = _with_total(self.factors), self._evidence(gap)
+        factors = self.factors
 
-        def step(future: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            return _predicted(back, future * item[0], item[1])[0], future
+        # Counted inside the scan, while each step is still in the cache.
+        def step(carry: tuple, item: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
+            (future, pairs, lost), (evidence, is_cut, before) = carry, item
+            ratios = future * evidence
+            earlier = matmul(factors, ratios)
+            cut = is_cut.astype(ratios.dtype)
+            scale = (1 - cut) / positive_or_one(jnp.sum(before * earlier, 0))
+            pairs, lost = two_sum(pairs, matmul(before, (ratios * scale).T) + lost)
+            return (earlier * scale + cut, pairs, lost), future
 
         end = jnp.where(known.filtered[-1] == 0, 0, last / positive_or_one(known.filtered[-1]))
-        _, futures = lax.scan(step, end, (evidence, is_cut), reverse=True)
-        futures *= 1 / positive_or_one(jnp.sum(known.filtered * futures, 1, keepdims=True))
-        ratios = (
-            evidence * futures * jnp.where(is_cut, 0, 1 / positive_or_one(known.totals))[:, None]
-        )
-        pairs = einsum("tin,tjn->ij", known.before, ratios)
-        return known.filtered * futures, self.factors * pairs
+        items, zero = (self._evidence(gap), is_cut, known.before), jnp.zeros_like(factors)
+        (_, pairs, _), futures = lax.scan(step, (end, zero, zero), items, reverse=True)
+        return known.filtered * futures, factors * pairs
 
     def span(self, gap: Array, is_cut: Array) -> Array:
         onward = _with_total(self.factors.T)

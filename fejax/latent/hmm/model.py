@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from fejax._base import inputs
-from fejax._base.blocks import on_cpu
+from fejax._base.blocks import blocked_map, on_cpu
 from fejax._base.inputs import ArrayLike
-from fejax.latent.batching import blocked_map
+from fejax._base.sharding import on_any_mesh, spread_rows
 from fejax.latent.gaussian import Gaussian
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.inference import Beliefs, Decoding, answer, checked_chain
@@ -105,14 +105,20 @@ class HMM(Model):
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
     """Columns ``(d, time, lanes)`` with gaps filled, what is observed, and each lane's validity."""
     # XLA would spend seconds folding sums of constants.
-    sequences = jax.lax.optimization_barrier(sequences)
+    sequences = jax.lax.optimization_barrier(spread_rows(sequences, sequences.values))
     columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
     is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
-    filled = without_unused(columns.reshape(len(columns), -1), observed.ravel())
-    return filled.reshape(columns.shape), observed, is_valid
+    filled = without_unused(joined(columns), joined(observed))
+    return filled.reshape(columns.mT.shape).mT, observed, is_valid
+
+
+def joined(steps: Array) -> Array:
+    """``(..., time, lanes)`` with the lanes end to end, which keeps each on its own device."""
+    return jax.lax.collapse(steps.mT, -2)
 
 
 @partial(jax.jit, static_argnames=("wanted", "is_single", "parallel"))
+@on_any_mesh
 def _answer(
     model: HMM,
     sequences: Sequences,

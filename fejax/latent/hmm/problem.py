@@ -1,5 +1,6 @@
 """A hidden Markov model's E-step, and where its fits start."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -12,11 +13,12 @@ from fejax._base import inputs
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
+from fejax._base.sharding import sum_of_shards
 from fejax.latent import starts
 from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
 from fejax.latent.hmm import chain
-from fejax.latent.hmm.model import HMM, time_major
+from fejax.latent.hmm.model import HMM, joined, time_major
 from fejax.latent.hmm.sequences import Sequences
 from fejax.latent.model import Statistics, centred
 
@@ -44,13 +46,22 @@ class ChainProblem(ModelProblem):
     parallel: bool | None = static()
     can_underflow: bool = static(default=True)
 
-    def _folded(self, k: int) -> tuple[chain.Layout, Array, Array, Array]:
-        layout = chain.Layout.of(len(self.weights), k, self.weights.shape[1], self.parallel)
-        folded = layout.fold(self.weights, 0), layout.fold(self.position, -1)
-        return layout, layout.fold(self.columns), *folded
+    def _sum_over_lanes(self, fn: Callable[..., Any], k: int) -> Any:
+        """Add up ``fn(layout, columns, weights, position)``, with each device's lanes folded."""
+
+        def folded(columns: Array, weights: Array, position: Array) -> Any:
+            layout = chain.Layout.of(len(weights), k, weights.shape[1], self.parallel)
+            steps = layout.fold(columns), layout.fold(weights, 0), layout.fold(position, -1)
+            return fn(layout, *steps)
+
+        return sum_of_shards(folded, self.columns, self.weights, self.position, axis=-1)
 
     def expect(self, model: HMM) -> tuple[Array, Statistics]:
-        layout, columns, weights, position = self._folded(model.num_components)
+        return self._sum_over_lanes(partial(self._expect, model), model.num_components)
+
+    def _expect(
+        self, model: HMM, layout: chain.Layout, columns: Array, weights: Array, position: Array
+    ) -> tuple[Array, Statistics]:
         loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
         path = chain.Chain(model.initial, model.transitions, loss, position)
         free_energy, marginals, pairs = chain.run(
@@ -72,19 +83,20 @@ class ChainProblem(ModelProblem):
         return free_energy.sum() / self.total, Statistics(counts, sums, latent)
 
     def free_energy(self, params: HMM, temperature: Any) -> Array:
-        layout, columns, weights, position = self._folded(params.num_components)
-        path = self.whole(params).chain(columns, weights > 0, position)
-        passes = chain.run(
-            path, layout, temperature, "free_energy", can_underflow=self.can_underflow
-        )
-        return passes.free_energy.sum() / self.total
+        def of_lanes(layout: chain.Layout, columns: Array, weights: Array, position: Array) -> Any:
+            path = self.whole(params).chain(columns, weights > 0, position)
+            return chain.run(
+                path, layout, temperature, "free_energy", can_underflow=self.can_underflow
+            ).free_energy.sum()
+
+        return self._sum_over_lanes(of_lanes, params.num_components) / self.total
 
     def sample(self, key: Array, k: int) -> Self:
         size = max(4096, k * max(256, 4 * len(self.columns), 16 * k))
         if self.weights.size <= 2 * size:
             return self
         # Windows of the lanes joined end to end, each taken as the start of a sequence.
-        middles = starts.stratified(key, self.weights.T.ravel(), size // _WINDOW)
+        middles = starts.stratified(key, joined(self.weights > 0).astype(int), size // _WINDOW)
         firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
         lane, time = jnp.divmod(firsts + jnp.arange(_WINDOW)[:, None], len(self.weights))
         observed, order = self.weights[time, lane] > 0, self.position[time, lane]
@@ -99,9 +111,9 @@ class ChainProblem(ModelProblem):
         )
 
     def starts(self, key: Array, k: int, num_starts: int) -> HMM:
-        data, weights = self.columns.reshape(len(self.columns), -1).T, self.weights.ravel()
+        data, weights = joined(self.columns).T, joined(self.weights)
         # States in order of their mean time suit a chain that runs from left to right.
-        order = self.order.ravel().astype(weights.dtype)
+        order = joined(self.order).astype(weights.dtype)
         stacked = starts.components(key, self.family, data, weights, k, num_starts, order)
         initial, given = self._start(k)
 
@@ -163,7 +175,7 @@ def _pose(
     total, position = observed.sum().astype(dtype), sequences.position.T
     weights, is_valid = observed / total, is_valid.all() & (total > 0) & (temperature >= 0)
     if is_first:
-        family = family.prepare(columns.reshape(len(columns), -1).T, weights.ravel())
+        family = family.prepare(joined(columns).T, joined(weights))
     family, temperature, (initial, transitions) = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, dtype), (family, temperature, start)
     )

@@ -16,6 +16,7 @@ from jax import Array, lax
 from fejax._base import inputs, progress
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import is_traced, report
 from fejax.latent import fitting, loop
 from fejax.latent.family import Family
@@ -39,6 +40,7 @@ class Annealing(Fit):
     path: Fit
 
 
+@fits_on_any_mesh
 def anneal(
     key: Array,
     data: ArrayLike,

@@ -6,6 +6,7 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
 from fejax.latent import fitting, online
 from fejax.latent.family import Family
@@ -14,6 +15,7 @@ from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import pose
 
 
+@fits_on_any_mesh
 def fit(
     key: Array,
     data: ArrayLike,
@@ -58,6 +60,7 @@ def fit(
     return result
 
 
+@fits_on_any_mesh
 def init(
     key: Array,
     data: ArrayLike,
@@ -77,6 +80,7 @@ def init(
     return online.init("mixture.init", key, problem, start, origin, k, num_starts)
 
 
+@fits_on_any_mesh
 def step(
     state: online.State,
     data: ArrayLike,

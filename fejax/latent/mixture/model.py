@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs
+from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
+from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.latent import simplex
-from fejax.latent.batching import blocked_map
 from fejax.latent.gaussian import Gaussian
 from fejax.latent.model import Model, centred, in_support
 
@@ -83,6 +84,7 @@ class Mixture(Model):
 
 
 @partial(jax.jit, static_argnames="question")
+@on_any_mesh
 def _answer(model: Mixture, data: Array, origin: Any, temperature: Array, question: str) -> Array:
     dtype = inputs.float_dtype(data, model.weights)
     model = model.with_dtype(dtype).shifted(None if origin is None else -origin)

@@ -12,6 +12,7 @@ from fejax._base import inputs
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.sharding import spread_rows
 from fejax.core.free_energy import min_free_energy
 from fejax.core.problem import normalised
 from fejax.latent import starts
@@ -100,7 +101,7 @@ def _pose(
     weights = jnp.ones(len(data), dtype) if given is None else given.astype(dtype)
     total = jnp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
     # XLA would spend seconds folding sums of constants.
-    columns, weights = jax.lax.optimization_barrier((columns, weights))
+    columns, weights = jax.lax.optimization_barrier((columns, spread_rows(weights, data)))
     weights, has_weights = normalised(weights, 0)
     is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
     columns = columns if given is None else without_unused(columns, weights)

@@ -1,0 +1,122 @@
+"""Data that is spread over several devices.
+
+Kernels are written for one device, and XLA partitions them. That needs automatic mesh axes, which
+`on_any_mesh` provides, and loops that each stay within one device's rows, which `by_shard` does.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from fejax._base.inputs import PyTree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _arrays(tree: PyTree) -> list[Array]:
+    leaves = jax.tree.leaves(tree, is_leaf=_is_numbers)
+    return [leaf for leaf in leaves if isinstance(leaf, Array)]
+
+
+def _is_numbers(node: Any) -> bool:
+    """A list of numbers is one array to the user, and may be far too long to walk."""
+    return type(node) is list and bool(node) and type(node[0]) in (int, float, bool, list)
+
+
+def _mesh(tree: PyTree) -> AbstractMesh:
+    meshes = (jax.typeof(array).sharding.mesh for array in _arrays(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def on_any_mesh(fn: Function, *, replicate: bool = False) -> Function:
+    """Run ``fn`` with explicit mesh axes made automatic, since few operations accept them.
+
+    An axis of a result is sharded like the argument's axis of the same length, unless
+    ``replicate`` says that the results are parameters, which every device needs whole.
+    """
+
+    @wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        mesh = _mesh((args, kwargs))
+        if not mesh.explicit_axes:
+            return fn(*args, **kwargs)
+        names = {
+            length: name
+            for array in ([] if replicate else _arrays((args, kwargs)))
+            for length, name in zip(array.shape, jax.typeof(array).sharding.spec, strict=True)
+            if name is not None
+        }
+        automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+        with jax.sharding.use_abstract_mesh(automatic):
+            args, kwargs = _moved((args, kwargs), automatic, {})
+            result = fn(*args, **kwargs)
+        return _moved(result, mesh, names)
+
+    return wrapped  # type: ignore[return-value]
+
+
+fits_on_any_mesh = partial(on_any_mesh, replicate=True)
+
+
+def _moved(tree: PyTree, mesh: AbstractMesh, names: dict[int, Any]) -> PyTree:
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Array):
+            return leaf
+        wanted = [names.get(length) for length in leaf.shape]
+        spec = (None if name in wanted[:i] else name for i, name in enumerate(wanted))
+        return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return jax.tree.map(move, tree, is_leaf=_is_numbers)
+
+
+def num_shards(tree: PyTree, length: int) -> int:
+    """Into how many equal parts the devices can divide an axis of this length."""
+    mesh = _mesh(tree)
+    return math.gcd(length, math.prod(mesh.shape[name] for name in mesh.auto_axes))
+
+
+def by_shard(fn: Callable[..., Any], *arrays: Any, axis: int = 0) -> Any:
+    """``fn`` of each device's part of ``axis``, with the results stacked along a new first axis.
+
+    A loop that slices a sharded axis would have all of it gathered on every device.
+    """
+    shards = num_shards(arrays, jax.tree.leaves(arrays)[0].shape[axis])
+    if shards == 1:
+        return jax.tree.map(lambda result: result[None], fn(*arrays))
+
+    def split(a: Array) -> Array:
+        at = axis % a.ndim
+        return a.reshape(*a.shape[:at], shards, -1, *a.shape[at + 1 :])
+
+    return jax.vmap(fn, axis if axis >= 0 else axis - 1)(*jax.tree.map(split, arrays))
+
+
+def sum_of_shards(fn: Callable[..., Any], *arrays: Any, axis: int = 0) -> Any:
+    """The sum of `by_shard`."""
+    return jax.tree.map(lambda parts: parts.sum(0), by_shard(fn, *arrays, axis=axis))
+
+
+def spread_rows(tree: PyTree, data: PyTree) -> PyTree:
+    """``tree`` with its rows divided among the devices that hold ``data``, where they divide."""
+    mesh = _mesh(data)
+    count = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+    def spread(a: Array) -> Array:
+        if count == 1 or not a.ndim or len(a) % count:
+            return a
+        return lax.with_sharding_constraint(a, NamedSharding(mesh, PartitionSpec(mesh.auto_axes)))
+
+    return jax.tree.map(spread, tree)
+
+
+def heaviest_row(data: Array, weights: Array) -> Array:
+    """``data[argmax(weights)]``, for which XLA would gather all the rows on every device."""
+    if num_shards(data, len(data)) == 1:
+        return data[jnp.argmax(weights)]
+    return jnp.sum(data, 0, where=(jnp.arange(len(data)) == jnp.argmax(weights))[:, None])
