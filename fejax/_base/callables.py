@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from fejax._base import inputs
 from fejax._base.records import Record, static
 
 
@@ -22,7 +23,8 @@ class _Program:
     def __init__(self, closed: core.ClosedJaxpr, outputs: Any) -> None:
         self.jaxpr = closed.jaxpr
         self.outputs = outputs
-        hidden = tuple(map(_fingerprint, _hidden_values(closed.jaxpr)))
+        self._hidden = list(_hidden_values(closed.jaxpr))
+        hidden = tuple(map(_fingerprint, self._hidden))
         self._key = str(closed.jaxpr), hidden, jax.tree.structure(outputs)
 
     def __hash__(self) -> int:
@@ -32,15 +34,36 @@ class _Program:
         return isinstance(other, _Program) and self._key == other._key
 
 
-def _hidden_values(jaxpr: Any) -> Iterator[Any]:
-    """What a jaxpr's text leaves out: array literals, and constants of the jaxprs inside it."""
+def _hidden_values(jaxpr: Any, with_rules: bool = True) -> Iterator[Any]:
+    """What a jaxpr's text leaves out: array literals, inner constants and derivative rules."""
     atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
     yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
     for equation in jaxpr.eqns:
+        if with_rules and equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            rule = _derivative(equation)
+            yield from (str(rule.jaxpr), *rule.consts, *_hidden_values(rule.jaxpr, False))
+        # JAX itself keeps the rules inside a jitted function, so they never follow a global.
+        goes_on = with_rules and equation.primitive.name != "jit"
         for param in jax.tree.leaves(list(equation.params.values())):
             if isinstance(param, (core.ClosedJaxpr, core.Jaxpr)):
                 yield from getattr(param, "consts", ())
-                yield from _hidden_values(getattr(param, "jaxpr", param))
+                yield from _hidden_values(getattr(param, "jaxpr", param), goes_on)
+
+
+def _derivative(equation: Any) -> core.ClosedJaxpr:
+    """A custom rule, traced now: JAX would trace it once, when the solver is first compiled."""
+    primitive, num_constants = equation.primitive, equation.params["num_consts"]
+
+    def pull_back(*operands: Any) -> Any:
+        def call(*free: Any) -> Any:
+            params = primitive.get_bind_params(equation.params)
+            results = primitive.bind(*operands[:num_constants], *free, **params)
+            return [x for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
+
+        results, backward = jax.vjp(call, *operands[num_constants:])
+        return [x for x in backward(results) if x.dtype != jax.dtypes.float0]
+
+    return jax.make_jaxpr(pull_back)(*(atom.aval for atom in equation.invars))
 
 
 def _fingerprint(value: Any) -> int | bytes:
@@ -62,8 +85,8 @@ class Traced(Record):
         """The shapes and types of what the function returns."""
         return self.program.outputs
 
-    def __call__(self, *inputs: Any) -> Any:
-        arguments = *self.data, *jax.tree.leaves(inputs)
+    def __call__(self, *values: Any) -> Any:
+        arguments = *self.data, *jax.tree.leaves(values)
         flat = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *arguments)
         return jax.tree.unflatten(jax.tree.structure(self.outputs), flat)
 
@@ -74,24 +97,22 @@ def trace(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -
         raise ValueError(f"{name} must be a function, but is a {type(fn).__name__}.")
     if not isinstance(args, tuple):
         raise ValueError(f"args must be a tuple, but is a {type(args).__name__}. Pass `(data,)`.")
-    leaves, structure = jax.tree.flatten(args)
+    leaves, structure = jax.tree.flatten(args, inputs.is_list_of_numbers)
     # Integers, strings and the like stay Python values: they may set a shape or pick a branch.
-    data = {i: _numeric(leaf) for i, leaf in enumerate(leaves) if _is_data(leaf)}
+    data = {
+        i: inputs.as_data(f"args[{i}]", leaf) for i, leaf in enumerate(leaves) if _is_data(leaf)
+    }
 
-    def call(data: dict[int, Any], *inputs: Any) -> Any:
+    def call(data: dict[int, Any], *values: Any) -> Any:
         filled = [data.get(i, leaf) for i, leaf in enumerate(leaves)]
-        return fn(*inputs, *jax.tree.unflatten(structure, filled))
+        return fn(*values, *jax.tree.unflatten(structure, filled))
 
     closed, outputs = jax.make_jaxpr(call, return_shape=True)(data, *examples)
     return Traced(list(closed.consts), list(data.values()), _Program(closed, outputs))
 
 
 def _is_data(leaf: Any) -> bool:
-    return isinstance(leaf, (float, jax.Array)) or hasattr(leaf, "__array__")
-
-
-def _numeric(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, (float, jax.Array)) else np.asarray(leaf)
+    return isinstance(leaf, (float, list, jax.Array)) or hasattr(leaf, "__array__")
 
 
 def trace_scalar(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -> Traced:

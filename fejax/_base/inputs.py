@@ -4,7 +4,9 @@ Host values (Python, NumPy, pandas) are checked here and raise. Device values ar
 since that would wait for the device: kernels turn a bad one into NaN with `nan_unless`.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import date, timedelta
 from typing import Any, TypeAlias
 
 import jax
@@ -20,6 +22,8 @@ Numbers: TypeAlias = Any
 
 PyTree: TypeAlias = Any
 
+_MOST_LISTED = 10
+
 
 def on_host(value: Numbers) -> bool:
     """Whether a converted value can be read without waiting for a device."""
@@ -33,17 +37,117 @@ def as_array(name: str, value: ArrayLike) -> Numbers:
     if type(value) is int:
         return float(value)
     try:
-        array = np.asarray(value)
+        array = _with_nan_for_missing(value)
         if value is None or array.dtype.kind in "cSUMm":
-            raise TypeError(f"found {'None' if value is None else array.dtype}")
+            raise TypeError
         is_floating = jnp.issubdtype(array.dtype, jnp.floating)
         return array if is_floating else array.astype(np.float64)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be a rectangular array of real numbers ({error}). Convert it first."
-        ) from None
+    except (TypeError, ValueError):
+        raise ValueError(_why_not_numbers(name, value)) from None
+
+
+def _with_nan_for_missing(value: ArrayLike) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.filled(value.astype(np.float64), np.nan)
+    dtypes = set(value.dtypes) if hasattr(value, "columns") else set()
+    if len(dtypes) > 1 and all(getattr(dtype, "kind", "O") in "biuf" for dtype in dtypes):
+        # NumPy would make a Python object of each entry.
+        return value.to_numpy(np.float64, na_value=np.nan)
+    array = np.asarray(value)
+    has_gaps = array.dtype == object and hasattr(value, "isna")
+    return np.where(value.isna(), np.nan, array) if has_gaps else array
+
+
+def _why_not_numbers(name: str, value: Any) -> str:
+    for label, column in value.items() if hasattr(value, "columns") else ():
+        try:
+            as_array(f"{name}[{label!r}]", column)
+        except ValueError as error:
+            return str(error)
+    try:
+        items = np.asarray(value, object).flat
+    except ValueError:  # Arrays that differ beyond their first axis.
+        items = iter(value)
+    item = next((x for x in items if not isinstance(x, (int, float, np.floating))), value)
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if isinstance(item, str):
+        reason = f"holds {item!r}. Encode categories with `pandas.get_dummies` or `.cat.codes`"
+    elif isinstance(item, (date, timedelta)) or kind in ("M", "m"):
+        reason = "holds times. Subtract an origin from dates, and divide by a unit such as a day"
+    elif item is not value and isinstance(item, (list, tuple, np.ndarray)):
+        reason = "has rows of different lengths. Pad them"
+    else:
+        verb, noun = "is" if item is value else "holds", type(item).__name__
+        reason = f"{verb} a {noun}. Check the order of the arguments, or convert it"
+    return f"{name} must be a rectangular array of real numbers, but {reason}."
+
+
+def as_data(name: str, value: ArrayLike) -> Numbers:
+    """`as_array` for a user's own function, which may index with integers and booleans.
+
+    Such data cannot be centred, so this warns if float32 leaves little of a column's variation.
+    """
+    if type(value) is np.ndarray and _is_whole(value):
+        return value
+    numbers = as_array(name, value)
+    if not isinstance(numbers, np.ndarray):
+        return numbers
+    is_mixed = hasattr(value, "columns") and len(set(value.dtypes)) > 1
+    if not is_mixed and _is_whole(given := np.asarray(value)) and (given == numbers).all():
+        return given
+    if is_narrowed(numbers) and numbers.ndim in (1, 2) and len(numbers) >= 16:
+        _warn_if_rounded_away(name, numbers[:: len(numbers) // 16])
+    return numbers
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    """Whether it holds booleans, or integers that JAX's narrower type does not wrap round."""
+    is_integral = array.dtype.kind in "biu"
+    return is_integral and (array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == array).all()
+
+
+def _warn_if_rounded_away(name: str, rows: np.ndarray) -> None:
+    low, high = np.atleast_1d(rows.min(0), rows.max(0))
+    # Below the first limit, the variation is float64's own rounding of a constant.
+    with np.errstate(invalid="ignore"):
+        is_lost = (high - low > 1e-13 * abs(low)) & (high - low < 1e-5 * abs(low))
+    if np.any(is_lost):
+        column = np.argmax(is_lost)
+        warnings.warn(
+            f"{name}{f'[:, {column}]' if rows.ndim == 2 else ''} varies by about "
+            f"{high[column] - low[column]:.2g} around {low[column]:.2g}, and float32 rounds much "
+            "of that away. Subtract an origin from it, or enable float64.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def is_list_of_numbers(node: Any) -> bool:
+    """An ``is_leaf`` for pytrees, in which such a list, nested or not, stands for one array."""
+    if not isinstance(node, list) or not node:
+        return False
+    if isinstance(node[0], (list, tuple)):
+        return all(isinstance(row, (list, tuple)) and is_list_of_numbers(list(row)) for row in node)
+    return all(isinstance(x, (int, float, np.number, np.bool_)) for x in node)
+
+
+def as_key(key: Any) -> Array:
+    """A typed PRNG key. The raw data of `jax.random.PRNGKey` is wrapped."""
+    if isinstance(key, (Array, np.ndarray)):
+        if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim:
+            return key  # type: ignore[return-value]
+        if key.dtype == np.uint32 and key.ndim == 1:
+            return jax.random.wrap_key_data(key)  # type: ignore[arg-type]
+    found = f"{type(key).__name__}{f' of shape {key.shape}' if hasattr(key, 'shape') else ''}"
+    raise ValueError(f"key must be one PRNG key, but is a {found}. Pass `jax.random.key(0)` first.")
+
+
+def listed(items: Sequence[Any]) -> str:
+    """A list for a message, cut short if it is long."""
+    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return f"[{', '.join(map(repr, items[:_MOST_LISTED]))}{more}]"
 
 
 def require(name: str, value: Numbers, holds: Callable[[Any], Any], advice: str) -> None:
@@ -145,6 +249,14 @@ def as_columns(name: str, value: ArrayLike, *, check_finite: bool = True) -> Num
     if check_finite:
         require(name, value, np.isfinite, "is not finite. Drop or fill in that row.")
     return value[:, None] if value.ndim == 1 else value
+
+
+def as_rows(name: str, value: ArrayLike) -> Numbers:
+    """`as_columns` for examples of any shape, such as images."""
+    value = as_array(name, value)
+    if np.ndim(value) <= 2:
+        return as_columns(name, value)
+    return as_columns(name, value.reshape(len(value), -1)).reshape(value.shape)
 
 
 def is_narrowed(value: Numbers) -> bool:

@@ -89,6 +89,8 @@ def as_network(name: str, network: Any, key: Array, *examples: Any) -> Network:
             return _Linen(frozen.pop("params", {}), frozen, module)
         case (apply, params) if callable(apply):
             return Network(params, None, apply)
+    if isinstance(network, type):
+        raise ValueError(f"{name} is the class {network.__name__}. Pass an instance of it.")
     raise ValueError(
         f"{name} is a {type(network).__name__}. Pass a Flax module, or a function with its "
         "weights as the pair `(apply, params)`."

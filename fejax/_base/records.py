@@ -1,12 +1,14 @@
 """The base of every result, penalty and distribution: a frozen dataclass that is a pytree."""
 
 import dataclasses
+import textwrap
 from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
 
 _LONGEST_ARRAY_SHOWN = 6
+_LONGEST_LINE = 100
 
 
 def static(**options: Any) -> Any:
@@ -27,8 +29,12 @@ class Record:
 
     def __repr__(self) -> str:
         names = [field.name for field in dataclasses.fields(self) if field.repr]  # type: ignore[arg-type]
-        fields = ", ".join(f"{name}={self._describe(name)}" for name in names)
-        return f"{type(self).__name__}({fields})"
+        fields = [f"{name}={self._describe(name)}" for name in names]
+        line = f"{type(self).__name__}({', '.join(fields)})"
+        if len(line) <= _LONGEST_LINE:
+            return line
+        lines = textwrap.indent("".join(f"{field},\n" for field in fields), "    ")
+        return f"{type(self).__name__}(\n{lines})"
 
     def _describe(self, name: str) -> str:
         return _brief(getattr(self, name))
@@ -65,7 +71,8 @@ def _brief(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_brief(item)}" for key, item in value.items()) + "}"
     if isinstance(value, (list, tuple)):
-        return "(" + ", ".join(map(_brief, value)) + ")"
+        items = [*map(_brief, value[:_LONGEST_ARRAY_SHOWN]), "..."][: len(value)]
+        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(items))
     if not isinstance(value, (jax.Array, np.ndarray)):
         return repr(value)
     is_opaque = isinstance(value, jax.core.Tracer) or jax.dtypes.issubdtype(

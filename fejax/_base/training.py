@@ -80,16 +80,12 @@ def default_optimizer(learning_rate: float, num_steps: int) -> optax.GradientTra
 def as_table(name: str, data: PyTree) -> PyTree:
     """A pytree of finite arrays with the same number of rows. Integers stay integers."""
 
-    def is_column(node: Any) -> bool:
-        return isinstance(node, list) and not any(hasattr(item, "shape") for item in node)
-
     def converted(column: Any) -> Any:
-        numbers = inputs.as_array(name, column)
+        numbers = inputs.as_data(name, column)
         inputs.require(name, numbers, np.isfinite, "is not finite. Drop or fill in that row.")
-        is_whole = inputs.on_host(numbers) and np.asarray(column).dtype.kind in "biu"
-        return jnp.asarray(np.asarray(column) if is_whole else numbers)
+        return jnp.asarray(numbers)
 
-    data = jax.tree.map(converted, data, is_leaf=is_column)
+    data = jax.tree.map(converted, data, is_leaf=inputs.is_list_of_numbers)
     lengths = {column.shape[:1] for column in jax.tree.leaves(data)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         raise ValueError(

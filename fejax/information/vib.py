@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import inputs, training
+from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike
+from fejax._base.records import static
 from fejax._base.solver import report
 from fejax.core.divergences import entropy
 from fejax.latent import amortised
@@ -31,10 +33,12 @@ class Bottleneck(amortised.Fit):
         baseline: The distortion of ignoring ``x``: the entropy of the classes, or that of
             independent Gaussians with the targets' variances.
         target_units: How continuous targets are standardised.
+        classes: The name of each class, if the labels were names.
     """
 
     baseline: Array
     target_units: Units | None = dataclasses.field(repr=False)
+    classes: labels.Labels = static(repr=False)
 
     @property
     def relevance(self) -> Array:
@@ -57,8 +61,8 @@ class Bottleneck(amortised.Fit):
         """The rate and the relevance on other data: a point of the information plane, in nats."""
         x, units = self.input_units.standardise("x", x), self.target_units
         if units is None:
-            classes = jax.eval_shape(lambda: self.codec.decoder(self.codec.encode(x[:1]).mean))
-            y = _as_labels(y, classes.shape[-1])[0]
+            logits = jax.eval_shape(lambda: self.codec.decoder(self.codec.encode(x[:1]).mean))
+            y = _as_labels(labels.as_codes("y", y, self.classes or ())[0], logits.shape[-1])[0]
         else:
             y = units.standardise("y", y)
         _check_rows(x, y)
@@ -89,7 +93,7 @@ def fit(
     Args:
         key: A PRNG key.
         x: One example, of any shape, in each row.
-        y: Class labels from 0, or continuous targets.
+        y: Classes, as names or numbers from 0, or continuous targets.
         latent_dim: The length of the code ``z``.
         temperature: The weight of the rate: ``1/β``.
         likelihood: ``"categorical"`` or ``"gaussian"``.
@@ -100,15 +104,17 @@ def fit(
         batch_size: The rows in a step.
         num_steps: The number of steps.
     """
-    x = amortised.as_rows("x", x)
+    key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
+    columns, x = labels.columns_of(x), inputs.as_rows("x", x)
     # The pixels of an image share a unit, and a rarely lit one should not be magnified.
-    input_units, units = Units.of(x, per_column=x.ndim == 2), None
+    input_units, units, classes = Units.of(x, columns, per_column=x.ndim == 2), None, None
     x = input_units.standardise("x", x)
     if likelihood == "categorical":
-        y, size = _as_labels(y, num_classes)
+        y, classes = labels.as_codes("y", y)
+        y, size = _as_labels(y, len(classes) if classes else num_classes)
         baseline = entropy(jnp.bincount(y, length=size).astype(x.dtype) / len(y))
     elif likelihood == "gaussian":
-        units = Units.of(amortised.as_rows("y", y), per_column=True)
+        units = Units.of(inputs.as_rows("y", y), labels.columns_of(y), per_column=True)
         y, size = units.standardise("y", y), units.scale.size
         baseline = size * math.log(2 * math.pi * math.e) / 2 + _log_jacobian(units)
     else:
@@ -116,6 +122,12 @@ def fit(
             f'likelihood = {likelihood!r} is not known. Pass "categorical" or "gaussian".'
         )
     _check_rows(x, y)
+    if inputs.on_host(temperature) and temperature > 1:
+        warnings.warn(
+            f"temperature = {temperature} is above 1, where the best code is empty. If it is the β "
+            "of `I(X; Z) − β·I(Z; Y)`, pass `1 / β`.",
+            stacklevel=2,
+        )
     build_key, train_key = jax.random.split(key)
     codec = amortised.build(
         build_key, x, latent_dim, size, likelihood, y.shape[1:], encoder, decoder
@@ -124,7 +136,9 @@ def fit(
     fields = amortised.train(
         train_key, codec, (x, y), temperature, log_jacobian, optimizer, batch_size, num_steps, "vib"
     )
-    result = Bottleneck(**fields, input_units=input_units, baseline=baseline, target_units=units)
+    result = Bottleneck(
+        **fields, input_units=input_units, baseline=baseline, target_units=units, classes=classes
+    )
     return report("vib.fit", result, training.advice("vib.fit"))
 
 
@@ -155,5 +169,5 @@ def _as_labels(y: ArrayLike, num_classes: int | None) -> tuple[Array, int]:
     if num_classes is None and not inputs.on_host(y):
         raise ValueError("y is traced, so its classes cannot be counted. Pass num_classes.")
     # A label past the last class makes the loss NaN, whereas a negative one would wrap round.
-    labels = jnp.where(is_label(y[:, 0]), y[:, 0], limit).astype(jnp.int32)
-    return labels, num_classes or int(y.max()) + 1
+    codes = jnp.where(is_label(y[:, 0]), y[:, 0], limit).astype(jnp.int32)
+    return codes, num_classes or int(y.max()) + 1

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import inputs, training
+from fejax._base import inputs, labels, training
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
 from fejax._base.networks import MLP, Network, as_network
@@ -33,14 +33,16 @@ class Units(Record):
     """The origin and scale that make data standard.
 
     The origin is the sum of two float32 arrays, so that it does not round a float64 offset.
+    New data frames are matched to ``columns`` by name.
     """
 
     origin: Array
     remainder: Array
     scale: Array
+    columns: labels.Labels = static()
 
     @classmethod
-    def of(cls, data: Numbers, *, per_column: bool) -> Self:
+    def of(cls, data: Numbers, columns: labels.Labels, *, per_column: bool) -> Self:
         """Each column's mean, and its own or the columns' common standard deviation."""
         xp: Any = np if inputs.on_host(data) else jnp
         data = data.astype(np.float64 if xp is np else inputs.float_dtype(data))
@@ -48,20 +50,15 @@ class Units(Record):
         scale = xp.sqrt(variance if per_column else xp.full_like(variance, variance.mean()))
         scale = xp.where((data == data[0]).all(0) & (per_column | (scale == 0)), 1, scale)
         origin = mean.astype(jax.dtypes.canonicalize_dtype(mean.dtype))
-        return cls(*map(jnp.asarray, (origin, mean - origin, scale)))
+        return cls(jnp.asarray(origin), jnp.asarray(mean - origin), jnp.asarray(scale), columns)
 
     @classmethod
-    def none(cls, data: Numbers) -> Self:
+    def none(cls, data: Numbers, columns: labels.Labels) -> Self:
         zeros = jnp.zeros(data.shape[1:], inputs.float_dtype(data))
-        return cls(zeros, zeros, zeros + 1)
+        return cls(zeros, zeros, zeros + 1, columns)
 
     def standardise(self, name: str, data: ArrayLike) -> Array:
-        data = as_rows(name, data)
-        if data.shape[1:] != self.origin.shape:
-            raise ValueError(
-                f"{name} has shape {data.shape}. Pass rows of shape {self.origin.shape}, as in "
-                "training."
-            )
+        data = labels.as_new_rows(name, data, self.origin.shape, self.columns)
         is_readable = inputs.is_narrowed(data) and not isinstance(self.origin, jax.core.Tracer)
         return (
             data - (np.asarray(self.origin) if is_readable else self.origin) - self.remainder
@@ -69,14 +66,6 @@ class Units(Record):
 
     def restore(self, standard: Array) -> Array:
         return self.origin + (self.remainder + self.scale * standard)
-
-
-def as_rows(name: str, data: ArrayLike) -> Numbers:
-    """Finite data with one example, of any shape, in each row."""
-    data = inputs.as_array(name, data)
-    if np.ndim(data) <= 2:
-        return inputs.as_columns(name, data)
-    return inputs.as_columns(name, data.reshape(len(data), -1)).reshape(data.shape)
 
 
 class Codec(Record):
@@ -269,6 +258,7 @@ def _times(params: PyTree, factor: Array) -> PyTree:
 def over_rows(fn: Any, key: Array, *data: Array, rows: int = _ROWS_AT_ONCE) -> Array:
     """``fn(key, *row)`` for each row, with a key of its own, in batches that bound the memory."""
     shapes = (jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in data)
+    key = inputs.as_key(key)
     return _over_rows(trace("network", fn, key, *shapes), key, data, rows)
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from fejax._base import inputs, training
-from fejax._base.inputs import ArrayLike
+from fejax._base import inputs, labels, training
+from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
 from fejax._base.solver import report
 from fejax.core.free_energy import min_free_energy
@@ -33,9 +33,7 @@ class Autoencoder(amortised.Fit):
 
     def decode(self, codes: ArrayLike) -> Array:
         """The mean of the data, given each row of ``codes``."""
-        codes = inputs.as_columns("codes", codes)
-        if codes.shape[1] != self.latent_dim:
-            raise ValueError(f"codes has shape {codes.shape}. Pass (rows, {self.latent_dim}).")
+        codes = labels.as_new_rows("codes", codes, (self.latent_dim,), None)
         output = self.codec.decoder(jnp.asarray(codes)).reshape(-1, *self.input_units.origin.shape)
         is_binary = self.codec.likelihood == "bernoulli"
         return jax.nn.sigmoid(output) if is_binary else self.input_units.restore(output)
@@ -46,7 +44,8 @@ class Autoencoder(amortised.Fit):
 
     def sample(self, key: Array, num_samples: int) -> Array:
         """New data from the model, with the likelihood's noise."""
-        code_key, noise_key = jax.random.split(key)
+        code_key, noise_key = jax.random.split(inputs.as_key(key))
+        num_samples = inputs.as_count("num_samples", num_samples)
         mean = self.decode(
             jax.random.normal(code_key, (num_samples, self.latent_dim), self.rate.dtype)
         )
@@ -70,9 +69,11 @@ class Autoencoder(amortised.Fit):
             )
             return -min_free_energy(surprise + log_ratio) - math.log(num_samples)
 
-        x = self.input_units.standardise("x", _as_data("x", x, self.codec.likelihood))
+        units = self.input_units
+        x = labels.as_new_rows("x", x, units.origin.shape, units.columns)
+        x = units.standardise("x", _in_support("x", x, self.codec.likelihood))
         bound = amortised.over_rows(of_row, key, x, rows=max(_DRAWS_AT_ONCE // num_samples, 1))
-        return bound - jnp.log(self.input_units.scale).sum()
+        return bound - jnp.log(units.scale).sum()
 
 
 def fit(
@@ -109,10 +110,13 @@ def fit(
     """
     if likelihood not in _LIKELIHOODS:
         raise ValueError(f"likelihood = {likelihood!r} is not known. Pass one of {_LIKELIHOODS}.")
-    data = _as_data("data", data, likelihood)
+    key, columns = inputs.as_key(key), labels.columns_of(data)
+    data = _in_support("data", inputs.as_rows("data", data), likelihood)
     is_diagonal = likelihood == "diagonal_gaussian"
     units = (
-        Units.none(data) if likelihood == "bernoulli" else Units.of(data, per_column=is_diagonal)
+        Units.none(data, columns)
+        if likelihood == "bernoulli"
+        else Units.of(data, columns, per_column=is_diagonal)
     )
     x = units.standardise("data", data)
     build_key, train_key = jax.random.split(key)
@@ -128,8 +132,7 @@ def fit(
     return report("vae.fit", result, training.advice("vae.fit"))
 
 
-def _as_data(name: str, data: ArrayLike, likelihood: str) -> Array:
-    data = amortised.as_rows(name, data)
+def _in_support(name: str, data: Numbers, likelihood: str) -> Numbers:
     if likelihood != "bernoulli":
         return data
 

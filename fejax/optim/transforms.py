@@ -138,7 +138,7 @@ def mirror_descent(
             return inputs.as_weights("prior", leaf, geometry.axis)
         return inputs.as_array("prior", leaf)
 
-    priors = jax.tree.map(as_prior, prior, is_leaf=_is_list_of_numbers)
+    priors = jax.tree.map(as_prior, prior, is_leaf=inputs.is_list_of_numbers)
     return optax.GradientTransformation(init, update)
 
 
@@ -155,12 +155,6 @@ def _geometry(penalty: Penalty | MirrorMap, axis: int) -> MirrorMap:
 def _as_schedule(name: str, value: optax.ScalarOrSchedule) -> optax.Schedule:
     return (
         value if callable(value) else optax.constant_schedule(inputs.as_non_negative(name, value))
-    )
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    return isinstance(node, list) and all(
-        isinstance(x, (int, float)) for x in jax.tree.leaves(node)
     )
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax.core.divergences import kl_divergence
 
@@ -67,8 +67,9 @@ def require_table(name: str, table: Numbers, columns: str) -> None:
         )
 
 
-def as_prior(prior: ArrayLike | None, size: int) -> Numbers:
+def as_prior(prior: ArrayLike | None, size: int, columns: labels.Labels) -> Numbers:
     """Weights of a finite class. A bound needs a prior, so None is the uniform one."""
+    prior = labels.in_order("prior", prior, columns)
     prior = inputs.as_weights("prior", np.ones(size, np.float32) if prior is None else prior)
     if np.shape(prior) != (size,):
         raise ValueError(

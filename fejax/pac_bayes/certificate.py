@@ -94,8 +94,8 @@ def certify(
         raise ValueError("trained has a posterior or prior of another kind. Use DiagonalGaussian.")
     return _certify(
         sampling.trace_one_example(trained.network, trained.data[0]),
-        key,
-        trained.replace(network=None),
+        inputs.as_key(key),
+        trained.replace(network=None, classes=None, columns=None),
         as_one_delta(delta),
         inputs.as_count("num_passes", num_passes),
         inputs.as_count("num_candidates", num_candidates),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.blocks import block_rows, blocked_sum
 from fejax._base.callables import Traced, trace_scalar
 from fejax._base.derivatives import implicit_root
@@ -134,13 +134,13 @@ def _checked(
 ) -> tuple[Numbers, int, Numbers, Range]:
     """Each hypothesis's mean loss on a scale from 0 to 1, ``n``, the prior and the range."""
     low, high = loss_range = arguments.as_range(loss_range)
-    losses = arguments.as_loss("losses", losses, loss_range)
+    columns, losses = labels.columns_of(losses), arguments.as_loss("losses", losses, loss_range)
     arguments.require_table("losses", losses, "hypotheses")
     if inputs.on_host(losses):
         risks = np.clip((losses.mean(0, dtype=np.float64) - low) / (high - low), 0, 1)
     else:
         risks = _unit_risks(losses, loss_range)
-    return risks, len(losses), arguments.as_prior(prior, losses.shape[1]), loss_range
+    return risks, len(losses), arguments.as_prior(prior, losses.shape[1], columns), loss_range
 
 
 @partial(jax.jit, static_argnames="loss_range")

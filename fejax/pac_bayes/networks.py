@@ -14,7 +14,9 @@ from jax import Array, lax
 from fejax._base import inputs, training
 from fejax._base.callables import Traced
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of
 from fejax._base.networks import Network, as_network
+from fejax._base.records import static
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.pac_bayes import sampling
@@ -38,6 +40,8 @@ class NetworkPosterior(Solution):
         history: The bound at each step, from the errors in a batch. It certifies nothing.
         network: The network at the posterior's mean.
         data: The inputs and labels at ``rows``, so that `certify` cannot be given others.
+        classes: The name of each class, if the labels were names.
+        columns: The names of a data frame's columns.
     """
 
     posterior: DiagonalGaussian = dataclasses.field(repr=False)
@@ -47,15 +51,17 @@ class NetworkPosterior(Solution):
     history: Array
     network: Network = dataclasses.field(repr=False)
     data: tuple[Array, Array] = dataclasses.field(repr=False)
+    classes: Labels = static(repr=False)
+    columns: Labels = static(repr=False)
 
     def predict(self, key: Array, x: ArrayLike) -> Array:
         """The classifier that `certify` bounds: each row's label under its own draw of weights.
 
-        The label is −1 where a logit is NaN.
+        The label counts the `classes` from 0, and is −1 where a logit is NaN.
         """
-        x = _as_inputs(x)
+        x = _as_inputs(as_new_rows("x", x, self.data[0].shape[1:], self.columns, inputs.as_data))
         forward = sampling.trace_one_example(self.network, x)
-        return sampling.predict(forward, key, self.posterior, x)
+        return sampling.predict(forward, inputs.as_key(key), self.posterior, x)
 
 
 class _Whitened(NamedTuple):
@@ -93,7 +99,7 @@ def train(
         network: A linen module, an NNX module, or ``(apply, params)``. It maps a batch to logits,
             one for each class or one in all for two classes. Its weights must not have seen ``x``.
         x: Inputs, one row for each example.
-        labels: Classes, counted from 0.
+        labels: Classes: names, or numbers from 0.
         prior_fraction: The share that trains the prior. At 0 the prior is free of data: it is
             centred on the first weights, and each array's scale is chosen from a grid.
         prior_scale: The prior's standard deviation, or the middle of that grid. By default it
@@ -107,6 +113,8 @@ def train(
         prior_steps: The prior's steps.
         batch_size: The rows in a step.
     """
+    key, columns = inputs.as_key(key), columns_of(x)
+    labels, classes = as_codes("labels", labels)
     x, labels = training.as_table("x and labels", (_as_inputs(x), _as_labels(labels)))
     num_prior = _prior_size(prior_fraction, len(x))
     delta = as_one_delta(delta)
@@ -176,6 +184,8 @@ def train(
         result.losses,
         model.replace(params=posterior.mean),
         data,
+        classes,
+        columns,
         status=result.status,
         num_steps=result.num_steps,
     )
@@ -189,13 +199,12 @@ def _as_inputs(x: ArrayLike) -> Array:
 
 
 def _as_labels(labels: ArrayLike) -> ArrayLike:
-    labels = inputs.as_array("labels", labels)
-    if np.ndim(labels) != 1:
+    if np.ndim(labels) == 0 or np.shape(labels)[1:] not in ((), (1,)):
         raise ValueError(
             f"labels has shape {np.shape(labels)}. Pass one class for each example; use `argmax` "
             "on one-hot labels."
         )
-    return labels
+    return labels.reshape(-1)
 
 
 def _as_weights(params: PyTree) -> PyTree:

@@ -66,8 +66,6 @@ def predict(forward: Traced, key: Array, weights: DiagonalGaussian | Any, x: Arr
         )
         return jnp.where(jnp.isnan(logits).any(), -1, logits.argmax())
 
-    # The network was traced with a typed key, which a `PRNGKey` is not.
-    key = jax.random.wrap_key_data(jax.random.key_data(key))
     jaxpr = forward.program.jaxpr
     products = _single_products(jaxpr)
     rows = block_rows(sum(var.aval.size for var in jaxpr.invars if var not in products.values()))

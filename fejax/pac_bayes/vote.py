@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.blocks import block_rows, blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul
@@ -63,7 +63,7 @@ def fit_majority_vote(
         >>> print(fit_majority_vote(losses, delta=0.05).posterior.round(1))
         [0.3 0.3 0.2 0.2]
     """
-    losses = _as_indicators("losses", losses)
+    columns, losses = labels.columns_of(losses), _as_indicators("losses", losses)
     num_voters = losses.shape[1]
     if num_voters > _MOST_VOTERS:
         raise ValueError(
@@ -71,13 +71,13 @@ def fit_majority_vote(
             f"{_MOST_VOTERS}. Pass fewer, with examples as the rows."
         )
     if held_out is not None:
-        held_out = _as_indicators("held_out", held_out)
+        held_out = _as_indicators("held_out", labels.in_order("held_out", held_out, columns))
         if held_out.shape != losses.shape:
             raise ValueError(
                 f"held_out has shape {held_out.shape}, and losses {losses.shape}. Pass one entry "
                 "for each example and voter."
             )
-    prior = arguments.as_prior(prior, num_voters)
+    prior = arguments.as_prior(prior, num_voters, columns)
     result = _fit(losses, held_out, prior, arguments.as_one_delta(delta), max_steps)
 
     def invalid() -> str:

@@ -1,5 +1,7 @@
 """Views of mixtures, hidden Markov models and their fits."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
@@ -15,19 +17,20 @@ from fejax.plot._axes import axes_or_new
 
 
 def components(
-    model: Mixture | HMM,
+    model: Fit | Mixture | HMM,
     data: ArrayLike,
     *,
     columns: tuple[int, int] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
     """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows."""
+    model = model.params if isinstance(model, Fit) else model
     rows = np.asarray(inputs.as_columns("data", data))
     if not isinstance(model.components, GaussianComponents) or rows.shape[1] < 2:
         raise ValueError("Ellipses need Gaussian components, and data with at least two columns.")
     ax, pair = axes_or_new(ax), list(columns)
     labels = model.labels(rows) if isinstance(model, Mixture) else model.viterbi(rows).states
-    means = np.asarray(model.components.means)[:, pair]
+    means = _means(model.components)[:, pair]
     covariances = np.asarray(model.components.covariances, float)[:, pair][:, :, pair]
     for index, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
         colour = f"C{index}"
@@ -41,6 +44,12 @@ def components(
     names = getattr(data, "columns", [f"column {j}" for j in range(rows.shape[1])])
     ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
     return ax
+
+
+def _means(components: Any) -> np.ndarray:
+    if isinstance(components, GaussianComponents):
+        return np.asarray(components.means, float) + np.asarray(components.remainder, float)
+    return np.asarray(components)
 
 
 def free_energy_trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
@@ -84,7 +93,7 @@ def annealing_path(
     """
     if isinstance(path, Annealing):
         temperatures, path = path.temperatures, path.path
-    means = getattr(path.params.components, "means", path.params.components)
+    means = _means(path.params.components)
     if temperatures is None or np.ndim(means) != 3:
         raise ValueError(
             "Pass the result of `mixture.anneal`, or stacked fits and their temperatures, of a "
@@ -92,7 +101,7 @@ def annealing_path(
         )
     ax, temperatures = axes_or_new(ax), np.asarray(temperatures)
     # Components have no fixed order from one fit to the next, and lines would zigzag.
-    ax.plot(temperatures, np.sort(np.asarray(means)[..., column], 1), "C0.")
+    ax.plot(temperatures, np.sort(means[..., column], 1), "C0.")
     if temperatures.min() > 0:
         ax.set_xscale("log")
     ax.xaxis.set_inverted(True)

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax.maxent.distribution import Distribution
-from fejax.maxent.problem import in_order
 from fejax.plot._axes import axes_or_new
 
 
@@ -26,9 +25,9 @@ def balance(
 
     The features need not be those that were fitted. Names default to a data frame's columns.
     """
-    labels = getattr(features, "columns", None)
+    columns = labels.columns_of(features)
     values = np.asarray(inputs.as_columns("features", features), float)
-    values = values - inputs.as_array("targets", in_order("targets", targets, labels))
+    values = values - inputs.as_array("targets", labels.in_order("targets", targets, columns))
     before, after = (np.average(values, 0, weights) for weights in (prior, result.probs))
     spread = np.sqrt(np.average((values - before) ** 2, 0, prior))
     spread[spread == 0] = 1
@@ -37,7 +36,7 @@ def balance(
     ax.axvline(0, color="0.7", linewidth=1)
     ax.plot(before / spread, rows, "o", fillstyle="none", label="before")
     ax.plot(after / spread, rows, "o", label="after")
-    ax.set_yticks(rows, next(list(map(str, x)) for x in (names, labels, rows) if x is not None))
+    ax.set_yticks(rows, next(list(map(str, x)) for x in (names, columns, rows) if x is not None))
     ax.set(xlabel="(mean − target) / standard deviation", ylim=(len(rows) - 0.5, -0.5))
     ax.legend()
     return ax

@@ -2,8 +2,23 @@
 
 import jax
 import numpy as np
+from jax import Array
 
+from fejax._base import inputs
 from fejax._base.inputs import PyTree
+from fejax._base.solver import Solution
+from fejax.core.gaussian import Gaussian
+from fejax.variational.transforms import Transformed
+
+
+class Approximation(Solution):
+    """A result that holds a distribution ``q`` of the parameters."""
+
+    q: Gaussian | Transformed
+
+    def draws(self, key: Array, num_draws: int = 1000) -> dict[str, np.ndarray]:
+        """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
+        return as_chain(self.q.sample(inputs.as_key(key), inputs.as_count("num_draws", num_draws)))
 
 
 def as_chain(draws: PyTree) -> dict[str, np.ndarray]:

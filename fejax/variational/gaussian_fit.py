@@ -12,16 +12,15 @@ from jax import Array, lax
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.solver import Solution, Status, first_status, has_answer, is_traced, report
-from fejax.core.gaussian import Gaussian
+from fejax._base.solver import Status, first_status, has_answer, is_traced, report
 from fejax.core.penalties import KL
 from fejax.variational import families, starts
-from fejax.variational.draws import as_chain
+from fejax.variational.draws import Approximation
 from fejax.variational.evidence import Assessment, assess
 from fejax.variational.families import Diagonal
 from fejax.variational.implicit import as_minimiser
 from fejax.variational.target import Target, explain_invalid, pose
-from fejax.variational.transforms import Transformed, push_forward
+from fejax.variational.transforms import push_forward
 
 _LARGEST_PARETO_K = 0.7
 _LARGEST_GAP = 0.5
@@ -38,7 +37,7 @@ class ApproximationWarning(UserWarning):
     """The fit converged, but its family is far from the posterior."""
 
 
-class Posterior(Solution):
+class Posterior(Approximation):
     """The result of `fit`.
 
     Attributes:
@@ -56,7 +55,6 @@ class Posterior(Solution):
         is_reliable: Whether the fit converged and none of the last four figures speaks against it.
     """
 
-    q: Gaussian | Transformed
     free_energy: Array
     free_energy_error: Array
     log_evidence: Array
@@ -66,10 +64,6 @@ class Posterior(Solution):
     missed_mass: Array
     outside: Array
     is_reliable: Array
-
-    def draws(self, key: Array, num_draws: int = 1000) -> dict[str, np.ndarray]:
-        """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
-        return as_chain(self.q.sample(key, num_draws))
 
 
 def fit(
@@ -119,6 +113,7 @@ def fit(
         >>> print(f"{result.q.mean:.2f} ± {result.q.stddev:.2f}")
         3.00 ± 0.50
     """
+    key = inputs.as_key(key)
     options = {"family": family, "rank": rank, "transform": transform, "penalty": penalty}
     target = pose(loss, init, temperature, prior, args=args, **options)
     size = target.space.flat.size
@@ -203,12 +198,13 @@ def _outside_advice(result: Posterior) -> str:
     if np.isnan(result.outside):
         return (
             "The free energy has no minimum: q spreads without limit, so the posterior is "
-            "improper. Give each parameter a prior, or remove those that the loss ignores."
+            "improper. Give each parameter a prior, or remove those that the loss ignores. If "
+            "the loss is a log density, negate it."
         )
     return (
         f"The loss or the log prior is not finite on {100 * result.outside:.2g}% of q, so no "
         "Gaussian has a finite free energy. Pass a transform for each constrained parameter, such "
-        "as `transform=Positive()`."
+        "as `transform=Positive()`. If the loss is a log density, negate it."
     )
 
 

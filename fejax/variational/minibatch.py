@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
@@ -14,20 +13,20 @@ from fejax._base import inputs, training
 from fejax._base.blocks import blocked_sum
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.solver import Solution, has_answer, report
+from fejax._base.solver import has_answer, report
 from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
 from fejax.variational import families, priors
-from fejax.variational.draws import as_chain
+from fejax.variational.draws import Approximation
 from fejax.variational.families import Diagonal
 from fejax.variational.target import Target, pose
-from fejax.variational.transforms import Transformed, push_forward
+from fejax.variational.transforms import push_forward
 
 _PAIRS_FOR_RESULT = 16
 _PAIRS_FOR_MOMENTS = 256
 
 
-class MinibatchPosterior(Solution):
+class MinibatchPosterior(Approximation):
     """The result of `fit_minibatch`. It has converged if the free energy has levelled off.
 
     Attributes:
@@ -37,14 +36,9 @@ class MinibatchPosterior(Solution):
         history: Its minibatch estimate at each step.
     """
 
-    q: Gaussian | Transformed
     free_energy: Array
     free_energy_error: Array
     history: Array
-
-    def draws(self, key: Array, num_draws: int = 1000) -> dict[str, np.ndarray]:
-        """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
-        return as_chain(self.q.sample(key, num_draws))
 
 
 def fit_minibatch(
@@ -88,7 +82,7 @@ def fit_minibatch(
         batch_size: The rows in a step.
         num_steps: The number of steps.
     """
-    temperature = inputs.as_one_temperature(temperature)
+    key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
     data = training.as_table("data", data)
     num_rows = len(jax.tree.leaves(data)[0])
     batch_size = min(inputs.as_count("batch_size", batch_size), num_rows)

@@ -97,7 +97,7 @@ def mean_field(
         >>> print(result.q[:, 1])
         [0.9858 0.9799]
     """
-    temperature = inputs.as_one_temperature(temperature)
+    key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
     tol, num_starts = inputs.as_non_negative("tol", tol), inputs.as_count("num_starts", num_starts)
     result = _solve(key, _checked(model), temperature, max_steps, tol, num_starts)
     return report("mean_field", result)

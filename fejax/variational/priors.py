@@ -50,7 +50,9 @@ def _factors(prior: Any, params: PyTree) -> Iterator[tuple[Any, PyTree]]:
             continue
         for leaf in jax.tree.leaves(part):
             shape = distribution.shape() if hasattr(distribution, "shape") else ()
-            if np.broadcast_shapes(shape, leaf.shape) != leaf.shape:
+            shape = np.shape(distribution.mean) if isinstance(distribution, Gaussian) else shape
+            sizes = zip(reversed(shape), reversed(leaf.shape), strict=False)
+            if len(shape) > leaf.ndim or any(own not in (1, size) for own, size in sizes):
                 raise ValueError(
                     f"prior has shape {shape} for a parameter of shape {leaf.shape}. Pass one "
                     "that broadcasts to the parameter."

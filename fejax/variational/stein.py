@@ -100,6 +100,7 @@ def fit_particles(
         max_steps: The step limit.
         tol: The root mean square of the whitened Stein gradient at which to stop.
     """
+    key = inputs.as_key(key)
     target = pose(loss, init, temperature, prior, args=args, transform=transform)
     size = target.space.flat.size
     if not size < inputs.as_count("num_particles", num_particles) <= LARGEST_DENSE:

@@ -55,11 +55,9 @@ class Space(Record):
 
 def as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:
     """Check a first guess, and take it to the unconstrained space."""
-
-    def is_numbers(node: Any) -> bool:
-        return isinstance(node, list) and all(isinstance(x, (int, float)) for x in node)
-
-    init = jax.tree.map(lambda x: inputs.as_array("init", x), init, is_leaf=is_numbers)
+    init = jax.tree.map(
+        lambda x: inputs.as_array("init", x), init, is_leaf=inputs.is_list_of_numbers
+    )
     leaves = jax.tree.leaves(init)
     if not sum(map(np.size, leaves)):
         raise ValueError(f"init = {init!r} has no parameters. Pass a first guess of them.")

@@ -67,6 +67,8 @@ def spread_over(name: str, given: PyTree, params: PyTree, method: str) -> list[t
 
     A dictionary may leave keys out; what it leaves out is paired with ``None``.
     """
+    if isinstance(given, type):
+        raise ValueError(f"{name} has the class {given.__name__}. Pass an instance of it.")
     if given is None or hasattr(given, method):
         return [(given, params)]
     if isinstance(given, dict) and isinstance(params, dict):

@@ -8,6 +8,7 @@ from fejax._base.callables import trace
 
 X = jnp.ones(3)
 apply = jax.jit(lambda fn, x: fn(x))
+differentiate = jax.jit(lambda fn, x: jax.grad(fn)(x))
 
 
 def run(fn, *args):
@@ -57,3 +58,30 @@ def test_args_may_be_settings_pandas_objects_and_pytree_functions():
 def test_args_must_be_a_tuple():
     with pytest.raises(ValueError, match="args must be a tuple"):
         trace("fn", jnp.dot, X, args=X)
+
+
+def test_args_may_be_lists_and_frames_of_mixed_types():
+    frame = pd.DataFrame({"count": [1, 2, 3], "flag": [True, False, True]})
+    assert run(lambda x, rows, weights: x @ rows @ weights, frame, [1, 10]) == 26
+
+
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+@pytest.mark.parametrize("make", [float, np.ones(3).__mul__, X.__mul__])
+def test_a_global_that_only_a_derivative_rule_reads_is_never_stale(mode, make, compilations):
+    if mode == "jvp":
+        identity = jax.custom_jvp(lambda x: 1.0 * x)
+        identity.defjvps(lambda dx, _, x: slope * dx)
+    else:
+        identity = jax.custom_vjp(lambda x: 1.0 * x)
+        identity.defvjp(lambda x: (1.0 * x, None), lambda _, dy: (slope * dy,))
+
+    def gradient():
+        return differentiate(trace("fn", lambda x: identity(x).sum(), X), X).tolist()
+
+    slope = make(2)
+    assert gradient() == [2] * 3
+    before = compilations()
+    assert gradient() == [2] * 3
+    assert compilations() == before
+    slope = make(5)
+    assert gradient() == [5] * 3

@@ -42,3 +42,12 @@ def test_results_and_states_survive_pickle_and_orbax(tmp_path):
         restored = checkpointer.restore(tmp_path / "saved", jax.tree.map(np.zeros_like, saved))
     for copy in (restored, pickle.loads(pickle.dumps(saved))):
         jax.tree.map(assert_array_equal, copy, saved)
+
+
+def test_a_long_result_prints_a_field_on_each_line():
+    model = fejax.variational.PairwiseModel(np.ones((2, 3)) / 3, [(0, 1)] * 1000, None)
+    assert repr(model).splitlines()[2:] == [
+        f"    edges=[{'(0, 1), ' * 6}...],",
+        "    pairwise=None,",
+        ")",
+    ]

@@ -29,8 +29,9 @@ def test_linear_networks_follow_the_gaussian_bottleneck():
 
 
 def test_a_code_of_separate_classes_keeps_their_entropy_on_new_data():
-    model = vib.fit(KEY, X[:512], LABELS[:512], 2, 0.05, num_steps=1000)
-    rate, relevance = model.evaluate(KEY, X[512:], LABELS[512:])
+    names = np.array(["ant", "bee", "cat"])[LABELS]
+    model = vib.fit(KEY, X[:512], names[:512], 2, 0.05, num_steps=1000)
+    rate, relevance = model.evaluate(KEY, X[512:], names[512:])
     assert np.log(3) - 0.1 < relevance < np.log(3) < rate < 3
     assert np.mean(model.predict(KEY, X[512:]).argmax(1) == LABELS[512:]) > 0.98
     with pytest.raises(ValueError, match="not a class from 0 to 2"):
@@ -58,6 +59,11 @@ def test_nnx_modules_train_and_are_left_unchanged():
 def test_bad_targets_are_named(y, message):
     with pytest.raises(ValueError, match=message):
         vib.fit(KEY, X, y, 2)
+
+
+def test_beta_in_place_of_the_temperature_is_named():
+    with pytest.raises(UserWarning, match="pass `1 / β`"):
+        vib.fit(KEY, X, LABELS, 2, 100.0)
 
 
 def test_traced_labels_need_their_number():

@@ -3,6 +3,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from flax import linen
 from scipy import special, stats
@@ -42,12 +43,13 @@ def test_the_bound_rises_with_its_draws_to_the_exact_likelihood(linear):
     assert many == pytest.approx(PCA(2).fit(DATA).score(DATA), abs=0.05)
 
 
-def test_the_fit_does_not_depend_on_units_or_origin(linear):
-    moved = vae.fit(KEY, 1e-3 * DATA + 1e9, 2, **LINEAR)
+def test_the_fit_does_not_depend_on_units_origin_or_the_order_of_named_columns(linear):
+    frame = pd.DataFrame(1e-3 * DATA + 1e9, columns=list("abcdef"))
+    moved = vae.fit(KEY, frame, 2, **LINEAR)
     assert moved.free_energy - 6 * np.log(1e-3) == pytest.approx(
         float(linear.free_energy), abs=2e-3
     )
-    codes = moved.encode(1e-3 * DATA + 1e9).mean
+    codes = moved.encode(frame.iloc[:, ::-1]).mean
     np.testing.assert_allclose(codes, linear.encode(DATA).mean, atol=5e-3)
 
 

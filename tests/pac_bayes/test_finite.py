@@ -160,3 +160,9 @@ def test_the_tandem_bound_fails_no_more_often_than_delta():
     wrong_weight = np.asarray(result.posterior) @ patterns.T
     assert np.mean(result.bound < 4 * wrong_weight**2 @ chances) <= 0.2
     assert np.mean(result.bound < (wrong_weight >= 0.5) @ chances) <= 0.2
+
+
+def test_a_prior_with_names_is_matched_to_the_columns():
+    losses = pd.DataFrame(np.zeros((10, 2)), columns=["a", "b"])
+    result = pac_bayes.gibbs_posterior(losses, 1.0, pd.Series({"b": 3, "a": 1}), delta=0.05)
+    np.testing.assert_allclose(result.posterior, [0.25, 0.75], rtol=1e-6)

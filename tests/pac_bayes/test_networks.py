@@ -3,6 +3,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from flax import linen
 from scipy.stats import norm
@@ -102,6 +103,13 @@ def test_a_result_pickles_and_an_undefined_output_is_an_error(learnt):
     np.testing.assert_array_equal(copy.predict(KEY, X), learnt.predict(KEY, X))
     broken = learnt.replace(data=(learnt.data[0] * jnp.nan, learnt.data[1]))
     assert pac_bayes.certify(KEY, broken, delta=DELTA).bound == 1
+
+
+def test_a_data_frame_and_named_classes_give_the_same_classifier(learnt):
+    frame, names = pd.DataFrame(X, columns=["u", "v"]), np.array(["no", "yes"])[LABELS]
+    named = pac_bayes.train(KEY, LINEAR, frame, pd.Categorical(names), **SHORT)
+    assert named.classes == ("no", "yes")
+    np.testing.assert_array_equal(named.predict(KEY, frame[["v", "u"]]), learnt.predict(KEY, X))
 
 
 def two_layers(w, x):
