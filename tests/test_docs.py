@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INDEX = ROOT / "notebooks" / "README.md"
 
 
 def code_of(page):
@@ -19,7 +21,17 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, INDEX], ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)[^)]*\)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted(INDEX.parent.glob("*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_is_indexed_installs_fejax_and_has_clean_outputs(path):
+    cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert f"({path.name})" in INDEX.read_text()
+    assert re.search(r'find_spec\("fejax"\).*jax\.devices', "".join(cells[0]["source"]), re.S)
+    assert all(cell["execution_count"] for cell in cells)
+    assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]

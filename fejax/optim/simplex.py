@@ -113,7 +113,7 @@ def init(
     return _init(trace_scalar("fun", fun, start, args=args), start, tol)
 
 
-def step(fun: Callable[..., Array], state: MinimizeState, *, args: tuple = ()) -> MinimizeState:
+def step(state: MinimizeState, fun: Callable[..., Array], *, args: tuple = ()) -> MinimizeState:
     """One step of `minimize`. Go on while ``state.status == Status.RUNNING``."""
     return _step(trace_scalar("fun", fun, state.params, args=args), state)
 

@@ -16,9 +16,10 @@ class Approximation(Solution):
 
     q: Gaussian | Transformed
 
-    def draws(self, key: Array, num_draws: int = 1000) -> dict[str, np.ndarray]:
+    def draws(self, key: Array, num_samples: int = 1000) -> dict[str, np.ndarray]:
         """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
-        return as_chain(self.q.sample(inputs.as_key(key), inputs.as_count("num_draws", num_draws)))
+        num_samples = inputs.as_count("num_samples", num_samples)
+        return as_chain(self.q.sample(inputs.as_key(key), num_samples))
 
 
 def as_chain(draws: PyTree) -> dict[str, np.ndarray]:

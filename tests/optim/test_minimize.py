@@ -90,7 +90,7 @@ def test_the_minimum_has_a_second_derivative_under_vmap():
 def test_init_and_step_reach_the_same_answer():
     state = optim.init(distance, UNIFORM, args=(VECTOR, 1.0))
     while state.status == Status.RUNNING:
-        state = optim.step(distance, state, args=(VECTOR, 1.0))
+        state = optim.step(state, distance, args=(VECTOR, 1.0))
     assert_allclose(state.params, project(VECTOR), atol=1e-5)
 
 
