@@ -5,3 +5,7 @@ from lazy_loader import attach_stub
 # The names are listed in __init__.pyi and load on first use, so that only those who need optax,
 # Flax or matplotlib wait for them.
 __getattr__, __dir__, __all__ = attach_stub(__name__, __file__)
+# `import *` must not need matplotlib.
+__all__.remove("plot")
+
+__version__ = "0.1.0"

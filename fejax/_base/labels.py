@@ -39,6 +39,12 @@ def in_order(name: str, value: Any, labels: Labels) -> Any:
     return value.reindex(list(labels), axis=value.ndim - 1)
 
 
+def alike(first: Any, **others: Any) -> list[Any]:
+    """The others, each with one value for each state, in the order of the first that has labels."""
+    order = next(filter(None, map(of, (first, *others.values()))), None)
+    return [in_order(name, value, order) for name, value in others.items()]
+
+
 def as_new_rows(
     name: str,
     value: ArrayLike,

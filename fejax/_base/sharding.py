@@ -14,19 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from fejax._base.inputs import PyTree
+from fejax._base.inputs import PyTree, is_list_of_numbers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _arrays(tree: PyTree) -> list[Array]:
-    leaves = jax.tree.leaves(tree, is_leaf=_is_numbers)
+    leaves = jax.tree.leaves(tree, is_leaf=is_list_of_numbers)
     return [leaf for leaf in leaves if isinstance(leaf, Array)]
-
-
-def _is_numbers(node: Any) -> bool:
-    """A list of numbers is one array to the user, and may be far too long to walk."""
-    return type(node) is list and bool(node) and type(node[0]) in (int, float, bool, list)
 
 
 def _mesh(tree: PyTree) -> AbstractMesh:
@@ -72,7 +67,12 @@ def _moved(tree: PyTree, mesh: AbstractMesh, names: dict[int, Any]) -> PyTree:
         spec = (None if name in wanted[:i] else name for i, name in enumerate(wanted))
         return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*spec)))
 
-    return jax.tree.map(move, tree, is_leaf=_is_numbers)
+    return jax.tree.map(move, tree, is_leaf=is_list_of_numbers)
+
+
+def is_spread(tree: PyTree) -> bool:
+    """Whether any array lies on several devices, so that the host must not read it."""
+    return any(jax.typeof(array).sharding.mesh.size > 1 for array in _arrays(tree))
 
 
 def num_shards(tree: PyTree, length: int) -> int:

@@ -52,8 +52,11 @@ class Solution(Record):
         return self.status == Status.CONVERGED.value
 
     def _describe(self, name: str) -> str:
-        if name == "status" and jnp.ndim(self.status) == 0 and not is_traced(self.status):
-            return Status(int(self.status)).name
+        if name == "status" and not is_traced(self.status):
+            codes, counts = np.unique(self.status, return_counts=True)
+            names = [Status(code).name for code in codes]
+            tally = " and ".join(f"{n} {name}" for n, name in zip(counts, names, strict=True))
+            return tally if jnp.ndim(self.status) else names[0]
         return super()._describe(name)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.callables import Traced, trace_scalar
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
@@ -58,15 +58,14 @@ def elbo(
         )
     temperature = inputs.as_non_negative("temperature", temperature)
     if not callable(log_joint):
-        log_joint = as_scores("log_joint", log_joint)
+        (q,), log_joint = labels.alike(log_joint, q=q), as_scores("log_joint", log_joint)
         axis = inputs.states_axis("log_joint", np.shape(log_joint), axis)
         q = inputs.as_array("q", q)
         q = inputs.as_distribution("q", q, -1 if np.ndim(q) == 1 else axis)
         return _exact_elbo(q, log_joint, temperature, axis)
     if key is None:
         raise ValueError("key is needed to sample from q. Pass `key=jax.random.key(0)`.")
-    if num_samples < 1:
-        raise ValueError(f"num_samples = {num_samples} gives no draws. Pass at least 1.")
+    key, num_samples = inputs.as_key(key), inputs.as_count("num_samples", num_samples)
     traced = trace_scalar("log_joint", log_joint, _draw.eval_shape(q, key), args=args)
     return _sampled_elbo(q, traced, key, temperature, num_samples)
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
+from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import min_free_energy
 from fejax.core.penalties import KL
 from fejax.core.problem import along, normalised
@@ -56,7 +57,7 @@ def renyi_divergence(q: ArrayLike, p: ArrayLike, alpha: ArrayLike, *, axis: int 
 
 
 def _checked(q: ArrayLike, p: ArrayLike, axis: int) -> tuple[Array, Array]:
-    q = inputs.as_distribution("q", q, axis)
+    (p,), q = labels.alike(q, p=p), inputs.as_distribution("q", q, axis)
     return q, inputs.as_weights("p", p, inputs.states_axis("q", np.shape(q), axis))
 
 
@@ -69,6 +70,7 @@ def _pair(q: Array, p: Array, axis: int) -> tuple[Array, Array, Array, int]:
 
 
 @_kernel
+@on_any_mesh
 def _entropy(q: Array, axis: int) -> Array:
     axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q)
     value = 0 - KL().total(q.astype(dtype), None, axis)
@@ -76,12 +78,14 @@ def _entropy(q: Array, axis: int) -> Array:
 
 
 @_kernel
+@on_any_mesh
 def _kl_divergence(q: Array, p: Array, axis: int) -> Array:
     q, p, factor, axis = _pair(q, p, axis)
     return KL().total(q, p, axis).squeeze(axis) * factor
 
 
 @_kernel
+@on_any_mesh
 def _renyi_divergence(q: Array, p: Array, alpha: Array, axis: int) -> Array:
     """A free energy: of the loss ``±log(q/p)``, with ``q`` as prior, at ``T = 1/|α − 1|``."""
     q, p, factor, axis = _pair(q, p, axis)

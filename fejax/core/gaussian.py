@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,11 @@ LARGEST_DENSE = 4096
 """The most parameters for which a square matrix is formed."""
 
 
+def _as_leaf(name: str, leaf: Any) -> Any:
+    """Lists and pandas objects as arrays. Anything else may stand for one, as in ``in_axes``."""
+    return inputs.as_array(name, leaf) if isinstance(leaf, list) or hasattr(leaf, "iloc") else leaf
+
+
 class Gaussian(Record):
     """``mean + A·ε`` for standard normal ``ε``; a subclass says what ``A`` is.
 
@@ -32,6 +39,13 @@ class Gaussian(Record):
     """
 
     mean: PyTree
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            arrays = jax.tree.map(partial(_as_leaf, name), value, is_leaf=inputs.is_list_of_numbers)
+            object.__setattr__(self, name, arrays)
+        for scale in jax.tree.leaves(getattr(self, "scale", None)):
+            inputs.require("scale", scale, lambda s: s > 0, "is not a standard deviation.")
 
     def colour(self, noise: Array) -> Array:
         """``A·ε`` along the last axis."""
@@ -86,7 +100,7 @@ class Gaussian(Record):
         """`sample`, with log densities that stay exact where the draws round to the mean."""
         shape = (shape,) if isinstance(shape, int) else shape
         mean, unravel = self.flat_mean()
-        noise = jax.random.normal(key, (math.prod(shape), mean.size), mean.dtype)
+        noise = jax.random.normal(inputs.as_key(key), (math.prod(shape), mean.size), mean.dtype)
         draws = jax.vmap(unravel)(mean + self.colour(noise)), self._log_density(noise)
         return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), draws)
 
@@ -207,7 +221,7 @@ class FullGaussian(Gaussian):
     """A Gaussian with covariance ``L·Lᵀ``.
 
     Attributes:
-        scale_tril: The Cholesky factor ``L``, of shape ``(d, d)``. Its upper triangle is ignored.
+        scale_tril: The Cholesky factor ``L``, of shape ``(d, d)``.
 
     Example:
         >>> round(float(FullGaussian(jnp.zeros(2), jnp.eye(2)).entropy()), 4)
@@ -215,6 +229,12 @@ class FullGaussian(Gaussian):
     """
 
     scale_tril: Array
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.scale_tril, np.ndarray) and self.scale_tril.ndim == 2:
+            advice = "is above the diagonal. Pass `np.linalg.cholesky(covariance)`."
+            inputs.require("scale_tril", self.scale_tril, lambda a: np.triu(a, 1) == 0, advice)
 
     def flat_stddev(self) -> Array:
         return jnp.linalg.norm(self._factor(), axis=1)

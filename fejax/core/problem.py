@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.derivatives import is_perturbed
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import difference, positive_or_one
@@ -23,7 +23,7 @@ def checked(
     temperature = inputs.as_non_negative("temperature", temperature)
     if prior is None and isinstance(loss, Array):
         return loss, temperature, None, None
-    loss = as_loss("loss", loss)
+    (prior,), loss = labels.alike(loss, prior=prior), as_loss("loss", loss)
     if prior is not None:
         prior = inputs.as_weights("prior", prior, inputs.states_axis("loss", np.shape(loss), axis))
     if not inputs.is_narrowed(loss):

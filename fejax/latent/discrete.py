@@ -16,7 +16,7 @@ from fejax._base.records import static
 from fejax._base.solver import is_traced
 from fejax.core.penalties import KL
 from fejax.latent import simplex
-from fejax.latent.family import Family
+from fejax.latent.family import Family, columns_differ
 
 # Stands for log 0 in a product, where 0 × inf would be NaN.
 _IMPOSSIBLE = -1e30
@@ -29,11 +29,12 @@ def _as_table(name: str, params: ArrayLike, ndim: int, num_columns: int | None) 
     table = inputs.as_array(name, params)
     if np.ndim(table) == ndim - 1:
         table = table[:, None]
-    if np.ndim(table) != ndim or num_columns not in (None, table.shape[1]):
+    if np.ndim(table) != ndim:
         raise ValueError(
-            f"{name} has shape {np.shape(params)}, but data has {num_columns or 'some'} columns. "
-            "Put the components on axis 0 and the columns on axis 1."
+            f"{name} has shape {np.shape(params)}. Put components on axis 0 and columns on axis 1."
         )
+    if num_columns is not None and num_columns != table.shape[1]:
+        raise ValueError(columns_differ(num_columns, table.shape[1]))
     return table
 
 
@@ -181,8 +182,7 @@ class Categorical(Family):
             raise ValueError(
                 "num_categories cannot be read from traced data. Pass `Categorical(m)`."
             )
-        values = np.asarray(data)
-        largest = np.max(values, where=np.isfinite(values), initial=0)
+        largest = data.max(where=abs(data) < np.inf, initial=0)
         return self.replace(num_categories=int(largest) + 1)
 
     def as_params(self, params: ArrayLike, num_columns: int | None) -> Numbers:

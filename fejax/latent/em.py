@@ -15,6 +15,7 @@ from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import weigh
 from fejax._base.records import Record
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status, report
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import normalised
@@ -42,6 +43,7 @@ class State(Record):
     num_steps: Array
 
 
+@fits_on_any_mesh
 def fit(
     log_joint: Callable[..., Array],
     init: PyTree,
@@ -99,7 +101,7 @@ def fit(
 
 def init(params: PyTree, optimizer: optax.GradientTransformation | None = None) -> State:
     """The state from which `step` starts."""
-    params = jax.tree.map(_as_float, params, is_leaf=_is_list_of_numbers)
+    params = jax.tree.map(_as_float, params, is_leaf=inputs.is_list_of_numbers)
     nan = jnp.full((), jnp.nan, inputs.float_dtype(*jax.tree.leaves(params)))
     return State(params, None if optimizer is None else optimizer.init(params), nan, jnp.int32(0))
 
@@ -107,6 +109,7 @@ def init(params: PyTree, optimizer: optax.GradientTransformation | None = None) 
 _init = init
 
 
+@fits_on_any_mesh
 def step(
     state: State,
     log_joint: Callable[..., Array],
@@ -184,22 +187,15 @@ class _Gradient(_Problem):
         return with_derivatives_of(unknown, params[0], self, params[0]), params[1]
 
 
-def _is_list_of_numbers(node: Any) -> bool:
-    is_list = isinstance(node, list) and len(node) > 0
-    return is_list and (isinstance(node[0], (int, float)) or _is_list_of_numbers(node[0]))
-
-
 def _as_float(leaf: Any) -> Array:
     leaf = inputs.as_array("init", leaf)
     return jnp.asarray(leaf, inputs.float_dtype(leaf))
 
 
 def _as_rows(leaf: Any) -> Any:
-    values = inputs.as_array("data", leaf)
+    values = inputs.as_data("data", leaf)
     inputs.require("data", values, np.isfinite, "is not finite. Drop or fill in that row.")
-    # Integers stay so: a model may index with them.
-    is_integer = inputs.on_host(values) and np.asarray(leaf).dtype.kind in "iub"
-    return np.asarray(leaf) if is_integer else values
+    return values
 
 
 def _pose(
@@ -214,7 +210,7 @@ def _pose(
 ) -> _Problem:
     if (m_step is None) == (optimizer is None):
         raise ValueError("Pass exactly one of m_step and optimizer, such as `optax.adam(0.05)`.")
-    data = jax.tree.map(_as_rows, data, is_leaf=_is_list_of_numbers)
+    data = jax.tree.map(_as_rows, data, is_leaf=inputs.is_list_of_numbers)
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
     if len(sizes) != 1 or sizes & {(), (0,)}:
         shapes = jax.tree.map(np.shape, data)

@@ -128,6 +128,14 @@ class Family(Record):
         return -self.log_prob(params, data)
 
 
+def columns_differ(in_data: int, in_model: int) -> str:
+    """The message for data of the wrong width."""
+    return (
+        f"data has {in_data} columns, but the model's components have {in_model}. Pass data of "
+        f"shape (rows, {in_model}), even for one row."
+    )
+
+
 def deviation_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
     """The data less its mean, and each column's standard deviation, in any units."""
     deviation = data - heaviest_row(data, weights)

@@ -144,7 +144,7 @@ def family_and_start(
     """The family and the user's start, checked against each other and the data."""
     if init is None:
         if counts is not None and not is_traced((data, counts)) and not counts.all():
-            data = np.asarray(data)[counts]
+            data = (np if inputs.on_host(data) else jnp).where(counts[..., None], data, 0)
         return checked_family(Gaussian() if family is None else family).checked(data), None
     if not isinstance(init, kind):
         raise ValueError(f"init is a {type(init).__name__}. Pass a {kind.__name__}, or None.")
@@ -330,11 +330,15 @@ def warn_of_collapse(name: str, fit: Fit) -> None:
         return
     collapsed = np.asarray(fit.collapsed)
     if collapsed.any():
-        components, columns = (np.flatnonzero(collapsed.any(axis)).tolist() for axis in (1, 0))
+        components, columns = (
+            inputs.listed(np.flatnonzero(collapsed.any(axis)).tolist()) for axis in (1, 0)
+        )
+        is_wide = fit.num_rows <= collapsed.shape[1]
+        hint = " The data has no more rows than columns: is it transposed?" if is_wide else ""
         warnings.warn(
             f"{name}: components {components} collapsed in columns {columns}, where their rows are "
             "constant or follow from other columns, so a floor sets the likelihood. Drop such "
-            "columns, fit fewer components, or pass `Gaussian(ridge=...)`.",
+            f"columns, fit fewer components, or pass `Gaussian(ridge=...)`.{hint}",
             CollapseWarning,
             stacklevel=3,
         )

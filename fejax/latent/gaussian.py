@@ -16,7 +16,7 @@ from fejax._base.records import static
 from fejax._base.sharding import heaviest_row
 from fejax.latent import triangular
 from fejax.latent.components import GaussianComponents, eye, outer, times
-from fejax.latent.family import Family, deviation_and_spread
+from fejax.latent.family import Family, columns_differ, deviation_and_spread
 from fejax.latent.simplex import LEAST_COUNT
 
 _KINDS = ("full", "tied", "diagonal", "spherical", "fixed")
@@ -230,6 +230,8 @@ class Gaussian(Family):
                 f"components is a {type(params).__name__}. Pass `family.components(means, ...)`."
             )
         d = num_columns or params.means.shape[-1]
+        if params.means.shape[-1] != d:
+            raise ValueError(columns_differ(d, params.means.shape[-1]))
         if params.whitening.shape[1:] != (d,) * (1 + self._is_matrix):
             raise ValueError(
                 f"components has whitening of shape {params.whitening.shape}, which does not suit "

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.blocks import block_rows
 from fejax._base.inputs import Numbers, PyTree
-from fejax._base.records import Record
+from fejax._base.records import Record, static
 from fejax._base.sharding import heaviest_row
 from fejax.latent import simplex
 from fejax.latent.family import Family
@@ -31,7 +31,13 @@ class Statistics(NamedTuple):
 
 
 class Model(Record):
-    """A distribution over labels, and a component for each. A subclass declares the fields."""
+    """A distribution over labels, and a component for each. A subclass declares the fields.
+
+    Attributes:
+        columns: The names of the columns that it was fitted to, if they had any.
+    """
+
+    columns: labels.Labels = static(default=None, repr=False, kw_only=True)
 
     if TYPE_CHECKING:
 
@@ -62,6 +68,16 @@ class Model(Record):
         components = family.as_params(self.components, num_columns)
         family = family.checked(np.zeros((1, num_columns))) if num_columns else family
         return self.replace(components=components, family=family, **probs)
+
+    def matched(self, data: Any) -> Any:
+        """New data with its columns in the order of the model's, if both have names."""
+        if self.columns is None:
+            return data
+        if isinstance(data, list) and not inputs.is_list_of_numbers(data):
+            return [self.matched(item) for item in data]
+        is_row = labels.of(data) is not None and np.ndim(data) == 1 and len(self.columns) > 1
+        data = data.to_frame().T if is_row else data
+        return labels.in_order("data", data, self.columns) if labels.columns_of(data) else data
 
     def loss(self, columns: Array) -> Array:
         """The family's loss, with rows on the last axis of both: ``(d, rows)`` to ``(k, rows)``."""
@@ -126,6 +142,19 @@ class Model(Record):
         """The device's side of `checked`."""
         sums = [inputs.is_distribution(p, -1).all() for p in self.probabilities().values()]
         return jnp.stack(sums).all()
+
+
+def matched_to_start(data: Any, init: Any) -> tuple[Any, labels.Labels]:
+    """The data to fit, in the order of the start's columns, and the names of its own."""
+    data = init.matched(data) if isinstance(init, Model) else data
+    return data, labels.columns_of(data[0] if isinstance(data, list) and data else data)
+
+
+def named(result: Any, columns: labels.Labels) -> Any:
+    """A fit or a state whose model knows the names of its columns."""
+    if columns is None:
+        return result
+    return result.replace(params=result.params.replace(columns=columns))
 
 
 def as_probs(name: str, value: Any) -> Numbers:

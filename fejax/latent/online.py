@@ -53,11 +53,8 @@ def as_rate(rate: Any) -> Any:
 def _expect(problem: ModelProblem, params: Any, origin: Array | None) -> tuple[Array, Statistics]:
     free_energy, statistics = problem.expect(params.shifted(None if origin is None else -origin))
     # Totals, so that a short batch counts for less.
-    totals = (
-        free_energy + problem.constant(),
-        jax.tree.map(lambda mean: problem.total * mean, statistics),
-    )
-    return nan_unless(problem.is_valid, totals)
+    totals = jax.tree.map(lambda mean: problem.total * mean, statistics)
+    return nan_unless(problem.is_valid, (free_energy + problem.constant(), totals))
 
 
 def init(

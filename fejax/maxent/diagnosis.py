@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base.sharding import fits_on_any_mesh
+from fejax._base.sharding import fits_on_any_mesh, heaviest_row
 from fejax._base.solver import Status
 from fejax.maxent import solver
 from fejax.maxent.dual import Dual
@@ -85,30 +85,44 @@ def infeasible(problem: Problem, labels: Any) -> str:
         lower, upper = (
             np.broadcast_to(end, num_features)[j] for end in (problem.lower, problem.upper)
         )
-        column = np.asarray(problem.features.scores(np.eye(1, num_features, j)[0]), float)
-        if problem.prior is not None:
-            column = column[np.asarray(problem.penalty.support(problem.prior))]
-        if lower > column.max() or upper < column.min():
-            target = origin + float(lower if lower > column.max() else upper)
-            span = f"[{origin + column.min():.8g}, {origin + column.max():.8g}]"
+        least, most = map(float, _span(problem, j))
+        if lower > most or upper < least:
+            target = origin + float(lower if lower > most else upper)
+            span = f"[{origin + least:.8g}, {origin + most:.8g}]"
             return (
-                f"targets[{j}] = {target:.8g} lies outside the range {span} of {names[0]}, so the "
-                f"problem is infeasible. {advice}"
+                f"targets[{j if labels is None else labels[j]!r}] = {target:.8g} lies outside the "
+                f"range {span} of {names[0]}, so the problem is infeasible. {advice}"
             )
     kind = "distribution" if problem.bounds is None else "distribution within the bounds"
     return f"It is infeasible to match {listed(names)}: no {kind} has such means. {advice}"
 
 
+@jax.jit
+@fits_on_any_mesh
+def _span(problem: Problem, j: int) -> tuple[Array, Array]:
+    """The least and the greatest value of a feature, over the states that can have weight."""
+    column = problem.features.scores(1.0 * (jnp.arange(problem.features.shape[1]) == j))
+    inside = None if problem.prior is None else problem.penalty.support(problem.prior)
+    return column.min(where=inside, initial=jnp.inf), column.max(where=inside, initial=-jnp.inf)
+
+
+@jax.jit
+@fits_on_any_mesh
+def _first_not_finite(values: Array) -> tuple[Array, Array]:
+    """Its flat index and itself, found on the device, since the host may not hold the data."""
+    is_bad = ~jnp.isfinite(values.ravel())
+    return jnp.argmax(is_bad), heaviest_row(values.reshape(-1, 1), is_bad)[0]
+
+
 def invalid(problem: Problem) -> str:
     """Name the first feature that is not finite, or else the rules for the other arguments."""
     features = lax.stop_gradient(problem.features)
-    bad = np.argwhere(~np.isfinite(features.values))
-    if not len(bad):
+    flat, value = _first_not_finite(features.values)
+    if np.isfinite(value):
         return f"An argument is not valid: {OTHER_ARGUMENTS}"
-    index = tuple(bad[0])
+    index = np.unravel_index(int(flat), features.values.shape)
     if isinstance(features, SparseFeatures):
         row, column = features.rows[index], features.columns[index]
     else:
         row, column = index
-    value = features.values[index]
     return f"features[{row}, {column}] = {value} is not finite. Drop or fill in that row."

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.derivatives import sparse_jvp, with_derivatives_of
 from fejax._base.inputs import ArrayLike
+from fejax._base.records import static
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, has_answer
 from fejax.core import duality
@@ -19,7 +20,7 @@ from fejax.maxent import newton, solver
 from fejax.maxent.bounded import Bounded
 from fejax.maxent.dual import Dual
 from fejax.maxent.features import Features
-from fejax.maxent.problem import Problem, as_features
+from fejax.maxent.problem import Problem, as_features, is_sparse
 
 
 class Distribution(Solution):
@@ -30,11 +31,13 @@ class Distribution(Solution):
         multipliers: ``λ``, per unit of each feature. Collinear features share theirs.
         log_partition: ``−min_free_energy(−features @ λ, 1, prior)``: for KL,
             ``log E_p[exp(λ·f)]``, or the logarithm of the sum if there is no prior.
-        divergence: ``D(probs)``: for KL, the divergence from the prior, or minus the entropy.
+        divergence: ``D(probs)``: for KL, the divergence from the prior, or without one
+            minus the entropy.
         residual: Each mean less its target, or less the nearest point of its interval.
         ess: The effective sample size ``1 / Σ probs²``.
         reference: The origin, centre and threshold from which `score` measures.
         penalty: The penalty that was used.
+        columns: The features' names, if they had any. New points are matched to them.
     """
 
     probs: Array
@@ -45,10 +48,15 @@ class Distribution(Solution):
     ess: Array
     reference: tuple[Any, Array, Array] = dataclasses.field(repr=False)
     penalty: Penalty = dataclasses.field(repr=False)
+    columns: labels.Labels = static(default=None, repr=False, kw_only=True)
 
     def score(self, features: Any) -> Array:
         """``λ·f − τ`` at any points, one per row. For KL it is the log density ratio of q to p."""
         origin, centre, threshold = self.reference
+        if not is_sparse(features) and self.multipliers.ndim == 1:
+            features = labels.as_new_rows(
+                "features", features, self.multipliers.shape, self.columns
+            )
         matrix, own_origin = as_features(features, origin)
         if matrix.shape[1:] != self.multipliers.shape:
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from fejax._base import labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Status, report
@@ -56,13 +57,13 @@ def fit(
         [0.0544 0.0788 0.1142 0.1654 0.2398 0.3475]
     """
     problem = pose(features, targets, prior, penalty=penalty, slack=slack, bounds=bounds, tol=tol)
+    columns = labels.columns_of(features)
     explain = {
         Status.INVALID: partial(diagnosis.invalid, problem),
-        Status.INFEASIBLE: partial(
-            diagnosis.infeasible, problem, getattr(features, "columns", None)
-        ),
+        Status.INFEASIBLE: partial(diagnosis.infeasible, problem, columns),
     }
-    return report("maxent.fit", solve(problem, max_steps), explain)
+    fitted = report("maxent.fit", solve(problem, max_steps), explain)
+    return fitted if columns is None else fitted.replace(columns=columns)
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import scipy.sparse
 from jax import Array
 from jax.experimental import sparse
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record, static
 from fejax._base.solver import is_traced
@@ -61,12 +61,12 @@ def pose(
     tol: ArrayLike | None = None,
 ) -> Problem:
     """Check the arguments of `fit`, for your own loop over `init` and `step`."""
-    labels = getattr(features, "columns", None) if hasattr(features, "iloc") else None
+    columns = labels.columns_of(features)
     matrix, origin = as_features(features)
     num_states, num_features = matrix.shape
 
     def per_feature(name: str, value: ArrayLike, may_be_scalar: bool = True) -> Numbers:
-        value = inputs.as_array(name, in_order(name, value, labels))
+        value = inputs.as_array(name, labels.in_order(name, value, columns))
         inputs.require(name, value, lambda v: v == v, "is not a number.")
         return _sized(name, value, num_features, "column", may_be_scalar)
 
@@ -124,20 +124,13 @@ def as_features(features: Any, origin: Any = None) -> tuple[Features, Any]:
     return Features(values if origin is None else values - origin), origin
 
 
+def is_sparse(features: Any) -> bool:
+    """Whether a matrix is stored as its entries that are not zero."""
+    return scipy.sparse.issparse(features) or isinstance(features, sparse.JAXSparse)
+
+
 def _sparse(values: Numbers, rows: Any, columns: Any, shape: tuple[int, ...]) -> SparseFeatures:
     return SparseFeatures(values, rows=rows, columns=columns, size=tuple(shape))
-
-
-def in_order(name: str, value: Any, labels: Any) -> Any:
-    """Values with labels, such as a pandas Series, in the order of a data frame's columns."""
-    if labels is None or not hasattr(value, "keys"):
-        return value
-    if set(value.keys()) != set(labels):
-        raise ValueError(
-            f"{name} has the labels {list(value.keys())}, but features has the columns "
-            f"{list(labels)}. Pass the same labels, or a plain array."
-        )
-    return [value[label] for label in labels]
 
 
 def _sized(name: str, value: Numbers, size: int, unit: str, may_be_scalar: bool) -> Numbers:

@@ -16,6 +16,7 @@ from fejax.latent.hmm.inference import checked_chain
 from fejax.latent.hmm.model import HMM
 from fejax.latent.hmm.problem import pose
 from fejax.latent.hmm.sequences import as_sequences
+from fejax.latent.model import matched_to_start, named
 
 
 @fits_on_any_mesh
@@ -62,13 +63,14 @@ def fit(
         >>> print(result.params.components[:, 0].round(2))
         [ 1. 30.]
     """
+    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
     problem, start, origin, k = _pose(
         data, num_states, temperature, family, lengths, mask, init, initial, transitions, parallel
     )
     result = fitting.search("hmm.fit", key, problem, start, origin, k, num_starts, max_steps, tol)
     report("hmm.fit", result, fitting.explanations("hmm.fit", problem.family))
     fitting.warn_of_collapse("hmm.fit", result)
-    return result
+    return named(result, columns)
 
 
 @fits_on_any_mesh
@@ -88,10 +90,12 @@ def init(
     parallel: bool | None = None,
 ) -> online.State:
     """The state of online EM from a first batch of sequences, with the arguments of `fit`."""
+    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
     problem, start, origin, k = _pose(
         data, num_states, temperature, family, lengths, mask, init, initial, transitions, parallel
     )
-    return online.init("hmm.init", key, problem, start, origin, k, num_starts)
+    state = online.init("hmm.init", key, problem, start, origin, k, num_starts)
+    return named(state, columns)
 
 
 @fits_on_any_mesh
@@ -105,7 +109,7 @@ def step(
     parallel: bool | None = None,
 ) -> online.State:
     """One step of online EM on a batch of sequences; ``rate`` is as in `mixture.step`."""
-    sequences, _ = as_sequences("data", data, lengths, mask)
+    sequences, _ = as_sequences("data", state.params.matched(data), lengths, mask)
     family = state.params.checked(sequences.values.shape[-1]).family
     problem, origin = pose(family, sequences, state.temperature, None, (None, None), parallel)
     return online.step(state, problem, origin, online.as_rate(rate))

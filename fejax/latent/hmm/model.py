@@ -80,7 +80,7 @@ class HMM(Model):
 
     def sample(self, key: Array, length: int) -> tuple[Array, Array]:
         """One sequence of shape ``(length, columns)``, and its states."""
-        return _sample(self.checked(), key, inputs.as_count("length", length))
+        return _sample(self.checked(), inputs.as_key(key), inputs.as_count("length", length))
 
     def _ask(
         self,
@@ -92,7 +92,7 @@ class HMM(Model):
         mask: Any = None,
         parallel: bool | None = None,
     ) -> Any:
-        sequences, is_single = as_sequences("data", data, lengths, mask)
+        sequences, is_single = as_sequences("data", self.matched(data), lengths, mask)
         model = self.checked(sequences.values.shape[-1])
         values, origin = centred(model.family, sequences.values, sequences.observed)
         sequences, temperature = (

@@ -7,6 +7,7 @@ import numpy as np
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
 
 
@@ -55,7 +56,7 @@ def as_sequences(
     def in_range(length: Any) -> Any:
         return (length >= 0) & (length <= time) & (length % 1 == 0)
 
-    xp: Any = jnp if is_traced((lengths, mask)) else np
+    xp: Any = jnp if is_traced((lengths, mask)) or is_spread((lengths, mask)) else np
     lengths = xp.reshape(xp.asarray(lengths), count)
     inputs.require("lengths", lengths, in_range, f"is not a whole number from 0 to {time}.")
     position = xp.where(np.arange(time) < lengths[:, None], np.arange(time, dtype=np.int32), -1)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, progress
+from fejax._base import inputs, labels, progress
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.sharding import fits_on_any_mesh
@@ -23,7 +23,7 @@ from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import MixtureProblem, pose
-from fejax.latent.model import Statistics
+from fejax.latent.model import Statistics, named
 
 _POWER_STEPS = 6
 
@@ -63,6 +63,7 @@ def anneal(
         >>> print(abs(result.path.params.components.means[:, 0, 0]).round(2))
         [0.   1.55 2.  ]
     """
+    key, columns = inputs.as_key(key), labels.columns_of(data)
     data, k = inputs.as_columns("data", data), inputs.as_count("num_components", num_components)
     temperatures = inputs.as_non_negative("temperatures", temperatures)
     if np.ndim(temperatures) != 1 or not len(temperatures):
@@ -83,7 +84,7 @@ def anneal(
     result = _join(stages, temperatures)
     report("mixture.anneal", result, fitting.explanations("mixture.anneal", family))
     fitting.warn_of_collapse("mixture.anneal", result)
-    return result
+    return named(result, columns)
 
 
 @jax.jit

@@ -13,6 +13,7 @@ from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import pose
+from fejax.latent.model import matched_to_start, named
 
 
 @fits_on_any_mesh
@@ -51,13 +52,14 @@ def fit(
         >>> print(result.params.components.means[:, 0].sort())
         [ 0.5 10. ]
     """
+    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
     problem, start, origin, k = _pose(data, num_components, temperature, family, weights, init)
     result = fitting.search(
         "mixture.fit", key, problem, start, origin, k, num_starts, max_steps, tol
     )
     report("mixture.fit", result, fitting.explanations("mixture.fit", problem.family))
     fitting.warn_of_collapse("mixture.fit", result)
-    return result
+    return named(result, columns)
 
 
 @fits_on_any_mesh
@@ -76,8 +78,10 @@ def init(
 
     Without ``init`` the model is a rough fit to that batch, which should show every cluster.
     """
+    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
     problem, start, origin, k = _pose(data, num_components, temperature, family, weights, init)
-    return online.init("mixture.init", key, problem, start, origin, k, num_starts)
+    state = online.init("mixture.init", key, problem, start, origin, k, num_starts)
+    return named(state, columns)
 
 
 @fits_on_any_mesh
@@ -97,7 +101,7 @@ def step(
         rate: The batch's share of the running statistics. The default, ``(steps + 2)^−0.6``,
             converges; a constant follows drifting data; 1 is a step of plain EM.
     """
-    data = inputs.as_columns("data", data)
+    data = inputs.as_columns("data", state.params.matched(data))
     family = state.params.checked(data.shape[1]).family
     problem, origin = pose(family, data, weights, state.temperature, None)
     return online.step(state, problem, origin, online.as_rate(rate))

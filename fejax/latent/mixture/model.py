@@ -74,10 +74,11 @@ class Mixture(Model):
 
     def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
         """Rows of shape ``(num_samples, columns)``, and the label of each."""
-        return _sample(self.checked(), key, inputs.as_count("num_samples", num_samples))
+        num_samples = inputs.as_count("num_samples", num_samples)
+        return _sample(self.checked(), inputs.as_key(key), num_samples)
 
     def _ask(self, question: str, data: ArrayLike, temperature: ArrayLike) -> Array:
-        data = inputs.as_columns("data", data)
+        data = inputs.as_columns("data", self.matched(data))
         model = self.checked(data.shape[1])
         data, origin = centred(model.family, data)
         return _answer(model, data, origin, inputs.as_scalar("temperature", temperature), question)

@@ -1,0 +1,95 @@
+import functools
+import math
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from numpy.testing import assert_allclose
+
+import fejax
+from tests.scaling import work
+from tests.scaling.work import LOSS, ROWS, TEMPERATURES, WORK, by_rows
+
+either_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+@functools.cache
+def on_one_device(name):
+    fn, *arrays = WORK[name]
+    return fn(*arrays)
+
+
+def assert_same(found, expected):
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-4), found, expected)
+
+
+def largest_array(kernel):
+    """The most entries that any array of a partitioned program has along one axis, or as rows."""
+    shapes = re.findall(r"\[([\d,]+)\]", kernel.as_text())
+    return max(int(length) for shape in shapes for length in shape.split(","))
+
+
+def largest_exchange(kernel):
+    """The most numbers in an array that devices gather or exchange."""
+    results = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-permute)\(", kernel.as_text())
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(results))
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+
+@either_mesh
+@pytest.mark.parametrize("name", WORK)
+def test_sharded_rows_give_one_devices_result_and_are_never_gathered(name, axis_type):
+    fn, *arrays = WORK[name]
+    arrays = by_rows(arrays, axis_type)
+    kernel = jax.jit(fn).lower(*arrays).compile()
+    assert_same(kernel(*arrays), on_one_device(name))
+    assert 0 < largest_exchange(kernel) <= ROWS // 2
+    assert largest_array(kernel) < ROWS
+
+
+def test_a_gather_would_be_noticed():
+    kernel = jax.jit(jax.numpy.sort).lower(by_rows(LOSS, AxisType.Auto)).compile()
+    assert largest_exchange(kernel) == largest_array(kernel) == ROWS
+
+
+@either_mesh
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.vmap], ids=["broadcast", "vmap"])
+def test_a_sweep_stays_sharded_over_its_temperatures(transform, axis_type):
+    temperatures = by_rows(TEMPERATURES, axis_type)
+    sweep = jax.jit(transform(lambda t: fejax.thermodynamics(LOSS, t).energy))
+    kernel = sweep.lower(temperatures).compile()
+    weights = np.exp(-LOSS.astype(float) / TEMPERATURES[:, None])
+    assert_allclose(kernel(temperatures), weights @ LOSS / weights.sum(1), atol=3e-6)
+    assert kernel(temperatures).sharding.is_equivalent_to(temperatures.sharding, 1)
+    assert largest_exchange(kernel) <= 1
+
+
+def test_a_direct_call_on_an_explicit_mesh_keeps_the_rows_sharded():
+    loss = by_rows(LOSS, AxisType.Explicit)
+    with jax.set_mesh(loss.sharding.mesh):
+        q = fejax.gibbs(loss)
+    assert q.sharding == loss.sharding
+    assert_allclose(q, np.exp(-LOSS) / np.exp(-LOSS.astype(float)).sum(), rtol=1e-5)
+
+
+def test_two_processes_give_one_devices_result(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    commands = [[sys.executable, work.__file__, address, i, tmp_path, *WORK] for i in "01"]
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for i in "01":
+        found = pickle.loads((tmp_path / i).read_bytes())
+        assert_same(found, {name: on_one_device(name)[:3] for name in WORK})
