@@ -6,7 +6,7 @@ exclude_docs: |
   *
   !/README.md
   !/CHANGELOG.md
-  !/docs/**
+  !/docs/**/*.md
   !/notebooks/*.ipynb
   !/notebooks/README.md
 strict: true
@@ -20,7 +20,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 
-markdown_extensions: [pycon, pymdownx.highlight, pymdownx.superfences]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 
 plugins:
   - search
@@ -29,6 +29,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/reference/examples.py]
             filters: ["!^_"]
             inherited_members: true
             members_order: source
