@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from fejax._base import inputs, training
 from fejax._base.callables import Traced
@@ -65,10 +66,13 @@ class NetworkPosterior(Solution):
 
 
 class _Whitened(NamedTuple):
-    """The posterior in the prior's units, where one learning rate suits every layer."""
+    """The posterior in the prior's units, where one learning rate suits every layer.
 
-    shift: PyTree
-    log_ratio: PyTree
+    All layers share one vector, so that the KL and the optimiser's update are compiled once.
+    """
+
+    shift: Array
+    log_ratio: Array
     octaves: PyTree
 
 
@@ -259,7 +263,7 @@ def _start(
         default = jnp.where(size > 0, size, 0.1) * (_LEARNT_SCALE if is_learnt else 1)
         return jnp.asarray(default if scale is None else scale, leaf.dtype)
 
-    scales, zeros = jax.tree.map(scale_of, centre), optax.tree.zeros_like(centre)
+    scales, zeros = jax.tree.map(scale_of, centre), jnp.zeros_like(ravel_pytree(centre)[0])
     octaves = None if is_learnt else optax.tree.zeros_like(scales)
     return DiagonalGaussian(centre, scales), _Whitened(zeros, zeros, octaves)
 
@@ -275,21 +279,17 @@ def _on_grid(scale: Array, octaves: Array) -> Array:
 def _gaussians(base: DiagonalGaussian, q: _Whitened) -> tuple[DiagonalGaussian, DiagonalGaussian]:
     """The posterior and the prior."""
     scale = base.scale if q.octaves is None else jax.tree.map(_on_grid, base.scale, q.octaves)
+    shift, ratio = map(ravel_pytree(base.mean)[1], (q.shift, jnp.exp(q.log_ratio)))
     posterior = DiagonalGaussian(
-        jax.tree.map(lambda mean, s, shift: mean + s * shift, base.mean, scale, q.shift),
-        jax.tree.map(lambda s, log_ratio: s * jnp.exp(log_ratio), scale, q.log_ratio),
+        jax.tree.map(lambda mean, s, shift: mean + s * shift, base.mean, scale, shift),
+        jax.tree.map(jnp.multiply, scale, ratio),
     )
     return posterior, base.replace(scale=scale)
 
 
 def _kl(q: _Whitened) -> Array:
-    """The KL to the prior, which a change of units leaves as it is."""
-
-    def of_leaf(shift: Array, log_ratio: Array) -> Array:
-        standard = DiagonalGaussian(jnp.zeros_like(shift))
-        return DiagonalGaussian(shift, jnp.exp(log_ratio)).kl_divergence(standard)
-
-    return optax.tree.sum(jax.tree.map(of_leaf, q.shift, q.log_ratio))
+    """The KL to the prior, for training. In these units it needs no logarithm."""
+    return jnp.sum(q.shift**2 + jnp.expm1(2 * q.log_ratio) - 2 * q.log_ratio) / 2
 
 
 @jax.jit
