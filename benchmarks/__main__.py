@@ -3,21 +3,14 @@
 import argparse
 import importlib
 import pkgutil
-import platform
 import sys
 
-import jax
 from tabulate import tabulate
 
 from benchmarks import suites
-from benchmarks.harness import measure
+from benchmarks.harness import describe_machine, duration, measure
 
 HEADERS = ["Work", "Library", "Warm", "First call", "Scratch", "Ratio", "Floor"]
-
-
-def duration(seconds):
-    unit, size = ("s", 1) if seconds > 0.9995 else ("ms", 1e-3) if seconds > 1e-3 else ("µs", 1e-6)
-    return f"{seconds / size:.3g} {unit}"
 
 
 def rows(case):
@@ -46,8 +39,7 @@ def main():
     parser.add_argument("suites", nargs="*", default=available, help=f"any of {available}")
     parser.add_argument("-k", default="", metavar="TEXT", help="only work whose name has this text")
     options = parser.parse_args()
-    device = jax.devices()[0].device_kind
-    print(f"{device}, Python {platform.python_version()}, JAX {jax.__version__}")
+    print(describe_machine())
     for suite in options.suites:
         table = []
         for case in importlib.import_module(f"{suites.__name__}.{suite}").cases():

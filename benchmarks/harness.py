@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import platform
 import statistics
 import time
 import tracemalloc
@@ -72,6 +73,16 @@ class Measurement:
 def installed(name):
     """A peer's module, or None, so that its rows are skipped."""
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def duration(seconds):
+    unit, size = ("s", 1) if seconds > 0.9995 else ("ms", 1e-3) if seconds > 1e-3 else ("µs", 1e-6)
+    return f"{seconds / size:.3g} {unit}"
+
+
+def describe_machine():
+    device = jax.devices()[0].device_kind
+    return f"{device}, Python {platform.python_version()}, JAX {jax.__version__}"
 
 
 def timed(contender):

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fejax
-from fejax import maxent, optim
+from benchmarks.calls import CALLS, Call
+from fejax import optim
 
 LOSS = np.random.default_rng(0).normal(size=600).astype("f")
 TEMPERATURES = np.geomspace(0.1, 10, 8, dtype="f")
@@ -20,37 +21,43 @@ def density_matrix_step(x):
     return optimiser.update(x[:9].reshape(3, 3), optimiser.init(start), start)[0]
 
 
-KERNELS = {
-    "thermodynamics": lambda x: fejax.thermodynamics(x, TEMPERATURES, x**2).heat_capacity,
-    "sparsemax": lambda x: fejax.gibbs(x, penalty=fejax.Euclidean()),
-    "elbo": lambda x: fejax.elbo(
-        fejax.FullGaussian(x[:2], x[:4].reshape(2, 2)), jnp.sum, key=jax.random.key(0)
-    ),
-    "density matrix": density_matrix_step,
-    "minimize": lambda x: optim.minimize(lambda w: jnp.sum((w - x[:2]) ** 2), [0.5, 0.5]).params,
-    "maxent": lambda x: maxent.fit(x.reshape(-1, 2), [0.1, 0.2]).probs,
+def matrix_elbo(x):
+    q = fejax.FullGaussian(x[:2], x[:4].reshape(2, 2))
+    return fejax.elbo(q, jnp.sum, key=jax.random.key(0))
+
+
+KERNELS = CALLS | {
+    "density matrix": Call(lambda t, x: density_matrix_step(x), "normal"),
+    "elbo, full covariance": Call(lambda t, x: matrix_elbo(x), "normal"),
+    "sweep": Call(lambda t, x: fejax.thermodynamics(x, TEMPERATURES, x**2).energy, "normal"),
 }
+# These train a default network, whose products keep the platform's own precision.
+NETWORKS = {"mine"}
 
 
-@pytest.fixture
-def as_if_on_a_gpu(monkeypatch):
+@pytest.fixture(scope="module", autouse=True)
+def _as_if_on_a_gpu():
     jax.clear_caches()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    yield
-    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        yield
 
 
-@pytest.mark.usefixtures("as_if_on_a_gpu")
 @pytest.mark.parametrize("name", KERNELS)
-def test_values_and_gradients_lower_with_full_precision_products(name):
-    fn = jax.jit(jax.value_and_grad(lambda x: jnp.sum(KERNELS[name](x) ** 2)))
-    text = jax.export.export(fn, platforms=["cuda", "tpu"])(LOSS).mlir_module()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert [line for line in products if "HIGHEST" not in line] == []
-    assert "xf64>" not in text
+def test_kernels_and_gradients_lower_at_full_precision_with_no_float64_or_callback(name):
+    call = KERNELS[name]
+
+    def total(*arguments):
+        return jnp.sum(call.fn(*arguments) ** 2)
+
+    kernel = jax.jit(jax.value_and_grad(total, (0, 1)) if call.has_derivative else total)
+    exported = jax.export.export(kernel, platforms=["cuda", "tpu"])(1.0, *call.arrays(600))
+    text = exported.mlir_module()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert name in NETWORKS or [line for line in products if "HIGHEST" not in line] == []
+    assert re.findall(r"[x<]f64>|custom_call @\w*callback", text) == []
 
 
-@pytest.mark.usefixtures("as_if_on_a_gpu")
 def test_a_sweep_in_an_accelerators_blocks_has_the_right_energy():
     weights = np.exp(-LOSS.astype(float) / TEMPERATURES[:, None])
     energy = fejax.thermodynamics(LOSS, TEMPERATURES).energy

@@ -139,8 +139,10 @@ def hmmlearn_model(k, **options):
 
 
 def whole_fit(name, ours, peers):
-    # Libraries end in different local optima, so each one's likelihood is printed.
-    return Case(name, ours, peers, check=close(rtol=0.1), describe=lambda x: f"log L {x:,.1f}")
+    def is_no_worse(ours, theirs):
+        assert ours >= theirs - 1e-5 * abs(theirs), (ours, theirs)
+
+    return Case(name, ours, peers, check=is_no_worse, describe=lambda x: f"log L {x:,.1f}")
 
 
 def mixture_defaults(n, d, k):

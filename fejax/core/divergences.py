@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs, labels
+from fejax._base.blocks import in_even_parts
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
@@ -91,7 +92,7 @@ def _renyi_divergence(q: Array, p: Array, alpha: Array, axis: int) -> Array:
     q, p, factor, axis = _pair(q, p, axis)
     q, p = (jnp.moveaxis(x, axis, -1) for x in jnp.broadcast_arrays(q, p))
     alpha = jnp.asarray(alpha, q.dtype)
-    log = jnp.where(q == 0, 0, log_ratio(positive_or_one(q), positive_or_one(p)))
+    log = jnp.where(q == 0, 0, in_even_parts(log_ratio)(positive_or_one(q), positive_or_one(p)))
     mean = jnp.sum(q * log, -1, keepdims=True)
     kl = KL().total(q, p, -1)
     # Rounding in the sums of q and p shifts every log-ratio alike; KL's terms are free of it.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base.batching import sees_batch
-from fejax._base.blocks import block_rows, blocked_sum, fused_sums, on_cpu
+from fejax._base.blocks import block_rows, blocked_sum, fused_sums, in_even_parts, on_cpu
 from fejax._base.numerics import einsum, positive_or_one
 from fejax.core.problem import Optimum, Problem, lowest_score, score
 
@@ -26,6 +26,8 @@ _FUSED_BLOCKS = 16
 # A variance taken from raw moments is kept if it cancels by less than this factor.
 _CANCELLATION_LIMIT = 64
 
+_expm1 = in_even_parts(jnp.expm1)
+
 
 class Moments(NamedTuple):
     """``Σ p·exp(score)``, and the mean and mean square of the gap under ``q*``."""
@@ -35,6 +37,7 @@ class Moments(NamedTuple):
     mean_square: Array
 
 
+@in_even_parts
 def boltzmann(score: Array, prior: Array | None) -> Array:
     """``p·exp(score)``. Only a state that the prior removes can have a positive score."""
     return jnp.exp(score) if prior is None else prior * jnp.exp(jnp.minimum(score, 0))
@@ -64,13 +67,13 @@ def moments(problem: Problem) -> Moments:
     def block(gap: Array, prior: Array | None) -> list[Array]:
         # Only a state that the prior removes can have a negative gap.
         gap = gap if prior is None else jnp.maximum(gap, 0)
-        boltzmann = jnp.exp(score(gap, problem.temperature))
+        factors = boltzmann(score(gap, problem.temperature), None)
         finite = jnp.where(jnp.isinf(gap), 0, gap)
         powers = [jnp.ones_like(gap), finite, jnp.minimum(finite, -lowest_score(gap.dtype)) ** 2]
         powers = powers if prior is None else [prior * power for power in powers]
         if not is_product or gap.shape[axis] % _RUN:
-            return [problem.sum(power * boltzmann) for power in powers]
-        operands = (jnp.moveaxis(a, axis, -1) for a in (jnp.stack(powers), boltzmann))
+            return [problem.sum(power * factors) for power in powers]
+        operands = (jnp.moveaxis(a, axis, -1) for a in (jnp.stack(powers), factors))
         runs = (a.reshape(*a.shape[:-1], -1, _RUN) for a in operands)
         return list(jnp.expand_dims(einsum("k...rn,...rn->k...r", *runs).sum(-1), axis))
 
@@ -139,7 +142,7 @@ def _against_prior(problem: Problem) -> tuple[Array, Array]:
     shift = jnp.minimum(warm, cold)
 
     def block(gap: Array, prior: Array) -> Array:
-        return problem.sum(prior * jnp.expm1(shift + score(jnp.maximum(gap, 0), temperature)))
+        return problem.sum(prior * _expm1(shift + score(jnp.maximum(gap, 0), temperature)))
 
     log_partition = jnp.where(problem.is_empty, 0, jnp.log1p(_sum(problem, block)) - shift)
     # Once gap / T underflows, J* has long since reached the mean.

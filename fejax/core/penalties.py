@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base.blocks import fused_sums
+from fejax._base.blocks import fused_sums, in_even_parts
 from fejax._base.derivatives import clip_rounding
 from fejax._base.numerics import expm1_over, log1p_over, log_ratio, positive_or_one, xlogx
 from fejax.core import partition
@@ -18,12 +18,12 @@ class KL(Penalty):
     """``KL(q‖p)``, or minus the entropy without a prior: ``q* ∝ p·exp(−L/T)``, the softmax."""
 
     def divergence(self, q: Array, prior: Array) -> Array:
-        return _kl_terms(*jnp.broadcast_arrays(q, prior))
+        return in_even_parts(_kl_terms)(*jnp.broadcast_arrays(q, prior))
 
     terms = divergence
 
     def terms_without_prior(self, q: Array, num_states: int) -> Array:
-        return xlogx(q)
+        return in_even_parts(xlogx)(q)
 
     def weight(self, score: Array, prior: Array) -> Array:
         return prior * jnp.exp(score)
@@ -65,6 +65,7 @@ _kl_terms.defjvps(
 )
 
 
+@in_even_parts
 def _log_ratio_or_zero(q: Array, p: Array) -> Array:
     either_is_zero = (q == 0) | (p == 0)
     return log_ratio(jnp.where(either_is_zero, 1, q), jnp.where(either_is_zero, 1, p))

@@ -98,4 +98,12 @@ def test_bad_shapes_and_sizes_are_named():
         DiagonalGaussian(jnp.zeros(3)).kl_divergence(DiagonalGaussian(0.0))
     with pytest.raises(ValueError, match="too large"):
         _ = DiagonalGaussian(jnp.zeros(5000)).covariance
-    assert np.isnan(DiagonalGaussian(jnp.zeros(3), -1.0).entropy())
+    with pytest.raises(ValueError, match="not a standard deviation"):
+        DiagonalGaussian(jnp.zeros(3), -1.0)
+    with pytest.raises(ValueError, match="cholesky"):
+        FullGaussian([0, 1], [[2, 1], [1, 2]])
+    assert np.isnan(DiagonalGaussian(jnp.zeros(3), jnp.array(-1.0)).entropy())
+
+
+def test_a_list_of_numbers_is_one_array():
+    assert DiagonalGaussian([0, 1], [1, 2]).sample(jax.random.key(0), 3).shape == (3, 2)
