@@ -112,7 +112,7 @@ def fit(
     if likelihood == "categorical":
         y, classes = labels.as_codes("y", y)
         y, size = _as_labels(y, len(classes) if classes else num_classes)
-        baseline = entropy(jnp.bincount(y, length=size).astype(x.dtype) / len(y))
+        baseline = _class_entropy(y, size).astype(x.dtype)
     elif likelihood == "gaussian":
         units = Units.of(inputs.as_rows("y", y), labels.columns_of(y), per_column=True)
         y, size = units.standardise("y", y), units.scale.size
@@ -142,6 +142,11 @@ def fit(
     return report("vib.fit", result, training.advice("vib.fit"))
 
 
+@jax.jit(static_argnames="num_classes")
+def _class_entropy(y: Array, num_classes: int) -> Array:
+    return entropy(jnp.bincount(y, length=num_classes) / len(y))
+
+
 def _log_jacobian(units: Units | None) -> Any:
     return 0.0 if units is None else jnp.log(units.scale).sum()
 
@@ -169,5 +174,6 @@ def _as_labels(y: ArrayLike, num_classes: int | None) -> tuple[Array, int]:
     if num_classes is None and not inputs.on_host(y):
         raise ValueError("y is traced, so its classes cannot be counted. Pass num_classes.")
     # A label past the last class makes the loss NaN, whereas a negative one would wrap round.
-    codes = jnp.where(is_label(y[:, 0]), y[:, 0], limit).astype(jnp.int32)
+    xp: Any = np if inputs.on_host(y) else jnp
+    codes = jnp.asarray(xp.where(is_label(y[:, 0]), y[:, 0], limit).astype(np.int32))
     return codes, num_classes or int(y.max()) + 1

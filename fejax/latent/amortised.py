@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import inputs, labels, training
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
 from fejax._base.networks import MLP, Network, as_network
 from fejax._base.records import Record, static
+from fejax._base.rows import map_rows
 from fejax._base.solver import Solution, Status, first_status, has_answer
 from fejax.core.gaussian import DiagonalGaussian
 
@@ -207,11 +208,11 @@ def train(
     ``log_jacobian`` takes the distortion from standard units to the target's own.
     """
     temperature = jnp.asarray(inputs.as_one_temperature(temperature), codec.log_noise.dtype)
-    temperature *= inputs.nan_unless(temperature >= 0, temperature.dtype)
 
     def loss(params: PyTree, carry: None, key: Array, batch: PyTree) -> tuple[Array, Any]:
         distortion, rate = codec.with_params(params).distortion_and_rate(key, batch[0], batch[-1])
-        return distortion + temperature * rate, (None, None)
+        factor = inputs.nan_unless(temperature >= 0, temperature.dtype)
+        return distortion + temperature * factor * rate, (None, None)
 
     optimizer = optimizer or training.default_optimizer(_LEARNING_RATE, num_steps)
     state = training.init(key, codec.params, optimizer)
@@ -225,13 +226,22 @@ def train(
         description=description,
     )
     trained = codec.with_params(run.state.params)
-    distortion, rate = evaluate(key, trained, data)
+    fields = _conclude(run, _figures(key, trained, data), temperature, log_jacobian)
+    return fields | {"codec": codec.with_params(fields["codec"])}
+
+
+@jax.jit
+def _conclude(
+    run: training.Training, figures: Array, temperature: Array, log_jacobian: Array
+) -> dict[str, Any]:
+    """The fields of a `Fit`, with only the parameters of its codec."""
+    distortion, rate = figures.mean(0)
     # A bad row on the device would otherwise only cost the steps that drew it.
     status = first_status((jnp.isnan(distortion + rate), Status.INVALID), default=run.status)
     factor = inputs.nan_unless(has_answer(status), temperature.dtype)
     distortion, rate = (distortion + log_jacobian) * factor, rate * factor
     return {
-        "codec": trained.with_params(_times(trained.params, factor)),
+        "codec": jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), run.state.params),
         "free_energy": distortion + temperature * rate,
         "distortion": distortion,
         "rate": rate,
@@ -243,16 +253,14 @@ def train(
 
 def evaluate(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
     """The distortion, in standard units, and the rate, over all the rows."""
+    return _figures(key, codec, data).mean(0)
 
+
+def _figures(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
     def of_row(key: Array, *row: Array) -> Array:
         return jnp.stack(codec.distortion_and_rate(key, row[0][None], row[-1][None]))
 
-    return over_rows(of_row, key, *data).mean(0)
-
-
-@jax.jit
-def _times(params: PyTree, factor: Array) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), params)
+    return over_rows(of_row, key, *data)
 
 
 def over_rows(fn: Any, key: Array, *data: Array, rows: int = _ROWS_AT_ONCE) -> Array:
@@ -265,4 +273,4 @@ def over_rows(fn: Any, key: Array, *data: Array, rows: int = _ROWS_AT_ONCE) -> A
 @jax.jit(static_argnames="rows")
 def _over_rows(fn: Traced, key: Array, data: tuple[Array, ...], rows: int) -> Array:
     keys = jax.random.split(key, len(data[0]))
-    return lax.map(lambda row: fn(*row), (keys, *data), batch_size=rows)
+    return map_rows(lambda row: fn(*row), (keys, *data), rows)

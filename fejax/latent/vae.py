@@ -122,7 +122,7 @@ def fit(
     build_key, train_key = jax.random.split(key)
     kind, noise_shape = likelihood.removeprefix("diagonal_"), x.shape[1:] if is_diagonal else ()
     codec = amortised.build(
-        build_key, x, latent_dim, x[0].size, kind, noise_shape, encoder, decoder
+        build_key, x, latent_dim, math.prod(x.shape[1:]), kind, noise_shape, encoder, decoder
     )
     log_jacobian = jnp.log(units.scale).sum()
     fields = amortised.train(

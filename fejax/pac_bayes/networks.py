@@ -127,7 +127,8 @@ def train(
         advice = "is not allowed. Pass a finite number above 0."
         inputs.require("prior_scale", prior_scale, lambda s: (s > 0) & (s < np.inf), advice)
     split_key, init_key, prior_key, posterior_key = jax.random.split(key, 4)
-    model = as_network("network", network, init_key, x[:1])
+    row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
+    model = as_network("network", network, init_key, row)
     model = model.replace(params=_as_weights(model.params))
     forward = sampling.trace_one_example(model, x)
     (num_classes,) = forward.outputs.shape

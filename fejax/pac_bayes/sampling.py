@@ -20,6 +20,7 @@ from fejax._base.blocks import block_rows
 from fejax._base.callables import Traced, trace
 from fejax._base.networks import Network
 from fejax._base.numerics import positive_or_one
+from fejax._base.rows import map_rows
 from fejax.core.gaussian import DiagonalGaussian
 
 
@@ -69,7 +70,7 @@ def predict(forward: Traced, key: Array, weights: DiagonalGaussian | Any, x: Arr
     jaxpr = forward.program.jaxpr
     products = _single_products(jaxpr)
     rows = block_rows(sum(var.aval.size for var in jaxpr.invars if var not in products.values()))
-    return lax.map(label, (jax.random.split(key, len(x)), x), batch_size=min(rows, len(x)))
+    return map_rows(label, (jax.random.split(key, len(x)), x), rows)
 
 
 def _draw(

@@ -14,6 +14,7 @@ from fejax._base.blocks import block_rows
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record, static
+from fejax._base.rows import map_rows
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.variational import families, priors, transforms
@@ -152,14 +153,7 @@ class Target(Record):
 
     def map(self, fn: Callable[[Array], Any], points: Array) -> Any:
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""
-        num_batches = len(points) // max(block_rows(1) // self.width, _SMALLEST_BATCH)
-        if num_batches <= 1:
-            return jax.vmap(fn)(points)
-        # Equal batches, padded with repeats, compile the loss once.
-        rows = -(-len(points) // num_batches)
-        padded = jnp.concatenate([points, points[: num_batches * rows - len(points)]])
-        results = lax.map(jax.checkpoint(jax.vmap(fn)), padded.reshape(num_batches, rows, -1))
-        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(points)], results)
+        return map_rows(fn, points, 2 * max(block_rows(1) // self.width, _SMALLEST_BATCH))
 
     def around(self, key: Array, mean: Array) -> Diagonal:
         """A narrow member of the family, from which the first steps are nearly Newton's."""

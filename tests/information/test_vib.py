@@ -17,7 +17,8 @@ def test_linear_networks_follow_the_gaussian_bottleneck():
     y = 100 * (0.9 * x + 0.19**0.5 * RNG.normal(size=4096))
     options = {"likelihood": "gaussian", "encoder": linen.Dense(2), "decoder": linen.Dense(1)}
     temperatures = np.array([0.2, 0.5, 1.5])
-    sweep = jax.vmap(lambda t: vib.fit(KEY, x, y, 1, t, **options))(temperatures)
+    fit = jax.jit(jax.vmap(lambda t: vib.fit(KEY, x, y, 1, t, **options)))
+    sweep = jax.device_get(fit(temperatures))
     # At the optimum, the code explains this share of the variance of x.
     squared = np.corrcoef(x, y)[0, 1] ** 2
     explained = np.array([(squared - t) / (squared * (1 - t)) for t in temperatures[:2]] + [0])

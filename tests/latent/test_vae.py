@@ -60,7 +60,7 @@ def test_a_sweep_trades_rate_for_distortion_on_binary_images():
     def fit(temperature):
         return vae.fit(KEY, images, 2, temperature, likelihood="bernoulli", num_steps=1000)
 
-    sweep = jax.vmap(fit)(jnp.array([1.0, 100.0]))
+    sweep = jax.device_get(jax.jit(jax.vmap(fit))(np.array([1.0, 100.0])))
     independent = sum(special.entr(p).sum() for p in (images.mean(0), 1 - images.mean(0)))
     assert sweep.rate[1] < 0.01 < np.log(4) < sweep.rate[0]
     assert sweep.distortion[1] == pytest.approx(independent, abs=0.05)

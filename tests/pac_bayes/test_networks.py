@@ -128,12 +128,13 @@ def sequence(w, x):
 def test_predictions_are_distributed_as_under_whole_draws_of_the_weights(apply, num_products):
     rng, size = np.random.default_rng(3), 40_000
     shapes = {"a": (2, 2), "b": (2,), "c": (2, 3)}
-    mean = {name: jnp.float32(0.3 * rng.normal(size=shape)) for name, shape in shapes.items()}
-    scale = {name: jnp.float32(rng.uniform(0.1, 1, shape)) for name, shape in shapes.items()}
-    q, x = DiagonalGaussian(mean, scale), jnp.tile(jnp.array([1.0, 0.7]), (size, 1))
+    mean = {name: np.float32(0.3 * rng.normal(size=shape)) for name, shape in shapes.items()}
+    scale = {name: np.float32(rng.uniform(0.1, 1, shape)) for name, shape in shapes.items()}
+    q, x = DiagonalGaussian(mean, scale), np.tile(np.float32([1.0, 0.7]), (size, 1))
     forward = sampling.trace_one_example(as_network("network", (apply, mean), KEY), x)
     assert len(sampling._single_products(forward.program.jaxpr)) == num_products
-    whole = jax.jit(jax.vmap(apply, (0, None)))(q.sample(KEY, size), x[:1]).argmax(-1).ravel()
+    draws = {name: rng.normal(mean[name], scale[name], (size, *shapes[name])) for name in shapes}
+    whole = np.asarray(jax.jit(jax.vmap(apply, (0, None)))(draws, x[:1])).argmax(-1).ravel()
     found = sampling.predict(forward, KEY, q, x)
     np.testing.assert_allclose(np.bincount(found) / size, np.bincount(whole) / size, atol=0.012)
 

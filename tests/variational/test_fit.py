@@ -61,12 +61,21 @@ def test_a_sweep_of_a_conjugate_model_matches_its_closed_form_in_one_compilation
     assert np.isnan(result.q.mean[4]).all()
 
 
-@given(seed=st.integers(0, 10**6), log_units=st.lists(st.floats(-4, 4), min_size=3, max_size=3))
+def gaussian_or_funnel(u, gaussian, is_funnel):
+    """Two targets behind one compiled solver."""
+
+    def funnel():
+        return u[0] ** 2 / 18 + jnp.sum(u[1:] ** 2 * jnp.exp(-u[0]) + u[0]) / 2
+
+    return jax.lax.cond(is_funnel, funnel, lambda: -gaussian.log_prob(u))
+
+
+@given(seed=st.integers(0, 10**6), log_units=st.lists(st.floats(-4, 4), min_size=5, max_size=5))
 def test_a_gaussian_is_recovered_in_any_units(seed, log_units):
     rng, units = np.random.default_rng(seed), 10 ** np.array(log_units)
-    mean, root = 10 * units * rng.normal(size=3), np.tril(rng.normal(size=(3, 3)), -1) + np.eye(3)
+    mean, root = 10 * units * rng.normal(size=5), np.tril(rng.normal(size=(5, 5)), -1) + np.eye(5)
     exact = fejax.FullGaussian(mean, units[:, None] * root)
-    result = fit(jax.random.key(seed), lambda x, p: -p.log_prob(x), np.zeros(3), args=(exact,))
+    result = fit(jax.random.key(seed), gaussian_or_funnel, np.zeros(5), args=(exact, np.False_))
     assert result.q.kl_divergence(exact) < 1e-3
     assert result.log_evidence == pytest.approx(0, abs=1e-3)
 
@@ -289,12 +298,10 @@ def test_a_loss_that_is_not_finite_at_init_is_named():
 
 
 def test_a_funnel_is_flagged():
-    def funnel(u):
-        return u[0] ** 2 / 18 + jnp.sum(u[1:] ** 2 * jnp.exp(-u[0]) + u[0]) / 2
-
+    unused = fejax.FullGaussian(np.zeros(5), np.eye(5))
     for key in jax.random.split(KEY, 10):
         with pytest.warns(ApproximationWarning, match="not close"):
-            fit(key, funnel, np.ones(5))
+            fit(key, gaussian_or_funnel, np.ones(5), args=(unused, np.True_))
 
 
 @pytest.mark.usefixtures("float64")

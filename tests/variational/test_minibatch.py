@@ -24,7 +24,7 @@ def squared_error(w, batch):
 def test_a_sweep_of_a_conjugate_model_matches_its_closed_form():
     temperatures = np.array([1.0, 100.0])
     sweep = jax.vmap(lambda t: fit_minibatch(KEY, squared_error, np.zeros(3), (X, Y), t, PRIOR))
-    results = sweep(temperatures)
+    results = jax.device_get(sweep(temperatures))
     for i, temperature in enumerate(temperatures):
         result = jax.tree.map(lambda leaf, i=i: leaf[i], results)
         precision = X.T @ X / temperature + np.eye(3)

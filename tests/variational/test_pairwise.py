@@ -68,7 +68,8 @@ TORUS = np.concatenate([np.stack([SITES, np.roll(SITES, 1, a)], -1).reshape(-1, 
 
 def test_an_ising_grid_has_the_curie_weiss_magnetisation():
     temperatures = np.array([1.0, 3.0, 5.0, -1.0])
-    result = jax.vmap(lambda t: mean_field(KEY, ising(np.zeros(256), TORUS), t))(temperatures)
+    sweep = jax.vmap(lambda t: mean_field(KEY, ising(np.zeros(256), TORUS), t))
+    result = jax.device_get(sweep(temperatures))
     expected = [optimize.brentq(lambda m, t=t: m - np.tanh(4 * m / t), 0.1, 1) for t in (1, 3)]
     np.testing.assert_allclose(abs((2 * result.q[:3, :, 1] - 1).mean(1)), [*expected, 0], atol=1e-3)
     assert result.status[3] == Status.INVALID

@@ -55,6 +55,11 @@ def test_the_power_loss_is_the_log_loss_at_zero_and_ignores_an_impossible_point(
         variational.density_power_loss(-7.0, 0.0, -1)
 
 
+@jax.jit
+def _both_log_priors(prior, params):
+    return [priors.log_prior(prior, params), priors.as_gaussian(prior, params).log_prob(params)]
+
+
 def test_a_pytree_of_gaussian_priors_is_one_gaussian():
     params = {"a": jnp.array([1.0, -1.0]), "b": {"c": jnp.array(0.5), "d": jnp.ones(2)}}
     covariance = np.array([[2.0, 1.0], [1.0, 2.0]])
@@ -62,9 +67,6 @@ def test_a_pytree_of_gaussian_priors_is_one_gaussian():
     expected += stats.norm.logpdf([0.5, 1, 1], 1, 3).sum()
     for rest in (dist.Normal(1.0, 3.0), fejax.DiagonalGaussian(1.0, 3.0)):
         prior = {"a": dist.MultivariateNormal(np.zeros(2), covariance), "b": rest}
-        assert priors.log_prior(prior, params) == pytest.approx(expected, rel=1e-5)
-        assert priors.as_gaussian(prior, params).log_prob(params) == pytest.approx(
-            expected, rel=1e-5
-        )
+        assert _both_log_priors(prior, params) == pytest.approx([expected] * 2, rel=1e-5)
     assert priors.as_gaussian({"b": rest}, params) is None
     assert priors.log_prior(lambda p: -p["b"]["d"], params) == -2
