@@ -31,8 +31,9 @@ plugins:
           options:
             extensions: [docs/reference/examples.py]
             filters: ["!^_"]
-            inherited_members: true
-            members_order: source
+            inherited_members:
+              [covariance, draws, encode, entropy, kl_divergence, log_prob, renyi_divergence, sample, stddev]
+            members_order: alphabetical
             separate_signature: true
             show_bases: false
             show_root_toc_entry: false

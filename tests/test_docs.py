@@ -33,5 +33,6 @@ def test_a_notebook_is_indexed_installs_fejax_and_has_clean_outputs(path):
     outputs = [output for cell in cells for output in cell["outputs"]]
     assert f"({path.name})" in INDEX.read_text()
     assert re.search(r'find_spec\("fejax"\).*jax\.devices', "".join(cells[0]["source"]), re.S)
+    assert "jupyter.widget" not in path.read_text()
     assert all(cell["execution_count"] for cell in cells)
     assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]

@@ -34,10 +34,12 @@ class Particles(Solution):
 
     @property
     def mean(self) -> PyTree:
+        """The particles' mean, in the parameters' structure."""
         return jax.tree.map(lambda leaf: leaf.mean(0), self.particles)
 
     @property
     def stddev(self) -> PyTree:
+        """Their standard deviations."""
         return jax.tree.map(lambda leaf: leaf.std(0), self.particles)
 
     def draws(self) -> dict[str, np.ndarray]:

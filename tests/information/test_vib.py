@@ -25,6 +25,8 @@ def test_linear_networks_follow_the_gaussian_bottleneck():
     np.testing.assert_allclose(sweep.rate, -np.log1p(-explained) / 2, atol=0.02)
     np.testing.assert_allclose(sweep.relevance, -np.log1p(-squared * explained) / 2, atol=0.02)
     model = jax.tree.map(lambda leaf: leaf[0], sweep)
+    on_plane = -np.log1p(-explained[0] * np.array([1, squared])) / 2
+    np.testing.assert_allclose(model.evaluate(KEY, x, y), on_plane, atol=0.03)
     slope = np.polyfit(x, model.predict(KEY, x)[:, 0], 1)[0]
     assert slope == pytest.approx(explained[0] * np.polyfit(x, y, 1)[0], rel=0.03)
 

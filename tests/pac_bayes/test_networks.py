@@ -10,7 +10,7 @@ from scipy.stats import norm
 
 from fejax import DiagonalGaussian, Status, pac_bayes
 from fejax._base.networks import as_network
-from fejax.pac_bayes import sampling
+from fejax.pac_bayes import networks, sampling
 from tests.pac_bayes import exact
 
 KEY = jax.random.key(0)
@@ -66,6 +66,17 @@ def test_a_certificate_is_the_formula_of_its_parts_and_holds(kind, n, request):
     assert c.prior_bound == pytest.approx(exact.inverse(c.prior_risk, np.log(2 / DELTA) / n), 1e-5)
     # The best classifier errs at a rate of 0.079.
     assert exact_risk(trained.posterior, *clusters(100_000)) < c.bound < 0.27
+
+
+def test_training_pays_the_kl_that_the_certificate_does():
+    base = DiagonalGaussian({"a": np.float32([1, -2]), "b": np.float32(3)}, {"a": 0.5, "b": 2.0})
+    whitened = networks._Whitened(np.float32([0.5, 1, -2]), np.float32([0.3, -1, 0]), None)
+
+    def divergence(whitened):
+        posterior, prior = networks._gaussians(base, whitened)
+        return networks._kl(whitened), posterior.kl_divergence(prior)
+
+    assert np.allclose(*jax.jit(divergence)(whitened), rtol=1e-6)
 
 
 def test_the_prior_does_not_depend_on_the_examples_in_the_bound(learnt):

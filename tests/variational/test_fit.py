@@ -255,9 +255,15 @@ def test_a_gamma_in_log_space_has_the_best_gaussian_and_its_evidence():
     assert result.log_evidence == pytest.approx(np.log(2), abs=0.01)
 
 
-def test_the_evidences_standard_error_is_its_spread_over_keys():
-    results = [fit_case(1, key=key) for key in jax.random.split(KEY, 50)]
+def test_the_standard_errors_are_the_spread_over_keys():
+    def free_energy(q):
+        mean, scale = float(q.mean), float(q.scale_tril[0, 0])
+        return np.exp(mean + scale**2 / 2) - 3 * mean - stats.norm.entropy(mean, scale)
+
+    results = jax.device_get([fit_case(1, key=key) for key in jax.random.split(KEY, 50)])
     scores = [(r.log_evidence - np.log(2)) / r.log_evidence_error for r in results]
+    assert 0.7 < np.sqrt(np.mean(np.square(scores))) < 1.5
+    scores = [(r.free_energy - free_energy(r.q)) / r.free_energy_error for r in results]
     assert 0.7 < np.sqrt(np.mean(np.square(scores))) < 1.5
 
 
