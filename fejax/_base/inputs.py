@@ -141,7 +141,9 @@ def as_key(key: Any) -> Array:
         if key.dtype == np.uint32 and key.ndim == 1:
             return jax.random.wrap_key_data(key)  # type: ignore[arg-type]
     found = f"{type(key).__name__}{f' of shape {key.shape}' if hasattr(key, 'shape') else ''}"
-    raise ValueError(f"key must be one PRNG key, but is a {found}. Pass `jax.random.key(0)` first.")
+    raise ValueError(
+        f"key must be one PRNG key, but found {found}. Pass `jax.random.key(0)` first."
+    )
 
 
 def listed(items: Sequence[Any]) -> str:
