@@ -108,3 +108,12 @@ def test_logits_on_the_device_are_not_taken_for_probabilities():
     q = jnp.array([[0.5, 0.5], [2.0, 1.0], [1.5, -0.5]])
     for value in (fejax.entropy(q), free_energy(q, jnp.zeros(2)), fejax.kl_divergence(q, q[0])):
         assert list(np.isnan(value)) == [False, True, True]
+
+
+def test_labelled_states_are_matched_by_name():
+    q = pd.Series([0.9, 0.1], ["a", "b"])
+    loss, reversed_q = pd.Series([0.0, 1.0], ["a", "b"]), q[["b", "a"]]
+    assert fejax.kl_divergence(q, reversed_q) == pytest.approx(0, abs=1e-7)
+    assert gibbs(loss, 1, reversed_q)[0] == pytest.approx(0.9 / (0.9 + 0.1 / np.e))
+    assert free_energy(reversed_q, loss, 0) == pytest.approx(0.1)
+    assert fejax.elbo(reversed_q, loss, temperature=0) == pytest.approx(0.1)

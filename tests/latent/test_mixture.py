@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 from fejax import ConvergenceWarning, Status
-from fejax.latent import CollapseWarning, Gaussian, Mixture, Poisson, mixture
+from fejax.latent import CollapseWarning, Gaussian, Mixture, Poisson, mixture, starts
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -330,3 +331,25 @@ def test_online_em_learns_from_a_stream():
 def test_bad_input_is_named(data, k, options, message):
     with pytest.raises(ValueError, match=message):
         mixture.fit(KEY, data, k, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_refined_start_gives_each_of_many_clusters_its_own_centre(seed):
+    rng = np.random.default_rng(seed)
+    labels = np.repeat(np.arange(16), 128)
+    features = (5 * np.eye(16)[labels] + rng.normal(size=(2048, 16))).astype("f")
+    uniforms, weights = rng.random((32, 4), "f"), np.full(2048, 1 / 2048, "f")
+    shares = jax.jit(starts.cluster, static_argnums=3)(uniforms, features, weights, 16, True)
+    assert adjusted_rand_score(labels, shares.argmax(1)) > 0.97
+
+
+def test_new_rows_are_matched_to_the_fitted_columns_by_name():
+    frame = pd.DataFrame(APART * [1, 10], columns=["a", "b"])
+    model = mixture.fit(KEY, frame, 2).params
+    expected = special.logsumexp(log_joint(model, frame.to_numpy()), 1)
+    assert_allclose(model.log_prob(frame[["b", "a"]]), expected, rtol=1e-5)
+    assert_allclose(model.log_prob(frame.iloc[0][["b", "a"]]), expected[:1], rtol=1e-5)
+    with pytest.raises(ValueError, match="data has 3 columns"):
+        model.log_prob(np.ones((5, 3)))
+    with pytest.raises(ValueError, match="PRNG key"):
+        mixture.fit(frame, 2, 1)

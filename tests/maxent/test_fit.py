@@ -334,3 +334,11 @@ def test_lalonde(weigh, effect, ess):
 def test_an_infeasible_target_is_reported_under_grad():
     with pytest.raises(ValueError, match="outside the range"):
         jax.grad(lambda target: maxent.fit(X, target).divergence)(4.5)
+
+
+def test_new_points_are_matched_to_the_fitted_columns_by_name():
+    frame = pd.DataFrame(FEATURES).rename(columns=str)
+    fit = maxent.fit(frame, TARGETS, PRIOR)
+    ratios = np.log(exact_fit(FEATURES, TARGETS, PRIOR)[0] / PRIOR * PRIOR.sum())
+    assert_allclose(fit.score(frame.iloc[:, ::-1]), ratios, atol=1e-4)
+    assert_allclose(fit.score(frame.iloc[0, ::-1]), ratios[:1], atol=1e-4)
