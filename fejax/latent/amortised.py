@@ -61,9 +61,8 @@ class Units(Record):
     def standardise(self, name: str, data: ArrayLike) -> Array:
         data = labels.as_new_rows(name, data, self.origin.shape, self.columns)
         is_readable = inputs.is_narrowed(data) and not isinstance(self.origin, jax.core.Tracer)
-        return (
-            data - (np.asarray(self.origin) if is_readable else self.origin) - self.remainder
-        ) / self.scale
+        origin = np.asarray(self.origin) if is_readable else self.origin
+        return (jnp.asarray(data - origin) - self.remainder) / self.scale
 
     def restore(self, standard: Array) -> Array:
         return self.origin + (self.remainder + self.scale * standard)

@@ -8,6 +8,7 @@ from matplotlib.patches import Ellipse
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
+from fejax._base.labels import in_order
 from fejax.latent.components import GaussianComponents
 from fejax.latent.fitting import Fit
 from fejax.latent.hmm.model import HMM
@@ -25,6 +26,7 @@ def components(
 ) -> Axes:
     """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows."""
     model = model.params if isinstance(model, Fit) else model
+    data = in_order("data", data, model.columns)
     rows = np.asarray(inputs.as_columns("data", data))
     if not isinstance(model.components, GaussianComponents) or rows.shape[1] < 2:
         raise ValueError("Ellipses need Gaussian components, and data with at least two columns.")

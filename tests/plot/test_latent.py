@@ -1,5 +1,6 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -23,6 +24,12 @@ def test_an_ellipse_is_a_contour_of_its_component():
     outer = plot.components(model, np.eye(2)).patches[1]
     points = outer.get_patch_transform().transform([[1, 0], [0, 1], [0.6, 0.8]]) - [1, 2]
     assert_allclose(np.sum(points @ np.linalg.inv(covariance) * points, 1), 4, rtol=1e-4)
+
+
+def test_a_fits_components_are_drawn_in_the_order_of_its_columns():
+    model = Mixture([1.0], Gaussian().components([[1.0, 2.0]], 1.0)).replace(columns=("a", "b"))
+    ax = plot.components(fit_with(model, []), pd.DataFrame({"b": [2, 4], "a": [1, 3]}))
+    assert (ax.get_xlabel(), ax.collections[0].get_offsets().tolist()) == ("a", [[1, 2], [3, 4]])
 
 
 def test_the_trace_ends_at_the_last_step():
