@@ -56,6 +56,7 @@ nav:
       - docs/pac_bayes.md
       - docs/information.md
   - Further:
+      - docs/scaling.md
       - docs/extending.md
       - docs/performance.md
       - CHANGELOG.md
