@@ -29,6 +29,7 @@ def matrix_elbo(x):
 KERNELS = CALLS | {
     "density matrix": Call(lambda t, x: density_matrix_step(x), "normal"),
     "elbo, full covariance": Call(lambda t, x: matrix_elbo(x), "normal"),
+    "low rank": Call(lambda t, x: fejax.LowRankGaussian(x[:, 0], t, x).entropy(), "points"),
     "sweep": Call(lambda t, x: fejax.thermodynamics(x, TEMPERATURES, x**2).energy, "normal"),
 }
 # These train a default network, whose products keep the platform's own precision.

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from fejax._base.batching import sees_batch
 from fejax._base.derivatives import with_derivatives_of
@@ -148,3 +149,15 @@ def fused_sums(arrays: tuple[Array, ...], axis: int) -> list[Array]:
 
     sums = sum_of_shards(in_runs, *(jnp.moveaxis(a, axis, -1) for a in arrays), axis=-1)
     return [jnp.expand_dims(total, axis) for total in sums]
+
+
+def one_at_a_time(factorise: Callable[[Array], Any], matrix: Array) -> Any:
+    """``factorise(matrix)``, where on a CPU ``vmap`` becomes a loop.
+
+    Before JAX 0.12, LAPACK shares a stack among XLA's threads and waits for them. Two such calls
+    at once on two cores wait for each other for ever.
+    """
+    if not on_cpu():
+        return factorise(matrix)
+    factors = sequential_vmap(factorise)(lax.stop_gradient(matrix))
+    return with_derivatives_of(factorise, factors, matrix)

@@ -1,12 +1,14 @@
 """A function of each row, over more rows than should be worked on at once."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.inputs import PyTree
+from fejax._base.sharding import by_shard
 
 
 def map_rows(fn: Callable[[PyTree], PyTree], data: PyTree, batch_size: int) -> PyTree:
@@ -15,6 +17,11 @@ def map_rows(fn: Callable[[PyTree], PyTree], data: PyTree, batch_size: int) -> P
     The batches are equal, and the first rows fill the last one: `lax.map` would compile ``fn`` a
     second time for what is left over.
     """
+    results = by_shard(partial(_map_batches, fn, batch_size), data)
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2), results)
+
+
+def _map_batches(fn: Callable[[PyTree], PyTree], batch_size: int, data: PyTree) -> PyTree:
     length = len(jax.tree.leaves(data)[0])
     if length <= batch_size:
         return jax.vmap(fn)(data)

@@ -61,7 +61,7 @@ fits_on_any_mesh = partial(on_any_mesh, replicate=True)
 
 def _moved(tree: PyTree, mesh: AbstractMesh, names: dict[int, Any]) -> PyTree:
     def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Array):
+        if not (isinstance(leaf, jax.core.Tracer) or is_spread(leaf)):
             return leaf
         wanted = [names.get(length) for length in leaf.shape]
         spec = (None if name in wanted[:i] else name for i, name in enumerate(wanted))

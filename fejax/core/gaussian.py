@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
 
@@ -285,8 +285,8 @@ class LowRankGaussian(Gaussian):
             )
         b = jnp.asarray(self.factor, scale.dtype) / scale[:, None]
         # QR does not square the condition number, as factorising I + BᵀB would.
-        r = jnp.linalg.qr(jnp.concatenate([b, jnp.eye(b.shape[1], dtype=b.dtype)]), mode="r")
-        return scale, b, r.T * jnp.sign(jnp.diagonal(r))
+        r = jnp.linalg.qr(lax.stop_gradient(jnp.concatenate([b, _eye(b)])), mode="r")
+        return scale, b, _root(b, r.T * jnp.sign(jnp.diagonal(r)))
 
     def flat_stddev(self) -> Array:
         scale, b, _ = self._parts()
@@ -294,15 +294,33 @@ class LowRankGaussian(Gaussian):
 
     def colour(self, noise: Array) -> Array:
         scale, b, c = self._parts()
-        back = solve_triangular(c + jnp.eye(len(c), dtype=c.dtype), b.T, lower=True, trans=1)
+        back = solve_triangular(c + _eye(c), b.T, lower=True, trans=1)
         return scale * (noise + matmul(matmul(noise, b), back))
 
     def whiten(self, deviation: Array) -> Array:
         scale, b, c = self._parts()
-        half = solve_triangular(c + jnp.eye(len(c), dtype=c.dtype), b.T, lower=True)
+        half = solve_triangular(c + _eye(c), b.T, lower=True)
         forth = solve_triangular(c, b.T, lower=True)
         return deviation / scale - matmul(matmul(deviation / scale, forth.T), half)
 
     def log_det(self) -> Array:
         scale, _, c = self._parts()
         return jnp.sum(jnp.log(scale)) + jnp.sum(jnp.log(jnp.diagonal(c)))
+
+
+def _eye(like: Array) -> Array:
+    return jnp.eye(like.shape[1], dtype=like.dtype)
+
+
+@jax.custom_jvp
+def _root(b: Array, root: Array) -> Array:
+    """``chol(I + BᵀB)``, already found. JAX's own rule for QR takes products at low precision."""
+    return root
+
+
+@_root.defjvp
+def _root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    root = _root(*primals)
+    basis, change = (solve_triangular(root, b.T, lower=True) for b in (primals[0], tangents[0]))
+    product = matmul(basis, change.T)
+    return root, matmul(root, jnp.tril(product + product.T) - product * _eye(root))

@@ -14,6 +14,7 @@ from jax import Array
 from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
 from fejax.core.divergences import entropy
 from fejax.latent import amortised
@@ -70,6 +71,7 @@ class Bottleneck(amortised.Fit):
         return rate, self.baseline - distortion - _log_jacobian(units)
 
 
+@fits_on_any_mesh
 def fit(
     key: Array,
     x: ArrayLike,

@@ -39,7 +39,7 @@ class Fit(Solution):
         params: The fitted model.
         log_likelihood: The total over the data, at ``params``.
         free_energy: The total at the fit's temperature; at ``T = 1``, minus the log-likelihood.
-        trace: The free energy at the start and after each step, then repeated to the end.
+        history: The free energy at the start and after each step, then repeated to the end.
         num_rows: The number of rows, or their total weight.
         collapsed: For Gaussians, shape ``(k, columns)``: where a component has no spread of its
             own in a column, given the columns before it.
@@ -48,7 +48,7 @@ class Fit(Solution):
     params: Any
     log_likelihood: Array
     free_energy: Array
-    trace: Array
+    history: Array
     num_rows: Array
     collapsed: Array | None
 
@@ -288,15 +288,17 @@ def finish(
     loss = with_derivatives_of(at_one, loss, problem, params)
     # The envelope theorem: the parameters may be held fixed.
     value = with_derivatives_of(at_own_temperature, value, problem, run.params)
-    trace = jnp.where(jnp.arange(len(run.trace)) > run.num_steps, run.last.free_energy, run.trace)
-    totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, trace)]
+    history = jnp.where(
+        jnp.arange(len(run.history)) > run.num_steps, run.last.free_energy, run.history
+    )
+    totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, history)]
     answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
-    answer, (loss, value, trace) = nan_unless(has_answer(run.status), (answer, totals))
+    answer, (loss, value, history) = nan_unless(has_answer(run.status), (answer, totals))
     return Fit(
         answer,
         -loss,
         value,
-        trace,
+        history,
         problem.total,
         collapsed,
         status=run.status,

@@ -18,7 +18,7 @@ from fejax.core.free_energy import gibbs, min_free_energy
 
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
-_LONGEST_TRACE = 10_000
+_LONGEST_HISTORY = 10_000
 _MOST_LINEAR_STEPS = 10_000
 _STEPS_PER_BLOCK = 25
 
@@ -93,7 +93,7 @@ class Run(Solution):
         streak: The number of steps since momentum last started.
         anchor: The free energy when the window began.
         noise: Its largest rise since then.
-        trace: The free energy after each step.
+        history: The free energy after each step.
     """
 
     params: PyTree
@@ -102,13 +102,13 @@ class Run(Solution):
     streak: Array
     anchor: Array
     noise: Array
-    trace: Array
+    history: Array
 
 
 def begin(problem: Problem, params: PyTree, max_steps: int) -> Run:
     """The state before the first E-step, which measures the start and counts as no step."""
     zero, params = jnp.zeros_like(problem.temperature), problem.bare(params)
-    trace = jnp.zeros(min(max_steps, _LONGEST_TRACE) + 1, zero.dtype)
+    history = jnp.zeros(min(max_steps, _LONGEST_HISTORY) + 1, zero.dtype)
     status = first_status((~problem.is_valid, Status.INVALID))
     last, high = Step(zero + jnp.inf, params, zero), zero + jnp.inf
     return Run(
@@ -118,7 +118,7 @@ def begin(problem: Problem, params: PyTree, max_steps: int) -> Run:
         jnp.int32(0),
         high,
         zero,
-        trace,
+        history,
         status=status,
         num_steps=jnp.int32(-1),
     )
@@ -159,7 +159,7 @@ def _step(problem: Problem, tol: Array, run: Run) -> Run:
         streak,
         jnp.where(ends_window, value, run.anchor),
         jnp.where(ends_window, 0, noise),
-        jnp.where(jnp.arange(len(run.trace)) == count, value, run.trace),
+        jnp.where(jnp.arange(len(run.history)) == count, value, run.history),
         status=status,
         num_steps=count,
     )
@@ -170,7 +170,7 @@ def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
     """Take steps until the fit ends or has taken ``max_steps``; runs may be stacked."""
     if run.status.ndim:
         return jax.vmap(lambda run: advance(problem, run, max_steps, tol))(run)
-    problem, run, tol = lax.stop_gradient((problem, run, jnp.asarray(tol, run.trace.dtype)))
+    problem, run, tol = lax.stop_gradient((problem, run, jnp.asarray(tol, run.history.dtype)))
     was_paused = run.status == Status.MAX_STEPS.value
     run = run.replace(status=first_status((was_paused, Status.RUNNING), default=run.status))
     return iterate(partial(_step, problem, tol), run, max_steps)

@@ -11,6 +11,7 @@ from jax import Array
 from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
 from fejax.core.free_energy import min_free_energy
 from fejax.core.gaussian import DiagonalGaussian
@@ -76,6 +77,7 @@ class Autoencoder(amortised.Fit):
         return bound - jnp.log(units.scale).sum()
 
 
+@fits_on_any_mesh
 def fit(
     key: Array,
     data: ArrayLike,

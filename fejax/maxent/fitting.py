@@ -83,13 +83,13 @@ def init(problem: Problem) -> State:
 
 @jax.jit
 @on_any_mesh
-def step(problem: Problem, state: State) -> State:
+def step(state: State, problem: Problem) -> State:
     """One step of `fit`. Go on while ``state.status == Status.RUNNING``."""
     return solver.step(Dual.of(problem).packed(), state)
 
 
 @jax.jit
 @on_any_mesh
-def result(problem: Problem, state: State) -> Distribution:
+def result(state: State, problem: Problem) -> Distribution:
     """The distribution at an iterate."""
     return summarise(problem, Dual.of(problem), state)

@@ -10,6 +10,7 @@ from fejax._base import inputs
 from fejax._base.callables import Traced
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
+from fejax._base.sharding import fits_on_any_mesh
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.pac_bayes import sampling
 from fejax.pac_bayes.arguments import as_one_delta, rounded_up
@@ -58,6 +59,7 @@ class Certificate(Record):
     prior_bound: Array
 
 
+@fits_on_any_mesh
 def certify(
     key: Array,
     trained: NetworkPosterior,

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs
+from fejax._base.blocks import in_even_parts
 from fejax._base.inputs import ArrayLike
 
 # Roundings, in units of eps, by which the answer is moved outward. The arithmetic loses about 4.
@@ -47,7 +48,8 @@ def _kl_inverse(risk: Array, budget: Array, lower: bool) -> Array:
     dtype = inputs.float_dtype(risk, budget)
     risk, budget = jnp.broadcast_arrays(jnp.asarray(risk, dtype), jnp.asarray(budget, dtype))
     is_valid = (risk >= 0) & (risk <= 1) & (budget >= 0)
-    return _solve(risk, budget, lower)[0] * inputs.nan_unless(is_valid, dtype)
+    inverse = in_even_parts(lambda risk, budget: _solve(risk, budget, lower)[0])(risk, budget)
+    return inverse * inputs.nan_unless(is_valid, dtype)
 
 
 def _floor(x: Array) -> float:

@@ -57,7 +57,7 @@ def _means(components: Any) -> np.ndarray:
 def free_energy_trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """The free energy at the start of EM and after each step."""
     ax = axes_or_new(ax)
-    ax.plot(np.asarray(fit.trace)[: int(fit.num_steps) + 1], marker=".")
+    ax.plot(np.asarray(fit.history)[: int(fit.num_steps) + 1], marker=".")
     ax.set(xlabel="step", ylabel="free energy (nats)")
     return ax
 

@@ -13,6 +13,7 @@ from fejax._base import inputs, training
 from fejax._base.blocks import blocked_sum
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.sharding import fits_on_any_mesh, num_shards
 from fejax._base.solver import has_answer, report
 from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
@@ -41,6 +42,7 @@ class MinibatchPosterior(Approximation):
     history: Array
 
 
+@fits_on_any_mesh
 def fit_minibatch(
     key: Array,
     loss: Callable[..., Array],
@@ -106,7 +108,8 @@ def fit_minibatch(
         batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), data)
         return trace("loss", total_loss, space.flat, batch, args=args)
 
-    losses = {rows: traced_for(rows) for rows in {batch_size, (num_rows - 1) % batch_size + 1}}
+    left_over = (num_rows // num_shards(data, num_rows) - 1) % batch_size + 1
+    losses = {rows: traced_for(rows) for rows in {batch_size, left_over}}
     is_plain = target.penalty is None and all(t is None for t in space.transforms)
     gaussian = priors.as_gaussian(prior, space.start) if is_plain else None
 

@@ -107,3 +107,10 @@ def test_bad_shapes_and_sizes_are_named():
 
 def test_a_list_of_numbers_is_one_array():
     assert DiagonalGaussian([0, 1], [1, 2]).sample(jax.random.key(0), 3).shape == (3, 2)
+
+
+def test_a_low_rank_entropy_has_the_gradient_of_a_log_determinant():
+    factor = np.random.default_rng(0).normal(size=(5, 2))
+    gradient = jax.grad(lambda w: LowRankGaussian(jnp.zeros(5), 1.0, w).entropy())(factor)
+    expected = np.linalg.solve(np.eye(5) + factor @ factor.T, factor)
+    np.testing.assert_allclose(gradient, expected, atol=1e-6)

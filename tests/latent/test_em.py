@@ -47,12 +47,12 @@ def test_a_gradient_m_step_descends_to_the_same_optimum(for_means):
     fit, best = em.fit(log_joint, START, DATA, optimizer=optimizer), optimum(1.0)
     assert_allclose(fit.free_energy, best.fun, rtol=2e-6)
     assert_allclose(fit.params["weights"], [best.x[2], 1 - best.x[2]], atol=2e-3)
-    assert np.diff(fit.trace).max() < 1e-6 * fit.free_energy
+    assert np.diff(fit.history).max() < 1e-6 * fit.free_energy
 
 
 def test_public_steps_follow_the_fit():
     state, fit = em.init(START), em.fit(log_joint, START, DATA, m_step=m_step)
-    for expected in fit.trace[:3]:
+    for expected in fit.history[:3]:
         state = em.step(state, log_joint, DATA, m_step=m_step)
         assert_allclose(300 * state.free_energy, expected, rtol=1e-6)
 

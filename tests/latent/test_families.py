@@ -42,7 +42,7 @@ def test_a_family_is_recovered_from_its_samples(family, truth, num_parameters):
     order = np.argsort(fit.params.weights)
     assert_allclose(fit.params.weights[order], [0.3, 0.7], atol=0.03)
     assert_allclose(fit.params.components[order], truth, atol=0.04, rtol=0.08)
-    assert np.diff(fit.trace).max() < 5e-7 * abs(fit.free_energy)
+    assert np.diff(fit.history).max() < 5e-7 * abs(fit.free_energy)
     assert fit.params.num_parameters == 1 + num_parameters
 
 

@@ -56,7 +56,7 @@ def test_every_step_agrees_with_hmmlearn(kind, lengths, parallel):
     with pytest.warns(ConvergenceWarning):
         fit = hmm.fit(KEY, listed, 3, init=start, max_steps=4, tol=0, parallel=parallel)
     peer.fit(data, lengths)
-    assert_allclose(-fit.trace, [*peer.monitor_.history, peer.score(data, lengths)], rtol=1e-5)
+    assert_allclose(-fit.history, [*peer.monitor_.history, peer.score(data, lengths)], rtol=1e-5)
     assert_allclose(fit.params.transitions, peer.transmat_, atol=1e-5)
     assert_allclose(fit.params.initial, peer.startprob_, atol=1e-5)
     assert_allclose(fit.bic, peer.bic(data, lengths), rtol=1e-5)
@@ -74,7 +74,7 @@ def test_nearly_every_key_reaches_the_optimum_near_the_truth():
 @pytest.mark.parametrize("temperature", [0, 0.3, 1, 2, 10])
 def test_the_free_energy_never_rises(temperature):
     fit = hmm.fit(KEY, COUNTS, 3, temperature, family=Poisson())
-    assert np.diff(fit.trace).max() < 1e-6 * abs(fit.free_energy)
+    assert np.diff(fit.history).max() < 1e-6 * abs(fit.free_energy)
     assert_allclose(fit.free_energy, fit.params.smooth(COUNTS, temperature).free_energy, rtol=1e-5)
     assert_allclose(fit.log_likelihood, fit.params.log_prob(COUNTS), rtol=1e-6)
 
@@ -136,8 +136,11 @@ def test_a_sweep_with_traced_lengths_matches_single_fits():
 
 def test_steps_at_rate_one_are_em():
     start = HMM(UNIFORM, TRANSITIONS, RATES, Poisson())
-    state, trace = hmm.init(KEY, COUNTS, 3, init=start), hmm.fit(KEY, COUNTS, 3, init=start).trace
-    for expected in trace[:3]:
+    state, history = (
+        hmm.init(KEY, COUNTS, 3, init=start),
+        hmm.fit(KEY, COUNTS, 3, init=start).history,
+    )
+    for expected in history[:3]:
         state = hmm.step(state, COUNTS, rate=1)
         assert_allclose(120 * state.free_energy, expected, rtol=1e-6)
 

@@ -62,7 +62,7 @@ def test_every_step_agrees_with_scikit_learn(kind, unit):
     peer.set_params(weights_init=[0.3, 0.7], means_init=START, precisions_init=np.array(unit))
     peer.fit(OVERLAPPING)
     assert (fit.status, fit.num_steps) == (Status.MAX_STEPS, 6)
-    assert_allclose(-fit.trace[:6] / 400, peer.lower_bounds_, rtol=1e-6)
+    assert_allclose(-fit.history[:6] / 400, peer.lower_bounds_, rtol=1e-6)
     assert_allclose(fit.params.weights, peer.weights_, rtol=1e-5)
     assert_allclose(fit.params.components.means, peer.means_, rtol=1e-5)
     assert_allclose(fit.log_likelihood, 400 * peer.score(OVERLAPPING), rtol=1e-6)
@@ -99,11 +99,11 @@ def test_the_free_energy_never_rises_and_ends_at_its_formula(temperature, seed):
     rng = np.random.default_rng(seed)
     data = rng.normal(size=(400, 2)) * (1 + SIDES * rng.random() / 2) + rng.uniform(1, 3) * SIDES
     fit = mixture.fit(jax.random.key(seed), data, 2, temperature)
-    assert np.diff(fit.trace).max() <= 5e-7 * abs(fit.free_energy) + 1e-4 * temperature
+    assert np.diff(fit.history).max() <= 5e-7 * abs(fit.free_energy) + 1e-4 * temperature
     joint, t = log_joint(fit.params, data), max(temperature, 1e-12)
     assert_allclose(fit.free_energy, -t * special.logsumexp(joint / t, 1).sum(), atol=2e-3)
     assert_allclose(fit.log_likelihood, special.logsumexp(joint, 1).sum(), rtol=1e-6)
-    assert fit.trace[-1] == fit.free_energy
+    assert fit.history[-1] == fit.free_energy
 
 
 def test_infinite_temperature_merges_the_components():
@@ -116,7 +116,7 @@ def test_the_default_tolerance_crosses_a_plateau():
     nearly_merged = APART.mean(0) + np.array([[-0.05, -0.05], [0.05, 0.05]])
     components = Gaussian().components(nearly_merged, [np.cov(APART.T, bias=True)] * 2)
     fit = mixture.fit(KEY, APART, 2, init=Mixture([0.5, 0.5], components))
-    assert fit.trace[1] - fit.trace[2] < 1e-3
+    assert fit.history[1] - fit.history[2] < 1e-3
     assert_allclose(by_mean(fit)[1].means, [APART[:200].mean(0), APART[200:].mean(0)], rtol=1e-5)
 
 

@@ -195,8 +195,8 @@ def test_init_and_step_reach_the_same_answer():
     problem = maxent.pose(X, 3)
     state = maxent.init(problem)
     while state.status == Status.RUNNING:
-        state = maxent.step(problem, state)
-    assert_allclose(maxent.result(problem, state).probs, MEAN_THREE, atol=1e-6)
+        state = maxent.step(state, problem)
+    assert_allclose(maxent.result(state, problem).probs, MEAN_THREE, atol=1e-6)
 
 
 def exact_fit(features, targets, prior):

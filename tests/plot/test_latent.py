@@ -14,8 +14,8 @@ def _close_figures():
     plt.close("all")
 
 
-def fit_with(params, trace):
-    return Fit(params, 0, 0, np.array(trace), 1, None, status=0, num_steps=2)
+def fit_with(params, history):
+    return Fit(params, 0, 0, np.array(history), 1, None, status=0, num_steps=2)
 
 
 def test_an_ellipse_is_a_contour_of_its_component():

@@ -18,7 +18,7 @@ def distance(x):
 
 def newton_steps():
     problem = maxent.pose(by_rows(POINTS, AxisType.Auto), [0.5, 0.6])
-    return maxent.init(problem), lambda state: maxent.step(problem, state)
+    return maxent.init(problem), lambda state: maxent.step(state, problem)
 
 
 def online_em():

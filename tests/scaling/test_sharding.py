@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import fejax
+from fejax import latent, pac_bayes, variational
 from tests.scaling import work
-from tests.scaling.work import LOSS, ROWS, TEMPERATURES, WORK, by_rows
+from tests.scaling.work import LOSS, POINTS, ROWS, STATES, TEMPERATURES, WORK, by_rows
 
 either_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 
@@ -52,6 +53,43 @@ def test_sharded_rows_give_one_devices_result_and_are_never_gathered(name, axis_
     assert_same(kernel(*arrays), on_one_device(name))
     assert 0 < largest_exchange(kernel) <= ROWS // 2
     assert largest_array(kernel) < ROWS
+
+
+def autoencoder(x):
+    return latent.vae.fit(jax.random.key(0), x, 1, num_steps=20).history
+
+
+def minibatch_posterior(x):
+    def loss(mean, batch):
+        return ((batch - mean) ** 2).sum(1)
+
+    fit = variational.fit_minibatch(jax.random.key(0), loss, np.zeros(2), x, num_steps=20)
+    return fit.q.mean, fit.free_energy
+
+
+@pytest.mark.parametrize(
+    ("train", "axis_type", "rows_each"),
+    [(autoencoder, AxisType.Explicit, 128 // 4), (minibatch_posterior, AxisType.Auto, 256 // 4)],
+)
+def test_trainers_divide_each_batch_among_the_devices(train, axis_type, rows_each):
+    points = by_rows(POINTS, axis_type)
+    kernel = jax.jit(train).lower(points).compile()
+    assert_same(kernel(points), jax.jit(train)(POINTS))
+    assert largest_array(kernel) < ROWS
+    assert f"f32[{rows_each},2]" in kernel.as_text()
+
+
+@pytest.mark.filterwarnings("ignore::fejax.ConvergenceWarning")
+def test_a_prior_is_learnt_on_sharded_rows_that_the_bound_does_not_use():
+    x, labels = by_rows((POINTS, STATES), AxisType.Explicit)
+    network = lambda weights, x: (x - 3) @ weights, np.eye(2, dtype="f")
+    trained = pac_bayes.train(
+        jax.random.key(0), network, x, labels, prior_fraction=0.75, num_steps=9, prior_steps=9
+    )
+    rows = np.asarray(trained.rows)
+    assert len(set(rows)) == ROWS // 4
+    assert_array_equal(trained.data[0], POINTS[rows])
+    assert_array_equal(trained.data[1], STATES[rows])
 
 
 def test_a_gather_would_be_noticed():

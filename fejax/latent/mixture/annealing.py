@@ -140,7 +140,7 @@ def _settle(key: Array, problem: MixtureProblem, model: Mixture, max_steps: int,
         margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
         run = fitting.best(problem, runs, jnp.where(jnp.arange(k) == spare, 0, margin))
         # Not measured from `unsplit`: merged components may have parted in it by themselves.
-        return run, run.last.free_energy < runs.trace[spare, 0] - margin, count + 1
+        return run, run.last.free_energy < runs.history[spare, 0] - margin, count + 1
 
     start = loop.begin(problem, model, max_steps), jnp.bool(True), jnp.int32(0)
     return lax.while_loop(lambda carry: carry[1] & (carry[2] < k), try_splits, start)[0]
