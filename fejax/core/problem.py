@@ -34,9 +34,22 @@ def checked(
         highest = loss.max(axis, keepdims=True, where=loss < np.inf, initial=-np.inf)
         offset = np.minimum(np.maximum(offset, 0), highest)
     offset = np.where(np.isfinite(offset), offset, 0)
+    _require_range(loss, offset, temperature)
     # A difference beyond float32 removes its state, as it should.
     with np.errstate(over="ignore"):
         return (loss - offset).astype(np.float32), temperature, prior, offset
+
+
+def _require_range(loss: np.ndarray, offset: np.ndarray, temperature: Numbers) -> None:
+    """Raise if a temperature is outside float32's range, and the losses are on its scale."""
+    values = np.ravel(temperature).astype(float) if inputs.on_host(temperature) else np.empty(0)
+    for value in values[(values < 1e-34) | (values > 1e34)]:
+        gap = loss - offset
+        if np.any((gap > value / 1e7) & (gap / 100 < value)):
+            raise ValueError(
+                f"temperature = {value:g} and the losses are outside the range of float32. Divide "
+                "both by one number, or enable float64."
+            )
 
 
 def as_loss(name: str, loss: ArrayLike) -> Numbers:

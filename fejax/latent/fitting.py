@@ -288,9 +288,8 @@ def finish(
     loss = with_derivatives_of(at_one, loss, problem, params)
     # The envelope theorem: the parameters may be held fixed.
     value = with_derivatives_of(at_own_temperature, value, problem, run.params)
-    history = jnp.where(
-        jnp.arange(len(run.history)) > run.num_steps, run.last.free_energy, run.history
-    )
+    is_past_end = jnp.arange(len(run.history)) > run.num_steps
+    history = jnp.where(is_past_end, run.last.free_energy, run.history)
     totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, history)]
     answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
     answer, (loss, value, history) = nan_unless(has_answer(run.status), (answer, totals))

@@ -117,3 +117,10 @@ def test_labelled_states_are_matched_by_name():
     assert gibbs(loss, 1, reversed_q)[0] == pytest.approx(0.9 / (0.9 + 0.1 / np.e))
     assert free_energy(reversed_q, loss, 0) == pytest.approx(0.1)
     assert fejax.elbo(reversed_q, loss, temperature=0) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("unit", [1e-50, 1e50])
+def test_units_beyond_float32_are_refused_but_the_limits_are_not(unit):
+    with pytest.raises(ValueError, match="range of float32"):
+        gibbs([unit, 2 * unit], unit)
+    assert_allclose(gibbs([0.0, 1.0], [0, 1e-50, np.inf]), [[1, 0], [1, 0], [0.5, 0.5]])

@@ -136,10 +136,8 @@ def test_a_sweep_with_traced_lengths_matches_single_fits():
 
 def test_steps_at_rate_one_are_em():
     start = HMM(UNIFORM, TRANSITIONS, RATES, Poisson())
-    state, history = (
-        hmm.init(KEY, COUNTS, 3, init=start),
-        hmm.fit(KEY, COUNTS, 3, init=start).history,
-    )
+    state = hmm.init(KEY, COUNTS, 3, init=start)
+    history = hmm.fit(KEY, COUNTS, 3, init=start).history
     for expected in history[:3]:
         state = hmm.step(state, COUNTS, rate=1)
         assert_allclose(120 * state.free_energy, expected, rtol=1e-6)

@@ -1,9 +1,9 @@
+import chex
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType
-from numpy.testing import assert_array_equal
 
 from fejax import maxent, optim, variational
 from fejax.latent import mixture
@@ -48,4 +48,4 @@ def test_a_fit_resumed_from_orbax_ends_where_an_unbroken_one_does(solver, tmp_pa
         restored = checkpointer.restore(tmp_path / "state", first)
     resumed = step(step(restored))
     assert resumed.num_steps == 3
-    jax.tree.map(assert_array_equal, resumed, step(step(paused)))
+    chex.assert_trees_all_equal(resumed, step(step(paused)))
