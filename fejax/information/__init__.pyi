@@ -1,19 +1,14 @@
 from . import blahut_arimoto, vib
-from .blahut_arimoto import (
-    Bottleneck,
-    Capacity,
-    RateDistortion,
-    bottleneck,
-    channel_capacity,
-    mutual_information,
-    rate_distortion,
-)
 from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_bound, split_pairs
+from .capacity import Capacity, channel_capacity
 from .critic import CriticFit, mine
+from .distortion import RateDistortion, rate_distortion
 from .divergence import estimate_kl
 from .entropy import estimate_entropy
 from .estimate import Estimate, UnreliableEstimateWarning
 from .mutual import estimate_mutual_information
+from .relevance import Bottleneck, bottleneck
+from .tables import mutual_information
 
 __all__ = [
     "Bottleneck",

@@ -32,6 +32,12 @@ def test_the_bounds_enclose_the_capacity(channel, bits):
     assert result.upper - result.lower <= 1e-5
 
 
+@pytest.mark.usefixtures("float64")
+def test_float64_certifies_a_capacity_to_twelve_digits():
+    result = channel_capacity(np.array([[1, 0], [0.5, 0.5]]), tol=1e-12)
+    np.testing.assert_allclose([result.lower, result.upper], np.log(1.25), rtol=0, atol=1e-12)
+
+
 def test_an_unfinished_capacity_warns_and_still_encloses_the_truth():
     with pytest.warns(fejax.ConvergenceWarning):
         result = channel_capacity([[1, 0], [0.5, 0.5]], max_steps=2)
