@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
-from fejax.information.samples import whitening
+from fejax.information.linear import whitening
 
 
 class Projection(Record):
@@ -15,7 +15,7 @@ class Projection(Record):
     matrix: Array
 
     def __call__(self, data: Array) -> Array:
-        return (data - self.mean) @ self.matrix
+        return matmul(data - self.mean, self.matrix)
 
 
 class Canonical(Record):
@@ -43,15 +43,15 @@ def fit(x: Array, y: Array) -> Canonical:
     mean_x, mean_y = x.mean(0), y.mean(0)
     x, y = x - mean_x, y - mean_y
     white_x, white_y = whitening(x), whitening(y)
-    cross = (x @ white_x).T @ (y @ white_y) / len(x)
+    cross = matmul(matmul(x, white_x).T, matmul(y, white_y)) / len(x)
     left, correlations, right = jnp.linalg.svd(cross, full_matrices=False)
     # The edge of the spectrum of independent variables.
     is_kept = correlations > min((x.shape[1] ** 0.5 + y.shape[1] ** 0.5) / len(x) ** 0.5, 0.99)
 
     def unit(data: Array, matrix: Array) -> Array:
-        return is_kept * matrix / positive_or_one(jnp.sqrt(jnp.mean((data @ matrix) ** 2, 0)))
+        return is_kept * matrix / positive_or_one(jnp.sqrt(jnp.mean(matmul(data, matrix) ** 2, 0)))
 
-    to_u, to_v = unit(x, white_x @ left), unit(y, white_y @ right.T)
-    slack = jnp.mean((x @ to_u - y @ to_v) ** 2, 0) / 2
+    to_u, to_v = unit(x, matmul(white_x, left)), unit(y, matmul(white_y, right.T))
+    slack = jnp.mean((matmul(x, to_u) - matmul(y, to_v)) ** 2, 0) / 2
     slack = jnp.where(is_kept, jnp.maximum(slack, (8 * jnp.finfo(x.dtype).eps) ** 2), 1)
     return Canonical(Projection(mean_x, to_u), Projection(mean_y, to_v), slack)

@@ -1,7 +1,6 @@
 """Training a critic of one's own on any of the bounds."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,9 +15,10 @@ from fejax._base import inputs, training
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.networks import MLP, Network, as_network
+from fejax._base.numerics import einsum
 from fejax._base.solver import Solution, has_answer, report
 from fejax.core.bounds import dv_bound
-from fejax.information import bounds, samples
+from fejax.information import bounds, folds, samples
 
 _BOUNDS: dict[str, Callable[[Array], Array]] = {
     "dv": lambda scores: dv_bound(*bounds.split_pairs(scores)),
@@ -27,7 +27,7 @@ _BOUNDS: dict[str, Callable[[Array], Array]] = {
     "nwj": lambda scores: bounds.nwj_bound(*bounds.split_pairs(scores)),
     "smile": lambda scores: bounds.smile_bound(*bounds.split_pairs(scores)),
 }
-_shuffled = jax.jit(samples.shuffled)
+_shuffled = jax.jit(folds.shuffled)
 
 
 class CriticFit(Solution):
@@ -51,7 +51,7 @@ class _Separable(linen.Module):
 
     @linen.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        return jnp.einsum("...i,...i", MLP((64, 64, 16))(x), MLP((64, 64, 16))(y))
+        return einsum("...i,...i", MLP((64, 64, 16))(x), MLP((64, 64, 16))(y))
 
 
 def mine(
@@ -81,9 +81,10 @@ def mine(
         num_steps: The number of steps.
         holdout: The share of the rows that is kept for the evaluation.
     """
+    key = inputs.as_key(key)
     if not callable(bound) and bound not in _BOUNDS:
         raise ValueError(f"bound = {bound!r} is not known. Pass a function or one of {[*_BOUNDS]}.")
-    x, y = samples.as_paired(x, y, most_columns=math.inf)
+    x, y = samples.as_paired(x, y, is_wide_allowed=True)
     held = round(holdout * len(x))
     if not 4 <= held <= len(x) - 2:
         raise ValueError(

@@ -5,14 +5,17 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtr
 
 from fejax._base import training
 from fejax._base.inputs import PyTree
+from fejax._base.numerics import matmul
 from fejax.information.canonical import Canonical
-from fejax.information.samples import map_blocks
+from fejax.information.folds import map_blocks
 
 _WIDTH = 32
 _EMBEDDING = 12
@@ -45,7 +48,7 @@ def ceiling(num_rows: int) -> float:
     return math.log(min(num_rows, _COMPARED))
 
 
-def held_out_terms(
+def fitted_terms(
     key: Array, linear: Canonical, train: tuple[Array, Array], test: tuple[Array, Array]
 ) -> tuple[Array, list[Array]]:
     """Each test row's term of the InfoNCE bound, and how much the critic uses each column."""
@@ -55,17 +58,21 @@ def held_out_terms(
 
     def prepared(x: Array, y: Array) -> PyTree:
         u, v = linear.of_x(x), linear.of_y(y)
-        bias = v**2 @ (correlation / (1 + correlation)) / 2
+        bias = matmul(v**2, correlation / (1 + correlation)) / 2
         return _features(x), _features(y), gain * u, gain * v, bias
 
     # One call, so that both parts have their radius on the same scale.
     data = prepared(*map(jnp.vstack, zip(train, test, strict=True)))
     num_rows = len(train[0])
-    seen, unseen = [a[:num_rows] for a in data], [a[num_rows:] for a in data]
-    keys, size = jax.random.split(key, 3), max(_EMBEDDING, len(gain))
-    params = [_tower(keys[side], seen[side], size + 1) for side in (0, 1)]
+    seen, scored = [a[:num_rows] for a in data], [a[num_rows:] for a in data]
+    # The rows are already in a random order, and random numbers take seconds to compile.
+    rng = np.random.default_rng(0)
+    size = max(_EMBEDDING, len(gain))
+    # One vector, since each leaf of the optimiser's state takes long to compile.
+    start, unravel = ravel_pytree([_tower(rng, side, size + 1) for side in seen[:2]])
 
-    def loss(params: PyTree, carry: None, key: Array, batch: PyTree) -> tuple[Array, tuple]:
+    def loss(flat: Array, carry: None, key: Array, batch: PyTree) -> tuple[Array, tuple]:
+        params = unravel(flat)
         # A group lasso, at the level of the gradient's noise, switches irrelevant inputs off.
         penalty = sum(_usage(tower).sum() for tower in params) * _SPARSITY / num_rows**0.5
         return penalty - _terms(params, batch).mean(), (None, None)
@@ -74,27 +81,35 @@ def held_out_terms(
     optimizer = optax.adamw(
         optax.cosine_decay_schedule(_RATE, num_steps), b2=0.99, weight_decay=_DECAY
     )
-    params = training.train(
-        *(training.init(keys[2], params, optimizer), loss, optimizer, seen),
-        num_steps=num_steps,
-        batch_size=_BATCH,
-        description="critic",
-    ).state.params
+
+    def step(state: training.TrainState, rows: Array) -> tuple[training.TrainState, None]:
+        return training.step(state, loss, optimizer, [a[rows] for a in seen])[0], None
+
+    state = training.init(key, start, optimizer)
+    params = unravel(lax.scan(step, state, _batches(rng, num_rows, num_steps))[0].params)
     usage = [
         jnp.linalg.norm(_usage(tower)[:-1].reshape(-1, side.shape[1]), axis=0)
         for tower, side in zip(params, train, strict=True)
     ]
-    return map_blocks(partial(_terms, params), unseen, _COMPARED), usage
+    # Two blocks at least, so that held-out rows are compared with each other.
+    size = min(_COMPARED, len(test[0]) // 2)
+    return map_blocks(partial(_terms, params), scored, size), usage
 
 
-def _tower(key: Array, example: Array, size: int) -> PyTree:
+def _batches(rng: np.random.Generator, num_rows: int, num_steps: int) -> Array:
+    """The distinct rows of each step."""
+    size = min(_BATCH, num_rows)
+    rows = [rng.choice(num_rows, size, replace=False) for _ in range(num_steps)]
+    return jnp.asarray(np.array(rows, np.int32))
+
+
+def _tower(rng: np.random.Generator, example: Array, size: int) -> PyTree:
     shapes = (example.shape[1], 2 * _WIDTH), (_WIDTH, 2 * _WIDTH), (_WIDTH, size)
-    # One draw for all layers, since each takes long to compile.
-    noise = jax.random.normal(key, (3, *map(max, *shapes)), example.dtype)
-    return [
-        (draw[:rows, :columns] * scale / rows**0.5, jnp.zeros(columns, example.dtype))
-        for draw, (rows, columns), scale in zip(noise, shapes, (1, 1, 0.3), strict=True)
+    layers = [
+        (rng.normal(0, scale / shape[0] ** 0.5, shape), np.zeros(shape[1]))
+        for shape, scale in zip(shapes, (1, 1, 0.3), strict=True)
     ]
+    return jax.tree.map(lambda leaf: leaf.astype(example.dtype), layers)
 
 
 def _usage(tower: PyTree) -> Array:
@@ -104,12 +119,11 @@ def _usage(tower: PyTree) -> Array:
 def _embed(tower: PyTree, inputs: Array, start: Array) -> tuple[Array, Array]:
     for weights, bias in tower[:-1]:
         # Gates make products of inputs easy to learn.
-        value, gate = jnp.split(inputs @ weights + bias, 2, -1)
+        value, gate = jnp.split(matmul(inputs, weights) + bias, 2, -1)
         inputs = value * (1 + jnp.tanh(gate))
-    output = inputs @ tower[-1][0] + tower[-1][1]
-    return output[:, 1:] + jnp.pad(
-        start, ((0, 0), (0, output.shape[1] - 1 - start.shape[1]))
-    ), output[:, 0]
+    output = matmul(inputs, tower[-1][0]) + tower[-1][1]
+    start = jnp.pad(start, ((0, 0), (0, output.shape[1] - 1 - start.shape[1])))
+    return output[:, 1:] + start, output[:, 0]
 
 
 def _terms(params: PyTree, batch: PyTree) -> Array:
@@ -117,4 +131,4 @@ def _terms(params: PyTree, batch: PyTree) -> Array:
     (f, _), (g, learnt) = _embed(params[0], x, u), _embed(params[1], y, v)
     # −½‖f − g‖², without the part in x alone, which InfoNCE ignores.
     bias += learnt - jnp.sum(g**2, 1) / 2
-    return jnp.sum(f * g, 1) + bias - jax.nn.logsumexp(f @ g.T + bias, 1) + jnp.log(len(x))
+    return jnp.sum(f * g, 1) + bias - jax.nn.logsumexp(matmul(f, g.T) + bias, 1) + jnp.log(len(x))

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import digamma
 from jax.scipy.stats import norm
 
+from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
-from fejax.information import estimate, mixtures, samples
+from fejax._base.numerics import matmul
+from fejax.information import counts, estimate, folds, linear, mixtures, samples
 from fejax.information.estimate import Estimate
 from fejax.information.samples import Views
 from fejax.information.spacings import surprisals
@@ -34,7 +35,7 @@ def estimate_entropy(key: Array, x: ArrayLike) -> Estimate:
         key: A PRNG key.
         x: Independent draws, shape ``(rows, columns)`` or ``(rows,)``.
     """
-    x = samples.as_sample("x", x)
+    key, (x,) = inputs.as_key(key), samples.as_samples(x=x)
     plain, log_spread = samples.standardised(x)
     normal = samples.normal_scores(x)
     views = Views(jnp.asarray(plain, normal.dtype), normal)
@@ -43,87 +44,78 @@ def estimate_entropy(key: Array, x: ArrayLike) -> Estimate:
     return estimate.announced("estimate_entropy", result, reason)
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
+@estimate.kernel
 def _estimate(key: Array, x: Views, log_spread: Array, columns: tuple) -> Estimate:
-    x, (marginals, is_cell, log_widths) = samples.shuffled(key, (x, columns))
-    dtype = x.normal.dtype
-    own = marginals.sum(1).astype(dtype)
     if x.normal.shape[1] == 1:
+        own = columns[0][:, 0].astype(x.normal.dtype)
         return estimate.concluded(own.mean(), estimate.standard_error(own), True, x.normal)
+    x, (marginals, is_cell, log_widths) = folds.shuffled(key, (x, columns))
+    dtype = x.normal.dtype
+    terms, singles = counts.surprisals(counts.hashed(x.normal).sum(1), dtype)
+
+    def counted() -> tuple[Array, Array, Array]:
+        total = terms + log_widths.sum(1).astype(dtype)
+        return total.mean(), estimate.standard_error(total), jnp.array(True)
+
+    def fitted() -> tuple[Array, Array, Array]:
+        has_cells = is_cell.mean(0).max() > 0.05
+        own = marginals.sum(1).astype(dtype)
+        return _fitted(jax.random.fold_in(key, 1), x, log_spread.astype(dtype), own, has_cells)
+
+    is_counted = (singles < _MOST_SINGLES) & (is_cell.mean() > 0.5)
+    return estimate.concluded(*lax.cond(is_counted, counted, fitted), x.normal)
+
+
+def _fitted(
+    key: Array, x: Views, log_spread: Array, own: Array, has_cells: Array
+) -> tuple[Array, Array, Array]:
+    """The best model's entropy, its error, and whether the sample fills its space.
+
+    ``own`` is each row's ``−log p`` if the columns are independent.
+    """
     # Breaking ties at random spreads each repeated value evenly over its cell.
-    noise = jax.random.uniform(jax.random.fold_in(key, 1), x.normal.shape, dtype)
-    untied = samples.normal_scores(jnp.argsort(jnp.lexsort((noise, x.normal), 0), 0).astype(dtype))
-    unmixing = samples.unmixing(x.plain)
-    sources = x.plain @ unmixing
+    order = jnp.lexsort((jax.random.uniform(key, x.normal.shape, own.dtype), x.normal), 0)
+    untied = samples.from_ranks(jnp.argsort(order, 0).astype(own.dtype) + 1)
+    unmixing = linear.sharpened(x.plain, linear.unmixing(x.plain))
+    sources = matmul(x.plain, unmixing)
     of_sources = surprisals(sources)[0].sum(1) + log_spread - jnp.linalg.slogdet(unmixing)[1]
-    # In each frame, −log p(x) is its base less the log density of its coordinates.
     frames = jnp.stack([untied, samples.normal_scores(sources), x.plain], 1)
+    scores, thickness = folds.cross_fit(_log_densities, frames)
+    logs, shortfalls = folds.joined(scores, len(own))
+    # In each frame, −log p(x) is its base less the log density of its coordinates.
     bases = jnp.stack([own, of_sources]) + norm.logpdf(frames[:, :2]).sum(2).T
-    logs = samples.cross_fit(_log_densities, key, frames)
-    kept = logs.shape[-1]
-    fitted = (
-        jnp.pad(bases[:, None, :kept], ((0, 1), (0, 0), (0, 0)), constant_values=log_spread) - logs
-    )
-    counted = _counted(x.normal, is_cell, log_widths.astype(dtype))[:kept]
-    anywhere = jnp.vstack([own[:kept], fitted[0]])
-    smooth = jnp.vstack([of_sources[:kept], *fitted[1:], _elliptical(x.plain)[:kept] + log_spread])
-    # A density in any other frame could pile up on the repeated values.
-    has_cells = is_cell.mean(0).max() > 0.05
-    terms = jnp.vstack([anywhere, jnp.where(has_cells, jnp.nan, smooth)])
-    errors = estimate.standard_error(terms)
-    chosen = estimate.best(-terms.mean(1) - errors)
-    is_counted = jnp.isfinite(counted[0])
-    terms = jnp.where(is_counted, counted, terms[chosen])
-    is_flat = _is_flat(untied) | (_is_flat(x.plain) & ~has_cells)
-    return estimate.concluded(
-        terms.mean(), estimate.standard_error(terms), is_counted | ~is_flat, x.normal
-    )
+    bases, kept = jnp.pad(bases, ((0, 1), (0, 0)), constant_values=log_spread), logs.shape[-1]
+    # Each frame also has a model that needs no held-out rows.
+    whole = jnp.stack([own, of_sources, _elliptical(x.plain) + log_spread])
+    terms = jnp.hstack([whole[:, None, :kept], bases[:, None, :kept] - logs])
+    # A density in any frame but the first could pile up on the repeated values.
+    terms = terms.at[1:].set(jnp.where(has_cells, jnp.nan, terms[1:]))
+    values, errors = terms.mean(-1).ravel(), estimate.standard_error(terms).ravel()
+    chosen = estimate.best(-values - errors)
+    shortfall = jnp.pad(shortfalls, ((0, 0), (1, 0))).ravel()[chosen]
+    is_thin = thickness.max(0) < _THINNEST * jnp.finfo(own.dtype).eps
+    is_flat = is_thin[0] | (is_thin[2] & ~has_cells)
+    return values[chosen] - shortfall, jnp.hypot(errors[chosen], shortfall), ~is_flat
 
 
-def _is_flat(data: Array) -> Array:
-    thickness = jnp.diagonal(mixtures.gaussian(data).scale_tril) / data.std(0)
-    return thickness.min() < _THINNEST * jnp.finfo(data.dtype).eps
+def _log_densities(train: Array, test: Array) -> tuple[Array, Array]:
+    """Shape ``(frames, models, rows)``, and each frame's least spread across the other columns."""
+    sizes = mixtures.supported(_MIXTURE_SIZES, len(train), train.shape[2])
 
-
-def _log_densities(key: Array, train: Array, test: Array) -> Array:
-    """Shape ``(frames, models, rows)``."""
-    sizes = _MIXTURE_SIZES if train.shape[2] <= mixtures.MOST_COLUMNS else ()
-
-    def of_frame(frame: Array) -> Array:
+    def of_frame(frame: Array) -> tuple[Array, Array]:
         rows = train[:, frame]
-        models: list[Any] = [mixtures.gaussian(rows), *(mixtures.fit(rows, size) for size in sizes)]
-        return jnp.stack([model.log_prob(test[:, frame]) for model in models])
+        gaussian = linear.gaussian(rows)
+        models: list[Any] = [gaussian, *(mixtures.fit(rows, gaussian, size) for size in sizes)]
+        thickness = jnp.min(jnp.diagonal(gaussian.scale_tril) / rows.std(0))
+        return jnp.stack([model.log_prob(test[:, frame]) for model in models]), thickness
 
     return lax.map(of_frame, jnp.arange(train.shape[1]))
 
 
-def _counted(normal: Array, is_cell: Array, log_widths: Array) -> Array:
-    """``−log p`` from the count of each distinct row; NaN unless most rows are repeated."""
-    _, labels, counts = jnp.unique(normal, False, True, True, axis=0, size=len(normal))
-    counts = counts[labels.ravel()].astype(normal.dtype)
-    terms = digamma(len(normal) + 1.0) - digamma(counts) + log_widths.sum(1)
-    return jnp.where(
-        (jnp.mean(counts == 1) < _MOST_SINGLES) & (is_cell.mean() > 0.5), terms, jnp.nan
-    )
-
-
 def _elliptical(data: Array) -> Array:
     """``−log p`` if the density depends only on a Mahalanobis radius, with tails of any weight."""
-    size, fitted = data.shape[1], data[: samples.MOST_FITTED_ROWS]
-
-    def step(_: int, model: tuple[Array, Array]) -> tuple[Array, Array]:
-        # EM for a Cauchy distribution, whose centre and shape suit every elliptical one.
-        centre, white = model
-        z = (fitted - centre) @ white
-        weights = 1 / (1 + jnp.sum(z**2, 1))
-        weights /= weights.sum()
-        weighted = (z - weights @ z) * jnp.sqrt(weights * len(z))[:, None]
-        return weights @ fitted, white @ samples.whitening(weighted)
-
-    start = jnp.zeros_like(data[0]), jnp.eye(size, dtype=data.dtype)
-    centre, white = lax.fori_loop(0, 20, step, start)
-    log_radius = jnp.log(jnp.linalg.norm((data - centre) @ white, axis=1))
+    size, (centre, white) = data.shape[1], linear.robust_whitening(data)
+    log_radius = jnp.log(jnp.linalg.norm(matmul(data - centre, white), axis=1))
     log_area = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2)
     radial = surprisals(log_radius[:, None])[0][:, 0]
     return radial + size * log_radius + log_area - jnp.linalg.slogdet(white)[1]

@@ -2,12 +2,16 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
+from fejax._base.blocks import on_cpu
 from fejax._base.inputs import nan_unless
 from fejax._base.records import Record
 from fejax._base.solver import is_traced
@@ -28,13 +32,28 @@ class Estimate(Record):
 
     Attributes:
         value: In nats.
-        standard_error: The sampling noise of ``value``. It leaves out what the models miss.
+        standard_error: The noise of ``value``, from the sample and from fitting a model to it. It
+            leaves out what the models miss.
         is_reliable: False if the sample is known not to support the estimate.
     """
 
     value: Array
     standard_error: Array
     is_reliable: Array
+
+
+def kernel(estimator: Callable[..., Estimate]) -> Callable[..., Estimate]:
+    """Compile an estimator, which ``vmap`` then runs on one sample at a time on a CPU.
+
+    jaxlib 0.10 splits a batch of LAPACK calls over XLA's threads and blocks one of them to wait,
+    so as many such calls as there are cores deadlock. No estimator may make a batch of its own.
+    """
+
+    @wraps(estimator)
+    def run(*args: Any) -> Estimate:
+        return (sequential_vmap(estimator) if on_cpu() else estimator)(*args)
+
+    return jax.jit(run)
 
 
 def concluded(value: Array, error: Array, is_supported: Any, *samples: Array) -> Estimate:

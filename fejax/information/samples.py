@@ -1,6 +1,8 @@
-"""Samples, made free of their units, and split so that no model is scored on rows that it saw."""
+"""Samples, checked and made free of their units."""
 
-from collections.abc import Callable
+import datetime
+import numbers
+from collections import defaultdict
 from typing import Any
 
 import jax
@@ -9,16 +11,12 @@ import numpy as np
 import scipy.stats
 from jax import Array, lax
 from jax.scipy.special import ndtri
-from jax.scipy.stats import rankdata
 
 from fejax._base import inputs
-from fejax._base.inputs import ArrayLike, Numbers, PyTree
-from fejax._base.numerics import positive_or_one
+from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record
+from fejax.information import counts
 
-NUM_FOLDS = 4
-# Iterative fits see no more rows than this. Every row is still scored.
-MOST_FITTED_ROWS = 32_768
 _LEAST_ROWS = 20
 _MOST_COLUMNS = 1024
 # Tames outliers whose squares would overflow.
@@ -37,48 +35,78 @@ class Views(Record):
     normal: Array
 
 
-def as_sample(name: str, value: ArrayLike, most_columns: float = _MOST_COLUMNS) -> Numbers:
-    """Finite columns, with enough rows to hold some out."""
-    value = inputs.as_columns(name, value)
-    if len(value) < _LEAST_ROWS:
-        raise ValueError(
-            f"{name} has shape {value.shape}, which is too few rows. Pass at least {_LEAST_ROWS}, "
-            "with one row for each example."
-        )
-    if value.shape[1] > most_columns:
-        raise ValueError(
-            f"{name} has shape {value.shape}. Reduce it to at most {most_columns} columns first."
-        )
-    return value
+def as_samples(*, is_wide_allowed: bool = False, **values: ArrayLike) -> list[Numbers]:
+    """Finite columns, with enough rows to hold some out. A label has the same code in each."""
+    codes: dict[int, dict[str, int]] = defaultdict(dict)
+    tables = {name: inputs.as_columns(name, _coded(v, codes)) for name, v in values.items()}
+    for name, table in tables.items():
+        num_rows, num_columns = table.shape
+        if num_rows < max(_LEAST_ROWS, 0 if is_wide_allowed else num_columns):
+            raise ValueError(
+                f"{name} has shape {table.shape}, which is too few rows. Pass one per example: "
+                f"at least {_LEAST_ROWS}, and no fewer than the columns. Is it transposed?"
+            )
+        if num_columns > _MOST_COLUMNS and not is_wide_allowed:
+            raise ValueError(
+                f"{name} has shape {table.shape}. Reduce it to at most {_MOST_COLUMNS} columns."
+            )
+    return list(tables.values())
 
 
-def as_paired(
-    x: ArrayLike, y: ArrayLike, most_columns: float = _MOST_COLUMNS
-) -> tuple[Numbers, Numbers]:
+def _coded(value: ArrayLike, codes: dict[int, dict[str, int]]) -> ArrayLike:
+    """The table with whole numbers for its columns of labels. Its faults are left to be named."""
+    try:
+        table = np.asarray(None if isinstance(value, Array) else value)
+    except (TypeError, ValueError):
+        return value
+    if table.dtype.kind not in "OSU" or table.ndim not in (1, 2) or not table.size:
+        return value
+
+    def code(label: Any, known: dict[str, int]) -> Any:
+        if isinstance(label, (datetime.date, datetime.timedelta, list, np.ndarray)):
+            return label
+        is_missing = not isinstance(label, str) and str(label) in ("nan", "None", "<NA>")
+        return np.nan if is_missing else known.setdefault(str(label), len(known))
+
+    # From the value, since NumPy turns the numbers of a mixed list into text.
+    table = np.array(value, object).reshape(len(table), -1)
+    for index, column in enumerate(table.T):
+        if not all(isinstance(entry, (numbers.Number, np.bool)) for entry in column):
+            column[:] = [code(label, codes[index]) for label in column]
+    return table
+
+
+def as_paired(x: ArrayLike, y: ArrayLike, *, is_wide_allowed: bool = False) -> list[Numbers]:
     """Two samples with the same rows."""
-    x, y = as_sample("x", x, most_columns), as_sample("y", y, most_columns)
+    (x,) = as_samples(x=x, is_wide_allowed=is_wide_allowed)
+    (y,) = as_samples(y=y, is_wide_allowed=is_wide_allowed)
     if len(x) != len(y):
         raise ValueError(
             f"x has {len(x)} rows and y has {len(y)}. Pass one row of each per example."
         )
-    return x, y
+    return [x, y]
 
 
 def normal_scores(data: Numbers) -> Array:
     """The normal quantile of each value's rank in its column. Ties stay tied."""
     if inputs.on_host(data):
-        return _from_ranks(scipy.stats.rankdata(data, axis=0))
+        return from_ranks(scipy.stats.rankdata(data, axis=0))
     return _normal_scores(data)
 
 
 @jax.jit
 def _normal_scores(data: Array) -> Array:
-    scores = _from_ranks(rankdata(lax.stop_gradient(data), axis=0).astype(inputs.float_dtype(data)))
+    def of_column(column: Array) -> Array:
+        return (jnp.add(*counts.places(column)) + 1).astype(inputs.float_dtype(data)) / 2
+
+    ranks = jax.vmap(of_column, 1, 1)(lax.stop_gradient(data))
+    scores = from_ranks(ranks)
     return scores * inputs.nan_unless(jnp.isfinite(data).all(), scores.dtype)
 
 
 @jax.jit
-def _from_ranks(ranks: Array) -> Array:
+def from_ranks(ranks: Array) -> Array:
+    """`normal_scores` of ranks that start at 1."""
     return ndtri(jnp.minimum((ranks - 0.5) / len(ranks), 1 - jnp.finfo(ranks.dtype).epsneg))
 
 
@@ -109,55 +137,3 @@ def views(data: Numbers) -> Views:
     """Both forms. Host data is centred and ranked at its full width."""
     normal = normal_scores(data)
     return Views(jnp.asarray(standardised(data)[0], normal.dtype), normal)
-
-
-def shuffled(key: Array, data: PyTree) -> PyTree:
-    """The rows in a random order, the same for every leaf."""
-    order = jax.random.permutation(key, len(jax.tree.leaves(data)[0]))
-    return jax.tree.map(lambda a: a[order], data)
-
-
-def cross_fit(score: Callable[[Array, PyTree, PyTree], PyTree], key: Array, data: PyTree) -> PyTree:
-    """``score(key, train, test)`` with each fold held out in turn, joined along the last axis."""
-
-    def of_fold(fold: Array) -> PyTree:
-        turned = jax.tree.map(lambda a: jnp.roll(a, -fold * (len(a) // NUM_FOLDS), 0), data)
-        train = jax.tree.map(lambda a: a[len(a) // NUM_FOLDS :], turned)
-        test = jax.tree.map(lambda a: a[: len(a) // NUM_FOLDS], turned)
-        return score(jax.random.fold_in(key, fold), train, test)
-
-    folds = lax.map(of_fold, jnp.arange(NUM_FOLDS))
-    return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1), folds)
-
-
-def map_blocks(fn: Callable[[PyTree], Array], data: PyTree, size: int) -> Array:
-    """A value for each row, from equal blocks of at most ``size``. The first rows fill the last."""
-    num_rows = len(jax.tree.leaves(data)[0])
-    count = -(-num_rows // size)
-    rows = jnp.arange(count * -(-num_rows // count)).reshape(count, -1) % num_rows
-    return lax.map(lambda r: fn(jax.tree.map(lambda a: a[r], data)), rows).ravel()[:num_rows]
-
-
-def unmixing(data: Array) -> Array:
-    """A matrix that makes the columns of shuffled rows nearly independent, by FastICA."""
-    data = data[:MOST_FITTED_ROWS]
-    data -= data.mean(0)
-    white = whitening(data)
-    z = data @ white
-
-    def step(count: int, rotation: Array) -> Array:
-        squashed = jnp.tanh(z @ rotation)
-        moved = z.T @ squashed / len(z) - rotation * jnp.mean(1 - squashed**2, 0)
-        left, _, right = jnp.linalg.svd(moved)
-        return left @ right
-
-    return white @ lax.fori_loop(0, 30, step, jnp.eye(z.shape[1], dtype=z.dtype))
-
-
-def whitening(centred: Array) -> Array:
-    """A matrix that decorrelates the columns, and drops those that are redundant."""
-    scale = positive_or_one(jnp.sqrt(jnp.mean(centred**2, 0)))
-    unit = centred / scale
-    variances, axes = jnp.linalg.eigh(unit.T @ unit / len(unit))
-    is_kept = variances > 16 * jnp.finfo(unit.dtype).eps * variances[-1]
-    return (axes * jnp.where(is_kept, lax.rsqrt(variances), 0)) @ axes.T / scale[:, None]

@@ -41,9 +41,6 @@ def _surprisals(xp: Any, digamma: Any, data: Numbers) -> tuple[Numbers, Numbers,
     def at(array: Numbers, rows: Numbers) -> Numbers:
         return xp.take_along_axis(array, xp.clip(rows, 0, n - 1), 0)
 
-    def psi(count: Numbers) -> Numbers:
-        return digamma(xp.asarray(count, data.dtype))
-
     # The first and last place of each run of equal values.
     running_max = np.maximum.accumulate if xp is np else jax.lax.cummax
     first = running_max(xp.where(values != xp.roll(values, 1, 0), index, 0))
@@ -58,6 +55,8 @@ def _surprisals(xp: Any, digamma: Any, data: Numbers) -> tuple[Numbers, Numbers,
     is_cell = count > _REACH
     low, high = xp.maximum(index - _REACH, 0), xp.minimum(index + _REACH, n - 1)
     span = xp.where(is_cell, 1, at(values, high) - at(values, low))
-    terms = xp.where(is_cell, log_width - psi(count), xp.log(span) - psi(high - low)) + psi(n + 1)
+    enclosed = xp.where(is_cell, count, high - low).astype(data.dtype)
+    log_share = digamma(enclosed) - float(scipy.special.digamma(n + 1))
+    terms = xp.where(is_cell, log_width, xp.log(span)) - log_share
     back = xp.argsort(order, 0)
     return at(terms, back), at(is_cell, back), at(log_width, back)

@@ -35,7 +35,9 @@ def test_information_ignores_units_offsets_and_containers():
         )
 
 
-@pytest.mark.parametrize("name", ["sine", "Poisson counts", "Student 1, ν=1"])
+@pytest.mark.parametrize(
+    "name", ["sine", "12 symbols", "class and measurement", "Poisson counts", "Student 1, ν=1"]
+)
 def test_information_is_found_where_correlation_misses_it(name):
     draw, nats = TASKS[name]
     assert estimate_mutual_information(KEY, *draw(rng(), ROWS)).value == pytest.approx(
@@ -43,11 +45,39 @@ def test_information_is_found_where_correlation_misses_it(name):
     )
 
 
-def test_information_may_exceed_the_logarithm_of_the_sample_size():
+@pytest.mark.parametrize("nats", [11, 12.5])
+def test_information_may_exceed_the_logarithm_of_the_sample_size(nats):
     x, noise = rng().normal(size=(2, ROWS))
     with pytest.warns(UnreliableEstimateWarning, match="too strong"):
-        result = estimate_mutual_information(KEY, x, x + np.exp(-11) * noise)
-    assert result.value == pytest.approx(11, abs=0.1)
+        result = estimate_mutual_information(KEY, x, x + np.exp(-nats) * noise)
+    assert result.value == pytest.approx(nats, abs=0.1)
+
+
+def test_noise_finer_than_the_gaps_between_rows_is_measured_along_a_curve():
+    draw, nats = TASKS["one column, 8 nats"]
+    assert estimate_mutual_information(KEY, *draw(rng(), ROWS)).value == pytest.approx(
+        nats, rel=0.03
+    )
+
+
+def test_an_exact_function_has_no_reliable_information():
+    x = rng().normal(size=ROWS)
+    with pytest.warns(UnreliableEstimateWarning, match="may be infinite"):
+        estimate_mutual_information(KEY, np.cos(2 * x), x)
+
+
+def test_labels_of_any_type_are_discrete_values():
+    codes = rng().integers(40, size=ROWS)
+    names = pd.Series([f"class {code}" for code in codes], dtype="category")
+    assert estimate_mutual_information(KEY, names, codes % 2 == 0).value == pytest.approx(
+        np.log(2), abs=0.01
+    )
+
+
+def test_a_label_has_the_same_meaning_in_both_samples():
+    p, q = ["a"] * 192 + ["b"] * 64, ["b"] * 128 + ["a"] * 128
+    assert estimate_kl(KEY, p, q).value == pytest.approx(stats.entropy([3, 1], [1, 1]), abs=0.03)
+    assert estimate_kl(KEY, p, p[::-1]).value < 0.01
 
 
 def test_a_label_tells_its_entropy_about_itself_and_nothing_about_a_constant():
@@ -87,8 +117,8 @@ def test_divergences_of_unequal_samples_are_estimated_under_vmap():
         (stats.cauchy(2), stats.cauchy(), np.log(2)),
         (stats.poisson(3), stats.poisson(2), 3 * np.log(1.5) - 1),
     ]
-    p = jnp.array([p.rvs((24_000, 2), 0) for p, _, _ in families], float)
-    q = jnp.array([q.rvs((14_000, 2), 1) for _, q, _ in families], float)
+    p = jnp.array([p.rvs((12_000, 2), 0) for p, _, _ in families], float)
+    q = jnp.array([q.rvs((7000, 2), 1) for _, q, _ in families], float)
     result = jax.vmap(estimate_kl, (None, 0, 0))(KEY, p, q)
     np.testing.assert_allclose(result.value, [2 * nats for *_, nats in families], atol=0.05)
     assert result.is_reliable.all()
@@ -98,6 +128,12 @@ def test_divergences_of_unequal_samples_are_estimated_under_vmap():
 def test_entropy_accounts_for_dependent_columns(name):
     draw, nats = distributions.entropies()[name]
     assert estimate_entropy(KEY, *draw(rng(), 10_000)).value == pytest.approx(nats, abs=0.05)
+
+
+def test_entropy_finds_hard_edges_that_do_not_follow_the_axes():
+    shear = np.array([[1, 0.6, -0.3], [0.4, 1, 0.5], [-0.5, 0.2, 1]])
+    result = estimate_entropy(KEY, rng().random((10_000, 3)) @ shear)
+    assert result.value == pytest.approx(np.linalg.slogdet(shear)[1], abs=0.015)
 
 
 def test_a_sample_in_a_plane_has_no_reliable_entropy():
@@ -135,11 +171,20 @@ def test_entropy_under_vmap_agrees_with_the_host():
         (lambda x: estimate_mutual_information(KEY, x, x[1:]), "50 rows and y has 49"),
         (lambda x: estimate_mutual_information(KEY, x, np.where(x == 7, np.nan, x)), r"y\[7, 0\]"),
         (lambda x: estimate_mutual_information(KEY, x.T, x.T), "too few rows"),
+        (lambda x: estimate_entropy(0, x), "PRNG key"),
+        (lambda x: estimate_entropy(KEY, np.tile(x, 51)), "transposed"),
+        (lambda x: estimate_entropy(KEY, ["a", None] * 25), r"x\[1, 0\] = nan"),
         (lambda x: estimate_kl(KEY, x, np.hstack([x, x])), "1 columns and samples_q has 2"),
-        (lambda x: estimate_entropy(KEY, np.tile(x, 2000)), "at most 1024 columns"),
+        (lambda x: estimate_entropy(KEY, np.tile(x, (40, 2000))), "at most 1024 columns"),
         (lambda x: estimate_entropy(KEY, jnp.full(10_000, jnp.nan)), "not finite"),
     ],
 )
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.arange(50.0)[:, None])
+
+
+@pytest.mark.usefixtures("float64")
+def test_float64_resolves_a_column_that_float32_would_round():
+    x = jnp.asarray(1e6 + 1e-4 * rng().normal(size=10_000))
+    assert estimate_entropy(KEY, x).value == pytest.approx(stats.norm(0, 1e-4).entropy(), abs=0.03)
