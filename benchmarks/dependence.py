@@ -131,6 +131,10 @@ def other_families():
         x = rng.random(n)
         return x, np.sin(8 * np.pi * x) + 0.25 * rng.normal(size=n)
 
+    def fine_sine(rng, n):
+        x = rng.random(n)
+        return x, np.sin(6 * np.pi * x) + 2e-5 * rng.normal(size=n)
+
     def phase(rng, n):
         x = rng.uniform(0, 2 * np.pi, n)
         return x, (3 * x + rng.vonmises(0, 8, n)) % (2 * np.pi)
@@ -189,4 +193,6 @@ def other_families():
         "mixed, then warped, 10 nats": (partial(mixed_then_warped, d=5, nats=10), 10.0),
         "one column, 8 nats": (partial(mixed_then_warped, d=1, nats=8), 8.0),
         "independent": (partial(sparse, d=5, pairs=0), 0.0),
+        # The entropy of y is nearly that of the arcsine distribution.
+        "sine, 10 nats": (fine_sine, np.log(np.pi / 2) - stats.norm(scale=2e-5).entropy()),
     }

@@ -50,10 +50,10 @@ def served(name, process, path):
     return run
 
 
-def estimate_case(name, rows, peers=(), floor=None):
-    """The floors are on CPU time, which stands beside each error; the table's times are elapsed."""
+def estimate_case(name, peers, floor=None):
+    """CPU time stands beside each error; the table's times are elapsed."""
     draw, nats = dependence.beyond_normal()["sparse 5, spiral"]
-    data = draw(np.random.default_rng(0), rows)
+    data = draw(np.random.default_rng(0), 10_000)
 
     def contender(name, estimator):
         record = []
@@ -67,7 +67,7 @@ def estimate_case(name, rows, peers=(), floor=None):
         assert abs(ours[0] - nats) <= abs(theirs[0] - nats) + 0.02
 
     return Case(
-        f"Mutual information, {rows:,} × (5 + 5){name}",
+        f"Mutual information, 10,000 × (5 + 5), {name}",
         contender("fejax", with_cpu_time(default_estimate)),
         [contender(*peer) for peer in peers],
         floor,
@@ -103,14 +103,23 @@ def bottleneck_case():
     )
 
 
+def scaling_case(rows):
+    draw, nats = dependence.beyond_normal()["sparse 5, spiral"]
+    return Case(
+        f"Mutual information, {rows:,} × (5 + 5)",
+        Contender("fejax", default_estimate, tuple(draw(np.random.default_rng(0), rows))),
+        describe=lambda value: f"error {value - nats:+.3f}",
+    )
+
+
 def cases():
     yield bottleneck_case()
-    yield estimate_case(", KSG", 10_000, [("KSG, SciPy's k-d tree", with_cpu_time(ksg))])
+    yield estimate_case("KSG", [("KSG, SciPy's k-d tree", with_cpu_time(ksg))])
     if python := os.environ.get("BMI_PYTHON"):
         command = [python, Path(__file__).parent.parent / "bmi_peer.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, **pipes) as process, tempfile.TemporaryDirectory() as folder:
-            for name, floor in [("InfoNCE", 5), ("MINE", 2)]:
-                peer = f"benchmark-mi {name}", served(name, process, Path(folder) / "sample.npz")
-                yield estimate_case(f", {name}", 10_000, [peer], floor)
-    yield from (estimate_case("", rows) for rows in (100_000, 1_000_000))
+            path = Path(folder) / "sample.npz"
+            peers = [(f"benchmark-mi {n}", served(n, process, path)) for n in ("InfoNCE", "MINE")]
+            yield estimate_case("networks", peers, floor=5)
+    yield from map(scaling_case, (100_000, 1_000_000))
