@@ -12,6 +12,8 @@ import fejax
 from benchmarks.calls import CALLS, Call
 from fejax import optim
 
+pytestmark = pytest.mark.slow
+
 LOSS = np.random.default_rng(0).normal(size=600).astype("f")
 TEMPERATURES = np.geomspace(0.1, 10, 8, dtype="f")
 

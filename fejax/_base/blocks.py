@@ -159,5 +159,6 @@ def one_at_a_time(factorise: Callable[[Array], Any], matrix: Array) -> Any:
     """
     if not on_cpu():
         return factorise(matrix)
-    factors = sequential_vmap(factorise)(lax.stop_gradient(matrix))
+    # `sequential_vmap` would trace the default arguments of `factorise` too.
+    factors = sequential_vmap(lambda a: factorise(a))(lax.stop_gradient(matrix))
     return with_derivatives_of(factorise, factors, matrix)

@@ -24,11 +24,11 @@ class State(Solution):
 
 
 def step(
-    source: Array, distortion: Array, temperature: Array, marginal: Array
+    marginal: Array, source: Array, distortion: Array, temperature: Array
 ) -> tuple[Array, Array]:
-    """One iteration: the encoder ``q(z | x) ∝ q(z)·exp(−d(x, z)/T)``, and its marginal ``q(z)``."""
+    """One iteration: the next ``q(z)``, and its encoder ``q(z | x) ∝ q(z)·exp(−d(x, z)/T)``."""
     encoder = gibbs(distortion, temperature, marginal)
-    return encoder, matmul(source, encoder)
+    return matmul(source, encoder), encoder
 
 
 def solve(

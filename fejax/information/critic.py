@@ -16,9 +16,11 @@ from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.networks import MLP, Network, as_network
 from fejax._base.numerics import einsum
+from fejax._base.rows import split_rows
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Solution, has_answer, report
 from fejax.core.bounds import dv_bound
-from fejax.information import bounds, folds, samples
+from fejax.information import bounds, samples
 
 _BOUNDS: dict[str, Callable[[Array], Array]] = {
     "dv": lambda scores: dv_bound(*bounds.split_pairs(scores)),
@@ -27,7 +29,6 @@ _BOUNDS: dict[str, Callable[[Array], Array]] = {
     "nwj": lambda scores: bounds.nwj_bound(*bounds.split_pairs(scores)),
     "smile": lambda scores: bounds.smile_bound(*bounds.split_pairs(scores)),
 }
-_shuffled = jax.jit(folds.shuffled)
 
 
 class CriticFit(Solution):
@@ -54,6 +55,7 @@ class _Separable(linen.Module):
         return einsum("...i,...i", MLP((64, 64, 16))(x), MLP((64, 64, 16))(y))
 
 
+@fits_on_any_mesh
 def mine(
     key: Array,
     x: ArrayLike,
@@ -95,7 +97,7 @@ def mine(
     if critic is None:
         critic, x, y = _Separable(), samples.normal_scores(x), samples.normal_scores(y)
     order_key, init_key, train_key = jax.random.split(key, 3)
-    x, y = _shuffled(order_key, (jnp.asarray(x), jnp.asarray(y)))
+    (x, y), seen = split_rows(order_key, (jnp.asarray(x), jnp.asarray(y)), held)
     network = as_network("critic", critic, init_key, x[:2], y[:2])
     of_scores = bound if callable(bound) else _BOUNDS[bound]
 
@@ -113,7 +115,7 @@ def mine(
     average = bounds.MovingAverage() if bound == "mine" else None
     run = training.train(
         training.init(train_key, network.params, optimizer, average),
-        *(loss, optimizer, (x[held:], y[held:])),
+        *(loss, optimizer, seen),
         num_steps=num_steps,
         batch_size=batch_size,
         description="mine",
@@ -121,7 +123,7 @@ def mine(
     network = network.replace(params=run.state.params)
     size = min(batch_size, held // 2)
     evaluate = trace("bound", lambda x, y: of_scores(_all_pairs(network, x, y)), x[:size], y[:size])
-    value, error = _over_batches(evaluate, x[:held], y[:held], run.status, size)
+    value, error = _over_batches(evaluate, x, y, run.status, size)
     result = CriticFit(
         value, error, -run.losses, network, status=run.status, num_steps=run.num_steps
     )
@@ -145,8 +147,8 @@ def _over_batches(
     bound: Traced, x: Array, y: Array, status: Array, size: int
 ) -> tuple[Array, Array]:
     count = len(x) // size
-    values = lax.map(
-        lambda b: bound(*b), [a[: count * size].reshape(count, size, -1) for a in (x, y)]
-    )
+    # A batch takes rows from far apart, and so from every device.
+    batches = [a[: count * size].reshape(size, count, -1).swapaxes(0, 1) for a in (x, y)]
+    values = lax.map(lambda batch: bound(*batch), batches)
     values *= inputs.nan_unless(has_answer(status), values.dtype)
     return values.mean(), values.std(ddof=1) / count**0.5

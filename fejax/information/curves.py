@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.blocks import block_rows
-from fejax.information.folds import map_blocks
+from fejax._base.rows import map_batches
 from fejax.information.spacings import surprisals
 
 _DEGREE = 3
@@ -62,5 +62,5 @@ def terms(x: Array, y: Array) -> Array:
         return log_constant - (jnp.log(square) + misfit) / 2
 
     marginal, is_cell, _ = surprisals(y[:, None])
-    conditional = map_blocks(log_density, jnp.arange(len(x)), block_rows(8 * reach))
+    conditional = map_batches(log_density, jnp.arange(len(x)), block_rows(8 * reach))
     return jnp.where(is_cell.mean() <= _MOST_REPEATED, conditional + marginal[:, 0], jnp.nan)

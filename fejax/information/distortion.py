@@ -86,7 +86,7 @@ def _rate_distortion(
         problem = lax.stop_gradient((source, distortion, temperature))
 
         def update(marginal: Array) -> tuple[Array, Array]:
-            new = blahut_arimoto.step(*problem, marginal)[1]
+            new = blahut_arimoto.step(marginal, *problem)[0]
             # Blahut's bound: no marginal lowers the free energy by more than T times this.
             return jnp.maximum(new, blahut_arimoto.FLOOR), jnp.log(jnp.max(new / marginal))
 
@@ -96,7 +96,7 @@ def _rate_distortion(
         state = state.replace(
             status=first_status((is_infeasible, Status.INFEASIBLE), default=state.status)
         )
-        encoder = blahut_arimoto.step(*problem, state.iterate)[0]
+        encoder = blahut_arimoto.step(state.iterate, *problem)[1]
         rate = tables.mutual_information(problem[0][:, None] * encoder)
         mean = weigh(problem[0][:, None] * encoder, problem[1]).sum()
         free_energy = weigh(source, min_free_energy(distortion, temperature, state.iterate)).sum()

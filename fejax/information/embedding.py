@@ -14,8 +14,8 @@ from jax.scipy.special import ndtr
 from fejax._base import training
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import matmul
+from fejax._base.rows import map_batches
 from fejax.information.canonical import Canonical
-from fejax.information.folds import map_blocks
 
 _WIDTH = 32
 _EMBEDDING = 12
@@ -93,7 +93,7 @@ def fitted_terms(
     ]
     # Two blocks at least, so that held-out rows are compared with each other.
     size = min(_COMPARED, len(test[0]) // 2)
-    return map_blocks(partial(_terms, params), scored, size), usage
+    return map_batches(partial(_terms, params), scored, size), usage
 
 
 def _batches(rng: np.random.Generator, num_rows: int, num_steps: int) -> Array:

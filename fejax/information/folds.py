@@ -79,13 +79,3 @@ def map_pair(fn: Callable[[PyTree], PyTree], first: PyTree, second: PyTree) -> l
         return [fn(first), fn(second)]
     results = lax.map(fn, jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second))
     return [jax.tree.map(itemgetter(index), results) for index in (0, 1)]
-
-
-def map_blocks(fn: Callable[[PyTree], Array], data: PyTree, size: int) -> Array:
-    """A value for each row, from equal blocks of at most ``size``. The first rows fill the last."""
-    num_rows = len(jax.tree.leaves(data)[0])
-    if num_rows <= size:
-        return fn(data)
-    count = -(-num_rows // size)
-    rows = jnp.arange(count * -(-num_rows // count)).reshape(count, -1) % num_rows
-    return lax.map(lambda r: fn(jax.tree.map(lambda a: a[r], data)), rows).ravel()[:num_rows]

@@ -6,9 +6,10 @@ from jax import Array, lax
 from fejax._base.blocks import block_rows
 from fejax._base.numerics import matmul
 from fejax._base.records import Record
+from fejax._base.rows import map_batches
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.gaussian import FullGaussian
-from fejax.information.folds import MOST_FITTED_ROWS, map_blocks
+from fejax.information.folds import MOST_FITTED_ROWS
 from fejax.latent import Gaussian, GaussianComponents, Mixture, triangular
 
 _MOST_COLUMNS = 16
@@ -43,7 +44,7 @@ class Density(Record):
 
         z = self.frame.whiten(data - self.frame.mean)
         size = block_rows(len(self.mixture.weights))
-        return map_blocks(of_block, z, size) - self.frame.log_det()
+        return map_batches(of_block, z, size) - self.frame.log_det()
 
 
 def supported(sizes: tuple[int, ...], num_rows: int, num_columns: int) -> list[int]:

@@ -98,7 +98,7 @@ def _bottleneck(
             log_decoder = jnp.log(codes / marginal[:, None])
             # KL(p(y | x)‖q(y | z)), less a term in x alone.
             distortion = -matmul(conditional, log_decoder.T)
-            new = blahut_arimoto.step(source, distortion, temperature, marginal)[0]
+            new = blahut_arimoto.step(marginal, source, distortion, temperature)[1]
             # About KL(new‖old). Unlike a difference of objectives, it is not lost in rounding.
             return new, matmul(
                 source, (new - encoder) ** 2 / (new + encoder + blahut_arimoto.FLOOR)

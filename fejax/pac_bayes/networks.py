@@ -18,7 +18,8 @@ from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of
 from fejax._base.networks import Network, as_network
 from fejax._base.records import static
-from fejax._base.sharding import num_shards, on_any_mesh
+from fejax._base.rows import split_rows
+from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.pac_bayes import sampling
@@ -236,17 +237,8 @@ def _split(key: Array, x: Array, labels: Array, num_prior: int, num_classes: int
     """The prior's examples, the bound's examples and their rows, and whether labels are valid."""
     classes = labels.astype(jnp.int32)
     is_valid = jnp.all((classes == labels) & (classes >= 0) & (classes < num_classes))
-    # Each device splits its own rows, which is as independent of the data as any other split.
-    shards = num_shards(x, math.gcd(len(x), num_prior))
-    orders = jax.random.permutation(key, jnp.arange(len(x)).reshape(shards, -1), 1, True)
-    first, rest = jnp.split(orders, [num_prior // shards], 1)
-
-    def take(a: Array, rows: Array) -> Array:
-        blocks = a.reshape(shards, -1, *a.shape[1:])
-        return lax.collapse(jax.vmap(lambda block, i: block[i % len(block)])(blocks, rows), 0, 2)
-
-    parts = [(take(x, rows), take(classes, rows)) for rows in (first, rest)]
-    return *parts, rest.ravel(), is_valid
+    first, rest = split_rows(key, (x, classes, jnp.arange(len(x))), num_prior)
+    return first[:2], rest[:2], rest[2], is_valid
 
 
 def _cross_entropy(forward: Traced, params: PyTree, carry: Any, key: Array, batch: Any) -> tuple:

@@ -9,15 +9,18 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fejax
-from fejax import latent, pac_bayes, variational
+from benchmarks.dependence import gaussian_information, sparse
+from fejax import information, latent, pac_bayes, variational
 from tests.scaling import work
 from tests.scaling.work import LOSS, POINTS, ROWS, STATES, TEMPERATURES, WORK, by_rows
 
+pytestmark = pytest.mark.slow
 either_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
@@ -59,6 +62,12 @@ def autoencoder(x):
     return latent.vae.fit(jax.random.key(0), x, 1, num_steps=20).history
 
 
+def bottleneck(x):
+    return information.vib.fit(
+        jax.random.key(0), x, x[:, 0] > 3, 1, num_classes=2, num_steps=20
+    ).history
+
+
 def minibatch_posterior(x):
     def loss(mean, batch):
         return ((batch - mean) ** 2).sum(1)
@@ -69,7 +78,11 @@ def minibatch_posterior(x):
 
 @pytest.mark.parametrize(
     ("train", "axis_type", "rows_each"),
-    [(autoencoder, AxisType.Explicit, 128 // 4), (minibatch_posterior, AxisType.Auto, 256 // 4)],
+    [
+        (autoencoder, AxisType.Explicit, 128 // 4),
+        (bottleneck, AxisType.Auto, 128 // 4),
+        (minibatch_posterior, AxisType.Auto, 256 // 4),
+    ],
 )
 def test_trainers_divide_each_batch_among_the_devices(train, axis_type, rows_each):
     points = by_rows(POINTS, axis_type)
@@ -90,6 +103,25 @@ def test_a_prior_is_learnt_on_sharded_rows_that_the_bound_does_not_use():
     assert len(set(rows)) == ROWS // 4
     assert_array_equal(trained.data[0], POINTS[rows])
     assert_array_equal(trained.data[1], STATES[rows])
+
+
+def test_a_critic_trains_on_sharded_rows_that_are_never_gathered():
+    def quadratic(params, x, y):
+        return jax.numpy.hstack([x * y, x**2, y**2]) @ params
+
+    def held_out_bound(x, y):
+        critic, adam = (
+            (quadratic, np.zeros(3, "f")),
+            optax.adam(optax.cosine_decay_schedule(0.05, 500)),
+        )
+        return information.mine(
+            jax.random.key(0), x, y, critic, optimizer=adam, num_steps=500
+        ).value
+
+    pair = by_rows(sparse(np.random.default_rng(0), ROWS, 1, 0.6), AxisType.Explicit)
+    kernel = jax.jit(held_out_bound).lower(*pair).compile()
+    assert kernel(*pair) == pytest.approx(gaussian_information(0.6), abs=0.03)
+    assert largest_array(kernel) < ROWS
 
 
 def test_a_gather_would_be_noticed():
