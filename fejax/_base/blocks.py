@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from fejax._base.batching import sees_batch
-from fejax._base.derivatives import with_derivatives_of
+from fejax._base.derivatives import is_perturbed, value_and_slope, with_derivatives_of
 from fejax._base.numerics import two_sum
 from fejax._base.sharding import by_shard, is_spread, sum_of_shards
 
@@ -114,18 +114,36 @@ def in_even_parts(fn: Callable[..., Array]) -> Callable[..., Array]:
         cut = length - length % _EVEN_LENGTH
         return jnp.concatenate([part(slice(cut)), part(slice(cut, None))], -1)
 
+    @jax.custom_jvp
+    def in_parts(*arrays: Any) -> Array:
+        return sees_batch(split)(arrays)
+
+    @partial(in_parts.defjvp, symbolic_zeros=True)
+    def in_parts_jvp(arrays: tuple, tangents: tuple) -> tuple[Array, Any]:
+        moving = [(i, t) for i, t in enumerate(jax.tree.leaves(tangents)) if is_perturbed(t)]
+        changes = (in_even_parts(partial(_slope, fn, i))(*arrays) * t for i, t in moving)
+        return in_parts(*arrays), sum(changes)
+
     @wraps(fn)
     def wrapped(*arrays: Any) -> Array:
-        if not _uneven_length(arrays):
-            return fn(*arrays)
-        return with_derivatives_of(fn, sees_batch(split)(lax.stop_gradient(arrays)), *arrays)
+        return (in_parts if _uneven_length(arrays) else fn)(*arrays)
 
     return wrapped
 
 
+def _slope(fn: Callable[..., Array], index: int, *arrays: Any) -> Array:
+    """The derivative of an elementwise function in one leaf of its arguments."""
+    leaves, structure = jax.tree.flatten(arrays)
+
+    def of_leaf(leaf: Array) -> Array:
+        return fn(*jax.tree.unflatten(structure, [*leaves[:index], leaf, *leaves[index + 1 :]]))
+
+    return value_and_slope(of_leaf, leaves[index])[1]
+
+
 def _uneven_length(arrays: tuple) -> int:
     """The length of the one vector that the arrays broadcast to, if it needs splitting; else 0."""
-    shape = jnp.broadcast_shapes(*(a.shape for a in jax.tree.leaves(arrays)))
+    shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(arrays)))
     size = math.prod(shape)
     is_uneven = size >= _SHARED_LOOP and size == shape[-1] and size % (os.cpu_count() or 1)
     return size if is_uneven and on_cpu() and not is_spread(arrays) else 0

@@ -153,6 +153,7 @@ class Tsallis(Penalty):
         mirror = self.mirror(q, jnp.ones((), q.dtype))
         return q * jnp.where(jnp.isinf(mirror), 0, mirror) / self.alpha
 
+    @in_even_parts
     def weight(self, score: Array, prior: Array) -> Array:
         order = self.alpha - 1
         base = self._power(prior) + order * score
@@ -164,6 +165,7 @@ class Tsallis(Penalty):
         log_weight = jnp.where(is_near, excess * log1p_over(order * excess), far)
         return jnp.where(base <= 0, jnp.where(order > 0, 0, jnp.inf), jnp.exp(log_weight))
 
+    @in_even_parts
     def mirror(self, q: Array, prior: Array) -> Array:
         """``(q^(α−1) − p^(α−1)) / (α − 1)``, with the larger power factored out."""
         order = self.alpha - 1

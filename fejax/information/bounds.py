@@ -9,9 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
+from fejax._base.blocks import in_even_parts
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax.core.bounds import as_scores, dv_bound
 from fejax.core.free_energy import min_free_energy
+
+_log_sigmoid = in_even_parts(jax.nn.log_sigmoid)
 
 
 def nwj_bound(scores_p: ArrayLike, scores_q: ArrayLike) -> Array:
@@ -130,7 +134,7 @@ def _log_mean_exp(scores: Array) -> Array:
 
 
 def _with_gradient_of(surrogate: Array, value: Array) -> Array:
-    return lax.stop_gradient(value) + (surrogate - lax.stop_gradient(surrogate))
+    return with_derivatives_of(lambda x: x, value, surrogate)
 
 
 @jax.jit
@@ -150,7 +154,7 @@ def _smile_bound(scores_p: Array, scores_q: Array, clip: Array) -> Array:
     scores_p, scores_q = _widened(scores_p, scores_q)
     clip = jnp.asarray(clip, scores_q.dtype)[..., None]
     value = dv_bound(scores_p, jnp.clip(scores_q, -clip, clip))
-    jensen_shannon = jax.nn.log_sigmoid(scores_p).mean(-1) + jax.nn.log_sigmoid(-scores_q).mean(-1)
+    jensen_shannon = _log_sigmoid(scores_p).mean(-1) + _log_sigmoid(-scores_q).mean(-1)
     validity = inputs.nan_unless(clip[..., 0] >= 0, value.dtype)
     return _with_gradient_of(jensen_shannon, value) * validity
 

@@ -50,3 +50,5 @@ def test_a_long_odd_vector_is_split_without_changing_values_or_derivatives():
     assert_allclose(fn(x, scales[0]), 2 * np.log(x), atol=1e-6)
     assert_allclose(jax.vmap(fn, (None, 0))(x, scales), np.outer(scales, np.log(x)), atol=1e-6)
     assert_allclose(jax.grad(lambda x: fn(x, scales[0]).sum())(x), 2 / x, rtol=1e-6)
+    mixed = jax.grad(lambda scale: jax.grad(lambda x: fn(x, scale).sum())(x).sum())
+    assert_allclose(jax.vmap(mixed)(scales), np.sum(1 / x), rtol=1e-5)

@@ -36,8 +36,6 @@ def natural_gradients():
     return variational.natural.init(KEY, target), lambda state: step(state, target)
 
 
-# Orbax itself uses a name that newer JAX deprecates.
-@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding:DeprecationWarning")
 @pytest.mark.parametrize("solver", [newton_steps, online_em, mirror_steps, natural_gradients])
 def test_a_fit_resumed_from_orbax_ends_where_an_unbroken_one_does(solver, tmp_path):
     first, step = solver()
