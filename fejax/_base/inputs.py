@@ -232,8 +232,9 @@ def as_distribution(name: str, value: ArrayLike, axis: int = -1) -> Numbers:
 
 def is_distribution(q: Array, axis: int) -> Array:
     """The device's side of `as_distribution`; ``axis`` is kept with length 1."""
-    total = jnp.sum(jnp.where(q >= 0, q, jnp.nan), axis, float_dtype(q), keepdims=True)
-    return _is_unit_or_empty(total, q.dtype if jnp.issubdtype(q.dtype, jnp.floating) else float)
+    total = jnp.sum(q, axis, float_dtype(q), keepdims=True)
+    dtype = q.dtype if jnp.issubdtype(q.dtype, jnp.floating) else float
+    return _is_unit_or_empty(total, dtype) & (jnp.min(q, axis, keepdims=True) >= 0)
 
 
 def _is_unit_or_empty(total: Any, dtype: Any) -> Any:

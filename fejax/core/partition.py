@@ -20,7 +20,7 @@ from fejax.core.problem import Optimum, Problem, lowest_score, score
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
 _WIDE_SWEEP = 8
 # A product adds its terms in order, and drifts, so it is taken over short runs of states.
-_RUN, _RUNS_PER_BLOCK = 64, 32
+_RUN, _LONGEST_PRODUCT = 64, 2**14
 # Sums that XLA fuses store nothing, so their blocks can be this much longer.
 _FUSED_BLOCKS = 16
 # A variance taken from raw moments is kept if it cancels by less than this factor.
@@ -49,12 +49,15 @@ def _sweep_width(problem: Problem) -> int:
     return math.prod(problems) // max(problem.least.size, 1)
 
 
+def _fused_rows(problem: Problem) -> int:
+    return _FUSED_BLOCKS * block_rows(_sweep_width(problem) * problem.least.size)
+
+
 def _sum(problem: Problem, fn: Callable[[Array, Any], Any], rows: int | None = None) -> Any:
     """Add up ``fn(gap, prior)`` over blocks of states, if a sweep would outgrow the losses."""
-    width = _sweep_width(problem)
-    if width <= 1:
+    if _sweep_width(problem) <= 1:
         return fn(problem.gap, problem.prior)
-    rows = rows or _FUSED_BLOCKS * block_rows(width * problem.least.size)
+    rows = rows or _fused_rows(problem)
     return blocked_sum(fn, problem.gap, problem.prior, rows=rows, axis=problem.axis)
 
 
@@ -67,17 +70,23 @@ def moments(problem: Problem) -> Moments:
     def block(gap: Array, prior: Array | None) -> list[Array]:
         # Only a state that the prior removes can have a negative gap.
         gap = gap if prior is None else jnp.maximum(gap, 0)
-        factors = boltzmann(score(gap, problem.temperature), None)
         finite = jnp.where(jnp.isinf(gap), 0, gap)
         powers = [jnp.ones_like(gap), finite, jnp.minimum(finite, -lowest_score(gap.dtype)) ** 2]
         powers = powers if prior is None else [prior * power for power in powers]
         if not is_product or gap.shape[axis] % _RUN:
+            factors = boltzmann(score(gap, problem.temperature), None)
             return [problem.sum(power * factors) for power in powers]
-        operands = (jnp.moveaxis(a, axis, -1) for a in (jnp.stack(powers), factors))
-        runs = (a.reshape(*a.shape[:-1], -1, _RUN) for a in operands)
-        return list(jnp.expand_dims(einsum("k...rn,...rn->k...r", *runs).sum(-1), axis))
+        # With the temperatures last, the product needs no transpose.
+        factors = jnp.exp(score(in_runs(gap), problem.temperature.squeeze(axis)))
+        sums = einsum("rkn...,rn...->rk...", jnp.stack([*map(in_runs, powers)], 1), factors)
+        return list(jnp.expand_dims(sums.sum(0), axis))
 
-    partition, first, second = _sum(problem, block, _RUN * _RUNS_PER_BLOCK if is_product else None)
+    def in_runs(values: Array) -> Array:
+        values = jnp.moveaxis(values, axis, 0)
+        return values.reshape(-1, _RUN, *values.shape[1:])
+
+    rows = min(_fused_rows(problem), _LONGEST_PRODUCT) if is_product else None
+    partition, first, second = _sum(problem, block, rows)
     return Moments(partition, *(raw / positive_or_one(partition) for raw in (first, second)))
 
 

@@ -191,6 +191,8 @@ def _search(
         share = 1 + rise / first_slope
         share = jnp.where((share > 0) & (log_length >= log_longest), 0, share)
         move = jnp.log1p(-share * first_slope / (length * jnp.maximum(curvature, 0)))
+        # Far past the minimum the slope is flat, and Newton's step would lead to behind the start.
+        move = jnp.where(share < 0, jnp.fmax(move, jnp.minimum(-jnp.log1p(-share), -1)), move)
         move = jnp.where(jnp.abs(share) <= _SLOPE_LEFT, jnp.clip(move, -0.2, 0.2), move)
         # The search takes the residual's sign for its step, which must not pass the longest.
         return share, jnp.minimum(move, log_longest - log_length)
