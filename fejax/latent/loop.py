@@ -62,6 +62,10 @@ class Problem(Record):
         """The inverse of `bare`."""
         return params
 
+    def packed(self, params: PyTree) -> "Problem":
+        """The form that is fastest to take many steps on, for parameters like these."""
+        return self
+
     def step(self, params: PyTree) -> Step:
         """An E-step and an M-step."""
         raise NotImplementedError
@@ -173,7 +177,7 @@ def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
     problem, run, tol = lax.stop_gradient((problem, run, jnp.asarray(tol, run.history.dtype)))
     was_paused = run.status == Status.MAX_STEPS.value
     run = run.replace(status=first_status((was_paused, Status.RUNNING), default=run.status))
-    return iterate(partial(_step, problem, tol), run, max_steps)
+    return iterate(partial(_step, problem.packed(run.params), tol), run, max_steps)
 
 
 def solve(name: str, problem: Problem, run: Run, max_steps: int, tol: Any) -> Run:

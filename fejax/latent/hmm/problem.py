@@ -13,7 +13,7 @@ from fejax._base import inputs
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
-from fejax._base.sharding import sum_of_shards
+from fejax._base.sharding import by_shard, sum_of_shards
 from fejax.latent import starts
 from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
@@ -37,6 +37,7 @@ class ChainProblem(ModelProblem):
         transitions: Likewise.
         parallel: Whether to scan in parallel.
         can_underflow: Whether the exact messages may be needed, and so must be compiled.
+        folded: Once `packed`, each device's columns, weights and positions, as a `Layout` has them.
     """
 
     position: Array
@@ -45,19 +46,27 @@ class ChainProblem(ModelProblem):
     transitions: Array | None
     parallel: bool | None = static()
     can_underflow: bool = static(default=True)
+    folded: tuple[Array, ...] = ()
 
-    def _sum_over_lanes(self, fn: Callable[..., Any], k: int) -> Any:
-        """Add up ``fn(layout, columns, weights, position)``, with each device's lanes folded."""
+    def packed(self, params: HMM) -> Self:
+        def fold(columns: Array, weights: Array, position: Array) -> tuple[Array, Array, Array]:
+            layout = self._layout(params, weights.shape[1])
+            return layout.fold(columns), layout.fold(weights, 0), layout.fold(position, -1)
 
-        def folded(columns: Array, weights: Array, position: Array) -> Any:
-            layout = chain.Layout.of(len(weights), k, weights.shape[1], self.parallel)
-            steps = layout.fold(columns), layout.fold(weights, 0), layout.fold(position, -1)
-            return fn(layout, *steps)
+        steps = self.columns, self.weights, self.position
+        return self.replace(folded=self.folded or by_shard(fold, *steps, axis=-1))
 
-        return sum_of_shards(folded, self.columns, self.weights, self.position, axis=-1)
+    def _layout(self, model: HMM, lanes: int) -> chain.Layout:
+        return chain.Layout.of(len(self.weights), model.num_components, lanes, self.parallel)
+
+    def _sum_over_lanes(self, fn: Callable[..., Any], model: HMM) -> Any:
+        """Add up ``fn(layout, columns, weights, position)`` over the devices."""
+        folded = self.packed(model).folded
+        layout = self._layout(model, self.weights.shape[1] // len(folded[0]))
+        return sum_of_shards(lambda *steps: fn(layout, *(a[0] for a in steps)), *folded)
 
     def expect(self, model: HMM) -> tuple[Array, Statistics]:
-        return self._sum_over_lanes(partial(self._expect, model), model.num_components)
+        return self._sum_over_lanes(partial(self._expect, model), model)
 
     def _expect(
         self, model: HMM, layout: chain.Layout, columns: Array, weights: Array, position: Array
@@ -77,7 +86,7 @@ class ChainProblem(ModelProblem):
 
             return blocked_sum(block, *flat, rows=model.block_rows(len(columns)), axis=-1)
 
-        initial = jnp.sum(jnp.where(position[:, None] == 0, marginals, 0), (0, 2))
+        initial = jnp.sum(marginals * (position == 0).astype(weights.dtype)[:, None], (0, 2))
         latent = {"initial": initial / self.total, "transitions": pairs / self.total}
         counts, sums = self.by_shortcut(model, emission_sums)
         return free_energy.sum() / self.total, Statistics(counts, sums, latent)
@@ -89,7 +98,7 @@ class ChainProblem(ModelProblem):
                 path, layout, temperature, "free_energy", can_underflow=self.can_underflow
             ).free_energy.sum()
 
-        return self._sum_over_lanes(of_lanes, params.num_components) / self.total
+        return self._sum_over_lanes(of_lanes, params) / self.total
 
     def sample(self, key: Array, k: int) -> Self:
         size = max(4096, k * max(256, 4 * len(self.columns), 16 * k))
