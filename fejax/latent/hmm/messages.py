@@ -130,20 +130,22 @@ class ScaledMessages(Messages):
     def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
         factors = self.factors
 
-        # Counted inside the scan, while each step is still in the cache.
+        # Marginals and pairs are found inside the scan, while each step is still in the cache.
         def step(carry: tuple, item: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
-            (future, pairs, lost), (evidence, is_cut, before) = carry, item
+            (future, after, pairs, lost), (evidence, is_cut, index) = carry, item
+            before = jnp.where(index == 0, known.first, known.filtered[index - 1])
             ratios = future * evidence
             earlier = matmul(factors, ratios)
             cut = is_cut.astype(ratios.dtype)
             scale = (1 - cut) / positive_or_one(jnp.sum(before * earlier, 0))
             pairs, lost = two_sum(pairs, matmul(before, (ratios * scale).T) + lost)
-            return (earlier * scale + cut, pairs, lost), future
+            return (earlier * scale + cut, before, pairs, lost), after * future
 
         end = jnp.where(known.filtered[-1] == 0, 0, last / positive_or_one(known.filtered[-1]))
-        items, zero = (self._evidence(gap), is_cut, known.before), jnp.zeros_like(factors)
-        (_, pairs, _), futures = lax.scan(step, (end, zero, zero), items, reverse=True)
-        return known.filtered * futures, factors * pairs
+        items, zero = (self._evidence(gap), is_cut, jnp.arange(len(gap))), jnp.zeros_like(factors)
+        start = end, known.filtered[-1], zero, zero
+        (*_, pairs, _), marginals = lax.scan(step, start, items, reverse=True)
+        return marginals, factors * pairs
 
     def span(self, gap: Array, is_cut: Array) -> Array:
         onward = _with_total(self.factors.T)
