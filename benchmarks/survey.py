@@ -104,11 +104,11 @@ def limits():
     """The machine's rates of arithmetic in a product, of reading, and of exponentials."""
     square, long, short = jnp.ones((2048, 2048)), jnp.ones(2**26), jnp.linspace(0, 1, 2**17)
     product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    repeat = jax.jit(lambda x: jax.lax.fori_loop(0, 256, lambda _, x: jnp.exp(-x), x))
+    exponentials = jax.jit(lambda x: jnp.exp(x[:256, None] * x).sum(1))
     return (
         f"{2 * 2048**3 / warm(product, square) / 1e9:.0f} GFLOP/s, "
         f"{long.nbytes / warm(jax.jit(jnp.sum), long) / 1e9:.0f} GB/s, "
-        f"{2**25 / warm(repeat, short) / 1e9:.1f} billion exponentials a second"
+        f"{2**25 / warm(exponentials, short) / 1e9:.1f} billion exponentials a second"
     )
 
 

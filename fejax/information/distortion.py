@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax._base.solver import Solution, Status, first_status, report
@@ -53,10 +53,9 @@ def rate_distortion(
         >>> print(rate_distortion([1, 1], [[0, 1], [1, 0]], [0.0, 0.5]).distortion)
         [0.     0.1192]
     """
-    source, distortion = (
-        inputs.as_weights("source", source),
-        inputs.as_array("distortion", distortion),
-    )
+    rows = labels.of(distortion.T) if hasattr(distortion, "columns") else None
+    source = inputs.as_weights("source", labels.in_order("source", source, rows))
+    distortion = inputs.as_array("distortion", distortion)
     if np.ndim(distortion) != 2 or np.shape(distortion)[:1] != np.shape(source):
         raise ValueError(
             f"source has shape {np.shape(source)} and distortion {np.shape(distortion)}. Pass a "

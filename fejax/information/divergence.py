@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax._base.solver import is_traced
@@ -40,7 +40,9 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
         samples_p: Independent draws from ``p``, shape ``(n, columns)`` or ``(n,)``.
         samples_q: Independent draws from ``q``, shape ``(m, columns)`` or ``(m,)``.
     """
-    key = inputs.as_key(key)
+    key, columns = inputs.as_key(key), labels.columns_of(samples_p)
+    if labels.columns_of(samples_q):
+        samples_q = labels.in_order("samples_q", samples_q, columns)
     p, q = samples.as_samples(samples_p=samples_p, samples_q=samples_q)
     if p.shape[1] != q.shape[1]:
         raise ValueError(

@@ -1,5 +1,6 @@
 """What mixtures and hidden Markov models share: components of one family, and data for them."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -187,7 +188,9 @@ def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers, float]:
     return scaled, float(weights.max()) if inputs.on_host(weights) else 1.0
 
 
-def centred(family: Family, data: Numbers, counts: Any = None) -> tuple[Numbers, Numbers | None]:
+def centred(
+    family: Family, data: Numbers, counts: Any = None, require: Callable[..., None] = inputs.require
+) -> tuple[Numbers, Numbers | None]:
     """Checked data, less an origin if float32 would lose its content. Only rows that count do."""
     if not inputs.on_host(data):
         return data, None
@@ -196,7 +199,7 @@ def centred(family: Family, data: Numbers, counts: Any = None) -> tuple[Numbers,
     if is_known:
         advice = f"is not allowed. {type(family).__name__} takes {family.support}."
         with np.errstate(invalid="ignore"):
-            inputs.require(
+            require(
                 "data",
                 data,
                 lambda x: np.isfinite(x) & family.is_valid(x) | ~np.bool(is_used),

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,3 +105,9 @@ def test_the_rate_distortion_plot_is_in_order_of_distortion():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_labelled_source_is_matched_to_the_rows_of_the_distortion():
+    source = pd.Series({"rare": 0.1, "common": 0.9})
+    distortion = pd.DataFrame([[1.0, 2.0], [5.0, 3.0]], ["common", "rare"])
+    assert rate_distortion(source, distortion, 0.0).distortion == pytest.approx(0.9 * 1 + 0.1 * 3)

@@ -80,6 +80,13 @@ def test_a_label_has_the_same_meaning_in_both_samples():
     assert estimate_kl(KEY, p, p[::-1]).value < 0.01
 
 
+def test_the_columns_of_two_frames_are_matched_by_name():
+    p, q = (
+        pd.DataFrame(rng().normal([0, 9], size=(n, 2)), columns=["a", "b"]) for n in (12_000, 7000)
+    )
+    assert estimate_kl(KEY, p, q[["b", "a"]]).value < 0.01
+
+
 def test_a_label_tells_its_entropy_about_itself_and_nothing_about_a_constant():
     labels = rng().integers(4, size=ROWS)
     assert estimate_mutual_information(KEY, labels, labels).value == pytest.approx(

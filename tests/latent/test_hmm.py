@@ -146,7 +146,7 @@ def test_steps_at_rate_one_are_em():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        ([1.0, np.nan, 2], {}, r"= nan is not allowed"),
+        ([1.0, np.nan, 2], {}, r"nan in sequence 0, step 1"),
         ([1, -1, 2], {"family": Poisson()}, "whole numbers from 0"),
         ([1.0], {}, "more than the 1 observed"),
         (np.ones((2, 3, 1)), {"lengths": [3, 4]}, r"lengths\[1\] = 4"),
@@ -160,3 +160,10 @@ def test_steps_at_rate_one_are_em():
 def test_bad_input_is_named(data, options, message):
     with pytest.raises(ValueError, match=message):
         hmm.fit(KEY, data, 2, **options)
+
+
+def test_a_bad_step_is_named_by_its_sequence_even_if_sequences_share_a_lane():
+    data = [np.arange(40.0), *np.ones((9, 3))]
+    data[5][2] = np.nan
+    with pytest.raises(ValueError, match=r"nan in sequence 5, step 2, column 0.*mask"):
+        hmm.fit(KEY, data, 2)

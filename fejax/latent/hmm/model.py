@@ -94,7 +94,9 @@ class HMM(Model):
     ) -> Any:
         sequences, is_single = as_sequences("data", self.matched(data), lengths, mask)
         model = self.checked(sequences.values.shape[-1])
-        values, origin = centred(model.family, sequences.values, sequences.observed)
+        values, origin = centred(
+            model.family, sequences.values, sequences.observed, sequences.require
+        )
         sequences, temperature = (
             sequences._replace(values=values),
             inputs.as_scalar("temperature", temperature),

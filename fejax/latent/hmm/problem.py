@@ -162,7 +162,7 @@ def pose(
             f"num_states = {num_states} is more than the {count} observed steps of data. Fit "
             "fewer, or put time on the axis before the columns."
         )
-    values, origin = centred(family, sequences.values, observed)
+    values, origin = centred(family, sequences.values, observed, sequences.require)
     sequences, temperature = (
         sequences._replace(values=values),
         inputs.as_scalar("temperature", temperature),

@@ -1,5 +1,6 @@
 """Sequences in any of the forms that users hold them, as one padded array."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -25,6 +26,19 @@ class Sequences(NamedTuple):
     position: Any
     observed: Any
     is_valid: Any
+
+    def require(self, name: str, values: np.ndarray, holds: Callable, advice: str) -> None:
+        """`inputs.require`, which names a step as the user counts it, and not by its lane."""
+        good = holds(values)
+        if good.all():
+            return
+        lane, time, column = np.unravel_index(np.argmin(good), good.shape)
+        starts = np.ravel(self.position)[: lane * values.shape[1] + time + 1] == 0
+        raise ValueError(
+            f"{name} has {values[lane, time, column]} in sequence {starts.sum() - 1}, step "
+            f"{self.position[lane, time]}, column {column}, which {advice} To skip a step, "
+            "pass mask."
+        )
 
 
 def as_sequences(
