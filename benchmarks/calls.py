@@ -240,7 +240,9 @@ SOLVERS = {
         lambda t, x: information.channel_capacity(x, tol=t / 1e3).value, "channel", rows=103
     ),
     "rate_distortion": solver(
-        lambda t, x, p: information.rate_distortion(p, x, t / 10).rate, "channel probs", rows=103
+        lambda t, x, p: information.rate_distortion(p, x, t / 10).free_energy,
+        "channel probs",
+        rows=103,
     ),
     "bottleneck": solver(
         lambda t, x: information.bottleneck(KEY, x, t / 20, num_codes=4).free_energy,

@@ -104,7 +104,11 @@ def limits():
     """The machine's rates of arithmetic in a product, of reading, and of exponentials."""
     square, long, short = jnp.ones((2048, 2048)), jnp.ones(2**26), jnp.linspace(0, 1, 2**17)
     product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    exponentials = jax.jit(lambda x: jnp.exp(x[:256, None] * x).sum(1))
+
+    @jax.jit
+    def exponentials(x):
+        return jax.lax.map(lambda block: jnp.exp(x[:256, None] * block).sum(1), x.reshape(8, -1))
+
     return (
         f"{2 * 2048**3 / warm(product, square) / 1e9:.0f} GFLOP/s, "
         f"{long.nbytes / warm(jax.jit(jnp.sum), long) / 1e9:.0f} GB/s, "

@@ -121,5 +121,5 @@ def cases():
         with subprocess.Popen(command, **pipes) as process, tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "sample.npz"
             peers = [(f"benchmark-mi {n}", served(n, process, path)) for n in ("InfoNCE", "MINE")]
-            yield estimate_case("networks", peers, floor=5)
+            yield estimate_case("networks", peers, floor=2)
     yield from map(scaling_case, (100_000, 1_000_000))

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from fejax._base import inputs, labels
 from fejax._base.blocks import block_rows, blocked_sum
-from fejax._base.callables import Traced, trace_scalar
+from fejax._base.callables import trace_scalar
 from fejax._base.derivatives import implicit_root
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record, static
@@ -117,7 +118,9 @@ def fit(
     risks, n, prior, loss_range = _checked(losses, prior, loss_range)
     scalar = jax.ShapeDtypeStruct((), inputs.float_dtype(risks, prior))
     delta = arguments.as_one_delta(delta)
-    formula = trace_scalar("bound", bound, scalar, scalar, scalar, scalar)
+    # The library's own bounds never change, and tracing one takes ten times as long as the fit.
+    is_own = getattr(bound, "__module__", None) == kl_bound.__module__
+    formula = Partial(bound) if is_own else trace_scalar("bound", bound, *[scalar] * 4)
     result = _fit(formula, risks, prior, n, delta, max_steps, loss_range)
 
     def invalid() -> str:
@@ -182,7 +185,7 @@ _sweep = jax.jit(partial(_certified, kl_bound), static_argnums=5)
 
 @partial(jax.jit, static_argnames="loss_range")
 def _fit(
-    bound: Traced,
+    bound: Bound,
     risks: Array,
     prior: Array,
     n: Array,
@@ -224,7 +227,7 @@ def _risk_and_kl(risks: Array, prior: Array, log_temperature: Array) -> tuple[Ar
 
 
 def _mismatch(
-    bound: Traced, risks: Array, prior: Array, n: Array, delta: Array, log_temperature: Array
+    bound: Bound, risks: Array, prior: Array, n: Array, delta: Array, log_temperature: Array
 ) -> Array:
     """The log of the rate at which the bound trades KL for risk, less that of the temperature.
 

@@ -93,7 +93,8 @@ def fit_minibatch(
     options = {"family": family, "rank": rank, "transform": transform, "penalty": penalty}
     # Everything but the data: the space, the family and the penalty.
     target = pose(lambda params: jnp.zeros(()), init, temperature, prior, **options)
-    space = target.space
+    # A number on the host would become part of the compiled step.
+    target, space = target.replace(temperature=jnp.asarray(target.temperature)), target.space
 
     def total_loss(point: Array, batch: PyTree, *args: Any) -> Array:
         rows, values = len(jax.tree.leaves(batch)[0]), loss(space.constrain(point)[0], batch, *args)
