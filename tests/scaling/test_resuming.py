@@ -36,6 +36,7 @@ def natural_gradients():
     return variational.natural.init(KEY, target), lambda state: step(state, target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [newton_steps, online_em, mirror_steps, natural_gradients])
 def test_a_fit_resumed_from_orbax_ends_where_an_unbroken_one_does(solver, tmp_path):
     first, step = solver()
