@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -296,3 +298,11 @@ def test_the_state_can_be_donated_with_the_parameters():
     donating = jax.jit(lambda w, s: step(optimiser, w, s, GRADIENTS[0]), donate_argnums=(0, 1))
     weights, _ = donating(*donating(weights, optimiser.init(weights)))
     assert_allclose(weights, hedge(START, 2 * GRADIENTS[0]), rtol=1e-5)
+
+
+def test_stacked_density_matrices_give_lapack_no_batch_that_could_deadlock(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    optimiser = fejax.mirror_descent(0.1, fejax.optim.DensityMatrix())
+    step = jax.jit(lambda x: optimiser.update(x, optimiser.init(x), x))
+    text = jax.export.export(step, platforms=["cpu"])(np.zeros((5, 7, 7), "f")).mlir_module()
+    assert set(re.findall(r'@lapack.*num_batch_dims = "(\d+)"', text)) == {"0"}
