@@ -31,8 +31,9 @@ def _release_compiled_code():
 
 @pytest.fixture
 def float64():
-    with jax.enable_x64():
-        yield
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
 
 
 @pytest.fixture
