@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
 from fejax._base.batching import sees_batch
-from fejax._base.derivatives import is_perturbed, value_and_slope, with_derivatives_of
+from fejax._base.derivatives import is_perturbed, value_and_slope
 from fejax._base.numerics import two_sum
 from fejax._base.sharding import by_shard, is_spread, sum_of_shards
 
@@ -167,16 +166,3 @@ def fused_sums(arrays: tuple[Array, ...], axis: int) -> list[Array]:
 
     sums = sum_of_shards(in_runs, *(jnp.moveaxis(a, axis, -1) for a in arrays), axis=-1)
     return [jnp.expand_dims(total, axis) for total in sums]
-
-
-def one_at_a_time(factorise: Callable[[Array], Any], matrix: Array) -> Any:
-    """``factorise(matrix)``, where on a CPU ``vmap`` becomes a loop.
-
-    Before JAX 0.12, LAPACK shares a stack among XLA's threads and waits for them. Two such calls
-    at once on two cores wait for each other for ever.
-    """
-    if not on_cpu():
-        return factorise(matrix)
-    # `sequential_vmap` would trace the default arguments of `factorise` too.
-    factors = sequential_vmap(lambda a: factorise(a))(lax.stop_gradient(matrix))
-    return with_derivatives_of(factorise, factors, matrix)

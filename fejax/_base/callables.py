@@ -5,80 +5,29 @@ and a function that reads a global which has since changed gives a stale answer.
 is traced on every call, the solver is keyed on what it computes, and its data become arguments.
 """
 
-import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache, partial, wraps
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.extend import core
+from jax import lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
+from fejax._base.programs import Program
 from fejax._base.records import Record, static
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-class _Program:
-    """A jaxpr that equals any other which computes the same thing."""
-
-    def __init__(self, closed: core.ClosedJaxpr, outputs: Any) -> None:
-        self.jaxpr = closed.jaxpr
-        self.outputs = outputs
-        self._hidden = list(_hidden_values(closed.jaxpr))
-        hidden = tuple(map(_fingerprint, self._hidden))
-        self._key = str(closed.jaxpr), hidden, jax.tree.structure(outputs)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self._key == other._key
-
-
-def _hidden_values(jaxpr: Any, with_rules: bool = True) -> Iterator[Any]:
-    """What a jaxpr's text leaves out: array literals, inner constants and derivative rules."""
-    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
-    for equation in jaxpr.eqns:
-        if with_rules and equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            rule = _derivative(equation)
-            yield from (str(rule.jaxpr), *rule.consts, *_hidden_values(rule.jaxpr, False))
-        # JAX itself keeps the rules inside a jitted function, so they never follow a global.
-        goes_on = with_rules and equation.primitive.name != "jit"
-        for param in jax.tree.leaves(list(equation.params.values())):
-            if isinstance(param, (core.ClosedJaxpr, core.Jaxpr)):
-                yield from getattr(param, "consts", ())
-                yield from _hidden_values(getattr(param, "jaxpr", param), goes_on)
-
-
-def _derivative(equation: Any) -> core.ClosedJaxpr:
-    """A custom rule, traced now: JAX would trace it once, when the solver is first compiled."""
-    primitive, num_constants = equation.primitive, equation.params["num_consts"]
-
-    def pull_back(*operands: Any) -> Any:
-        def call(*free: Any) -> Any:
-            params = primitive.get_bind_params(equation.params)
-            results = primitive.bind(*operands[:num_constants], *free, **params)
-            return [x for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
-
-        results, backward = jax.vjp(call, *operands[num_constants:])
-        return [x for x in backward(results) if x.dtype != jax.dtypes.float0]
-
-    return jax.make_jaxpr(pull_back)(*(atom.aval for atom in equation.invars))
-
-
-def _fingerprint(value: Any) -> int | bytes:
-    # A JAX array is immutable, and the cached program keeps it alive, so its id is never reused.
-    if isinstance(value, jax.Array):
-        return id(value)
-    return hashlib.blake2b(np.asarray(value).tobytes()).digest()
+# For each kernel. Compiled code holds hundreds of memory maps, and a process has only so many.
+_MOST_PROGRAMS = 24
 
 
 class Traced(Record):
-    """A function as a pytree, whose leaves are the arrays it closes over and its ``args``."""
+    """A function as a pytree, whose leaves are the values it closes over and its ``args``."""
 
     constants: list[Any]
     data: list[Any]
-    program: _Program = static()
+    program: Program = static()
 
     @property
     def outputs(self) -> Any:
@@ -86,9 +35,29 @@ class Traced(Record):
         return self.program.outputs
 
     def __call__(self, *values: Any) -> Any:
+        # A rule that gave literals a tangent of 0 could still make NaN of it.
+        cut = len(self.constants) - len(self.program.literals)
+        constants = self.constants[:cut] + lax.stop_gradient(self.constants[cut:])
         arguments = *self.data, *jax.tree.leaves(values)
-        flat = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *arguments)
+        flat = jax.core.eval_jaxpr(self.program.jaxpr, constants, *arguments)
         return jax.tree.unflatten(jax.tree.structure(self.outputs), flat)
+
+
+def jit(fn: Function, **options: Any) -> Function:
+    """`jax.jit` for a kernel that takes `Traced` functions. It keeps only the latest programs."""
+
+    @lru_cache(_MOST_PROGRAMS)
+    def compiled_for(*programs: Program) -> Callable[..., Any]:
+        # JAX frees the code of a function once nothing refers to that function.
+        return jax.jit(wraps(fn)(partial(fn)), **options)
+
+    @wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        nodes = jax.tree.leaves((args, kwargs), lambda node: isinstance(node, Traced))
+        programs = (node.program for node in nodes if isinstance(node, Traced))
+        return compiled_for(*programs)(*args, **kwargs)
+
+    return wrapped  # type: ignore[return-value]
 
 
 def trace(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -> Traced:
@@ -98,6 +67,7 @@ def trace(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -
     if not isinstance(args, tuple):
         raise ValueError(f"args must be a tuple, but is a {type(args).__name__}. Pass `(data,)`.")
     leaves, structure = jax.tree.flatten(args, inputs.is_list_of_numbers)
+    leaves = labels.same_rows_where_alike(leaves)
     # Integers, strings and the like stay Python values: they may set a shape or pick a branch.
     data = {
         i: inputs.as_data(f"args[{i}]", leaf) for i, leaf in enumerate(leaves) if _is_data(leaf)
@@ -108,7 +78,8 @@ def trace(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -
         return fn(*values, *jax.tree.unflatten(structure, filled))
 
     closed, outputs = jax.make_jaxpr(call, return_shape=True)(data, *examples)
-    return Traced(list(closed.consts), list(data.values()), _Program(closed, outputs))
+    program = Program(closed.jaxpr, outputs)
+    return Traced([*closed.consts, *program.literals], list(data.values()), program)
 
 
 def _is_data(leaf: Any) -> bool:

@@ -63,3 +63,23 @@ def implicit_root(residual: Callable[[Array], Array], root: Array) -> Array:
         return change / jnp.where(slope == 0, jnp.inf, slope)
 
     return lax.custom_root(residual, lax.stop_gradient(root), lambda _, x: x, solve_tangent)
+
+
+def undifferentiated(name: str, tree: Any) -> Any:
+    """The inputs of ``name``, which has no derivative: asking for one raises, and is never 0."""
+    return jax.tree.map(lambda x: _refused(name, x) if isinstance(x, jax.core.Tracer) else x, tree)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _refused(name: str, x: Array) -> Array:
+    return x
+
+
+@partial(_refused.defjvp, symbolic_zeros=True)
+def _refused_jvp(name: str, primals: tuple, tangents: tuple) -> tuple[Array, Any]:
+    if is_perturbed(tangents) and jnp.issubdtype(primals[0].dtype, jnp.inexact):
+        raise TypeError(
+            f"{name} has no derivative. To use its result as a constant, pass its arguments "
+            "through `jax.lax.stop_gradient`."
+        )
+    return primals[0], tangents[0]

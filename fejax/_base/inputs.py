@@ -61,9 +61,10 @@ def _with_nan_for_missing(value: ArrayLike) -> np.ndarray:
 
 
 def _why_not_numbers(name: str, value: Any) -> str:
-    for label, column in value.items() if hasattr(value, "columns") else ():
+    for label in getattr(value, "columns", ()):
         try:
-            as_array(f"{name}[{label!r}]", column)
+            if np.ndim(value[label]) == 1:  # A repeated label gives a frame.
+                as_array(f"{name}[{label!r}]", value[label])
         except ValueError as error:
             return str(error)
     try:

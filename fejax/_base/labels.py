@@ -1,22 +1,25 @@
-"""Inputs that carry labels, as pandas objects do, and so are matched by name and not by place."""
+"""Inputs that carry labels, as data frames do, and so are matched by name and not by place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
+from jax import Array
 
 from fejax._base import inputs
-from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.inputs import ArrayLike, Numbers, PyTree
 
 Labels: TypeAlias = tuple[Any, ...] | None
 """Hashable, so that a result can keep them in a static field."""
 
 
 def of(value: Any) -> Labels:
-    """A data frame's columns, a Series's index or a dict's keys; None if they only count from 0."""
-    if not hasattr(value, "keys") or type(value.keys()).__name__ == "RangeIndex":
-        return None
-    return tuple(value.keys())
+    """A data frame's columns, a Series's index or a dict's keys."""
+    if hasattr(value, "columns"):
+        return tuple(value.columns)
+    return tuple(value.keys()) if hasattr(value, "keys") else None
 
 
 def columns_of(data: Any) -> Labels:
@@ -24,25 +27,95 @@ def columns_of(data: Any) -> Labels:
     return of(data) if hasattr(data, "columns") else None
 
 
+def rows_of(data: Any) -> Any:
+    """The index of a pandas object, or None. Polars has no labels for rows."""
+    return data.index if hasattr(data, "iloc") else None
+
+
 def in_order(name: str, value: Any, labels: Labels) -> Any:
     """``value`` with its last axis in the order of ``labels``, if both have labels."""
     own = of(value)
-    if labels is None or own is None or (own == labels and not isinstance(value, dict)):
+    if labels is None or own is None:
+        return value
+    if not isinstance(value, dict) and (own == labels or _is_by_place(own, labels)):
         return value
     if len(own) != len(labels) or set(own) != set(labels) or len(set(own)) < len(own):
-        raise ValueError(
-            f"{name} has the labels {inputs.listed(own)}, but needs {inputs.listed(labels)}. Pass "
-            "the same labels, or a plain array."
-        )
+        raise ValueError(_mismatch(name, "labels", own, labels))
     if isinstance(value, dict):
         return [value[label] for label in labels]
-    return value.reindex(list(labels), axis=value.ndim - 1)
+    return value[list(labels)] if hasattr(value, "columns") else value.reindex(list(labels))
 
 
-def alike(first: Any, **others: Any) -> list[Any]:
-    """The others, each with one value for each state, in the order of the first that has labels."""
-    order = next(filter(None, map(of, (first, *others.values()))), None)
-    return [in_order(name, value, order) for name, value in others.items()]
+def _is_by_place(*both: tuple) -> bool:
+    """Whether names meet the labels 0, 1, ... that pandas gives to what has no names."""
+    is_default = [labels == tuple(range(len(labels))) for labels in both]
+    has_names = [all(isinstance(label, (str, tuple)) for label in labels) for labels in both]
+    return any(is_default) and any(has_names)
+
+
+def _mismatch(name: str, kind: str, own: Any, wanted: Any) -> str:
+    return (
+        f"{name} has the {kind} {inputs.listed(own)}, but needs {inputs.listed(wanted)}. Pass the "
+        "same labels, each once, or a plain array to match by place."
+    )
+
+
+def on_rows(name: str, value: Any, index: Any) -> Any:
+    """``value`` with its rows in the order of a pandas ``index``, if both have labels."""
+    own = rows_of(value)
+    if index is None or own is None or own.equals(index):
+        return value
+    if not _is_reordering(own, index):
+        raise ValueError(_mismatch(name, "row labels", list(own[:99]), list(index[:99])))
+    return value.reindex(index)
+
+
+def _is_reordering(own: Any, index: Any) -> bool:
+    """Whether two pandas indexes name the same rows, and the first names each once."""
+    return own.is_unique and own.nlevels == index.nlevels and own.symmetric_difference(index).empty
+
+
+def same_rows(**values: PyTree) -> list[Any]:
+    """The values, or pytrees of them, with their rows in the order of the first that has labels."""
+    leaves = jax.tree.leaves(list(values.values()), inputs.is_list_of_numbers)
+    index = next((rows for rows in map(rows_of, leaves) if rows is not None), None)
+    if index is None:
+        return list(values.values())
+    return [
+        jax.tree.map(partial(on_rows, name, index=index), value, is_leaf=inputs.is_list_of_numbers)
+        for name, value in values.items()
+    ]
+
+
+def same_rows_where_alike(values: list[Any]) -> list[Any]:
+    """`same_rows` for values that may be different tables: only those of one set of rows move."""
+    indexes = [index for index in map(rows_of, values) if index is not None]
+
+    def moved(value: Any) -> Any:
+        own = rows_of(value)
+        if own is None:
+            return value
+        alike = (i for i in indexes if len(i) == len(own) and (i is own or _is_reordering(own, i)))
+        return on_rows("args", value, next(alike, None))
+
+    return list(map(moved, values))
+
+
+def alike(axis: int = -1, /, **values: Any) -> list[Any]:
+    """Arrays with one value for each state, in the order of the first that has labels.
+
+    A Series lies along ``axis``. Data frames are matched along their other axis too.
+    """
+    if all(value is None or isinstance(value, (Array, np.ndarray)) for value in values.values()):
+        return list(values.values())
+    frames = {name: value for name, value in values.items() if hasattr(value, "columns")}
+    if axis in (0, -2) and frames:
+        columns = of(next(iter(frames.values())))
+        frames = {name: in_order(name, frame, columns) for name, frame in frames.items()}
+        return same_rows(**values | frames)
+    values |= dict(zip(frames, same_rows(**frames), strict=True))
+    order = next(filter(None, map(of, values.values())), None)
+    return [in_order(name, value, order) for name, value in values.items()]
 
 
 def as_new_rows(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
+from fejax._base import callables
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import PyTree
 from fejax._base.records import Record, static
@@ -97,7 +98,7 @@ def as_network(name: str, network: Any, key: Array, *examples: Any) -> Network:
     )
 
 
-@jax.jit
+@callables.jit
 def _run(fn: Traced, key: Array) -> PyTree:
     return fn(key)
 

@@ -29,15 +29,15 @@ class Record:
 
     def __repr__(self) -> str:
         names = [field.name for field in dataclasses.fields(self) if field.repr]  # type: ignore[arg-type]
-        fields = [f"{name}={self._describe(name)}" for name in names]
+        fields = [f"{name}={self._describe(name, getattr(self, name))}" for name in names]
         line = f"{type(self).__name__}({', '.join(fields)})"
         if len(line) <= _LONGEST_LINE:
             return line
         lines = textwrap.indent("".join(f"{field},\n" for field in fields), "    ")
         return f"{type(self).__name__}(\n{lines})"
 
-    def _describe(self, name: str) -> str:
-        return _brief(getattr(self, name))
+    def _describe(self, name: str, value: Any) -> str:
+        return _brief(value)
 
 
 def _register(cls: Any) -> None:
@@ -74,7 +74,7 @@ def _brief(value: Any) -> str:
         items = [*map(_brief, value[:_LONGEST_ARRAY_SHOWN]), "..."][: len(value)]
         return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(items))
     if not isinstance(value, (jax.Array, np.ndarray)):
-        return repr(value)
+        return Record.__repr__(value) if isinstance(value, Record) else repr(value)
     is_opaque = isinstance(value, jax.core.Tracer) or jax.dtypes.issubdtype(
         value.dtype, jax.dtypes.prng_key
     )

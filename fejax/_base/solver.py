@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base.records import Record
+from fejax._base import progress
+from fejax._base.results import Result
 
 
 class Status(enum.IntEnum):
@@ -35,7 +36,7 @@ class ConvergenceWarning(UserWarning):
     """A solver stopped before it met its tolerance."""
 
 
-class Solution(Record):
+class Solution(Result):
     """What every iterative solver reports.
 
     Attributes:
@@ -51,17 +52,21 @@ class Solution(Record):
         """Whether the tolerance was met."""
         return self.status == Status.CONVERGED.value
 
-    def _describe(self, name: str) -> str:
-        if name == "status" and not is_traced(self.status):
-            codes, counts = np.unique(self.status, return_counts=True)
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.status)
+
+    def _describe(self, name: str, value: Any) -> str:
+        if name == "status" and not is_traced(value):
+            codes, counts = np.unique(value, return_counts=True)
             names = [Status(code).name for code in codes]
             tally = " and ".join(f"{n} {name}" for n, name in zip(counts, names, strict=True))
-            return tally if jnp.ndim(self.status) else names[0]
-        return super()._describe(name)
+            return tally if jnp.ndim(value) else names[0]
+        return super()._describe(name, value)
 
 
 State = TypeVar("State", bound=Any)
-Result = TypeVar("Result", bound=Solution)
+Outcome = TypeVar("Outcome", bound=Solution)
 
 
 def is_traced(tree: Any) -> bool:
@@ -85,8 +90,11 @@ def has_answer(status: Array) -> Array:
 def iterate(step: Callable[[State], State], state: State, max_steps: Any) -> State:
     """Apply ``step`` while any of ``state.status`` is RUNNING, up to ``max_steps`` in all.
 
-    The state is a `Solution`, and ``step`` counts ``num_steps`` so that it also works alone.
+    The state is a `Solution`, and ``step`` counts ``num_steps`` so that it also works alone. One
+    that stopped at an earlier limit goes on.
     """
+    was_paused = state.status == Status.MAX_STEPS.value
+    state = state.replace(status=first_status((was_paused, Status.RUNNING), default=state.status))
 
     def unfinished(state: State) -> Array:
         return jnp.any((state.status == Status.RUNNING.value) & (state.num_steps < max_steps))
@@ -94,6 +102,24 @@ def iterate(step: Callable[[State], State], state: State, max_steps: Any) -> Sta
     state = lax.while_loop(unfinished, step, state)
     ran_out = state.status == Status.RUNNING.value
     return state.replace(status=first_status((ran_out, Status.MAX_STEPS), default=state.status))
+
+
+def pursue(
+    name: str, advance: Callable[[State, Any], State], state: State, max_steps: Any, work: int
+) -> State:
+    """``advance(state, max_steps)``, a jitted `iterate`, with a bar and within reach of Ctrl-C.
+
+    Neither can get inside a kernel, so a direct call raises the limit a block at a time. ``work``
+    is about how many values a step computes, and sizes the first block.
+    """
+    if not is_traced((state, max_steps)):
+        for block in progress.paced(int(max_steps), work, name):
+            state = advance(state, block.stop)
+            if is_traced(state):
+                break
+            if block.stop == max_steps or not np.any(np.asarray(state.status) == Status.MAX_STEPS):
+                return state
+    return advance(state, max_steps)
 
 
 _ADVICE = {
@@ -105,8 +131,8 @@ _ADVICE = {
 
 
 def report(
-    solver: str, result: Result, explain: Mapping[Status, Callable[[], str]] | None = None
-) -> Result:
+    solver: str, result: Outcome, explain: Mapping[Status, Callable[[], str]] | None = None
+) -> Outcome:
     """Outside ``jit`` and ``vmap``, raise if there is no answer and warn if it is unfinished.
 
     ``explain`` gives the solver's own message for a status, built only when it is needed.

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import inputs, progress
+from fejax._base import callables, inputs, progress
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import PyTree
 from fejax._base.sharding import spread_rows
@@ -211,7 +211,7 @@ def _take(data: PyTree, rows: dict[int, Array]) -> PyTree:
     return spread_rows(jax.tree.map(lambda a: a[rows[len(a)]] if len(a) in rows else a, data), data)
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@partial(callables.jit, static_argnames="batch_size")
 def _run_block(
     update: Traced, state: TrainState, data: PyTree, count: Array, batch_size: int
 ) -> tuple[TrainState, PyTree]:
@@ -228,7 +228,7 @@ def _run_block(
     return lax.fori_loop(0, count, advance, (state, empty))
 
 
-@partial(jax.jit, static_argnames=("num_steps", "batch_size"))
+@partial(callables.jit, static_argnames=("num_steps", "batch_size"))
 def _run_all(
     update: Traced, state: TrainState, data: PyTree, num_steps: int, batch_size: int
 ) -> tuple[TrainState, PyTree]:

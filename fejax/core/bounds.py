@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import callables, inputs, labels
 from fejax._base.callables import Traced, trace_scalar
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
@@ -58,7 +58,8 @@ def elbo(
         )
     temperature = inputs.as_non_negative("temperature", temperature)
     if not callable(log_joint):
-        (q,), log_joint = labels.alike(log_joint, q=q), as_scores("log_joint", log_joint)
+        log_joint, q = labels.alike(axis, log_joint=log_joint, q=q)
+        log_joint = as_scores("log_joint", log_joint)
         axis = inputs.states_axis("log_joint", np.shape(log_joint), axis)
         q = inputs.as_array("q", q)
         q = inputs.as_distribution("q", q, -1 if np.ndim(q) == 1 else axis)
@@ -89,7 +90,7 @@ def _draw(q: Any, key: Array) -> Any:
     return q.sample(key)
 
 
-@partial(jax.jit, static_argnames="num_samples")
+@partial(callables.jit, static_argnames="num_samples")
 def _sampled_elbo(
     q: Any, log_joint: Traced, key: Array, temperature: Array, num_samples: int
 ) -> Array:

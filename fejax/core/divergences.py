@@ -58,7 +58,8 @@ def renyi_divergence(q: ArrayLike, p: ArrayLike, alpha: ArrayLike, *, axis: int 
 
 
 def _checked(q: ArrayLike, p: ArrayLike, axis: int) -> tuple[Array, Array]:
-    (p,), q = labels.alike(q, p=p), inputs.as_distribution("q", q, axis)
+    q, p = labels.alike(axis, q=q, p=p)
+    q = inputs.as_distribution("q", q, axis)
     return q, inputs.as_weights("p", p, inputs.states_axis("q", np.shape(q), axis))
 
 

@@ -101,7 +101,7 @@ def free_energy(
         >>> round(float(free_energy([0.5, 0.5], [0.0, 2.0])), 4)  # 1 − log 2
         0.3069
     """
-    q, prior = labels.alike(loss, q=q, prior=prior)
+    loss, q, prior = labels.alike(axis, loss=loss, q=q, prior=prior)
     loss = as_loss("loss", loss)
     axis = inputs.states_axis("loss", np.shape(loss), axis)
     return _free_energy(
@@ -132,7 +132,7 @@ def fenchel_young_gap(
         >>> round(float(fenchel_young_gap([1.0, 0.0], [0.0, 0.0])), 4)  # log 2
         0.6931
     """
-    q, prior = labels.alike(loss, q=q, prior=prior)
+    loss, q, prior = labels.alike(axis, loss=loss, q=q, prior=prior)
     loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
     axis = inputs.states_axis("loss", np.shape(loss), axis)
     return _gap(_as_q(q, axis), loss, temperature, prior, _argument(penalty), axis)

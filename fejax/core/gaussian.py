@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.scipy.linalg import solve_triangular
 
-from fejax._base import inputs
+from fejax._base import inputs, linalg
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import log1p_over, log_ratio, matmul
-from fejax._base.records import Record
+from fejax._base.records import static
+from fejax._base.results import Result, per_member
 
 _LOG_2PI = math.log(2 * math.pi)
 
@@ -29,7 +29,7 @@ def _as_leaf(name: str, leaf: Any) -> Any:
     return inputs.as_array(name, leaf) if isinstance(leaf, list) or hasattr(leaf, "iloc") else leaf
 
 
-class Gaussian(Record):
+class Gaussian(Result):
     """``mean + A·ε`` for standard normal ``ε``; a subclass says what ``A`` is.
 
     ``A`` acts on the flat vector of ``jax.flatten_util.ravel_pytree(mean)``.
@@ -64,11 +64,13 @@ class Gaussian(Record):
         raise NotImplementedError
 
     @property
+    @per_member
     def stddev(self) -> PyTree:
         """The marginal standard deviations, in the structure of the mean."""
         return self.flat_mean()[1](self.flat_stddev())
 
     @property
+    @per_member
     def covariance(self) -> Array:
         """The covariance of the flat vector."""
         transposed = self.colour(self._identity())
@@ -88,12 +90,14 @@ class Gaussian(Record):
         dtype = inputs.float_dtype(*jax.tree.leaves(self.mean))
         return ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self.mean))
 
-    @jax.jit(static_argnames="shape")
+    @per_member
+    @partial(jax.jit, static_argnames="shape")
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
         """Draws that are differentiable in the parameters; each leaf gains ``shape`` in front."""
         return self.sample_and_log_prob(key, shape)[0]
 
-    @jax.jit(static_argnames="shape")
+    @per_member
+    @partial(jax.jit, static_argnames="shape")
     def sample_and_log_prob(
         self, key: Array, shape: int | tuple[int, ...] = ()
     ) -> tuple[PyTree, Array]:
@@ -107,6 +111,7 @@ class Gaussian(Record):
     def _log_density(self, noise: Array) -> Array:
         return -jnp.sum(noise**2 + _LOG_2PI, -1) / 2 - self.log_det()
 
+    @per_member
     @jax.jit
     def log_prob(self, value: PyTree) -> Array:
         """The log density of a pytree like the mean, whose leaves may have batch axes in front."""
@@ -124,11 +129,13 @@ class Gaussian(Record):
         noise = self.whiten(jnp.concatenate(deviations, -1).astype(self.flat_mean()[0].dtype))
         return self._log_density(noise)
 
+    @per_member
     @jax.jit
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
         return self.flat_mean()[0].size * (1 + _LOG_2PI) / 2 + self.log_det()
 
+    @per_member
     @jax.jit
     def kl_divergence(self, other: "Gaussian") -> Array:
         """``KL(self‖other)``, in nats. It takes linear time if ``other`` is diagonal.
@@ -150,6 +157,7 @@ class Gaussian(Record):
         spread = jnp.sum(other.whiten(self.colour(identity)) ** 2 - identity)
         return clip_rounding((distance + spread) / 2 + other.log_det() - self.log_det())
 
+    @per_member
     @jax.jit
     def renyi_divergence(self, other: "Gaussian", alpha: ArrayLike) -> Array:
         """``log ∫ q^α p^(1−α) / (α − 1)`` for a finite ``α > 0``; at 1 it is `kl_divergence`.
@@ -168,11 +176,10 @@ class Gaussian(Record):
             identity = self._identity()
             transposed = other.whiten(self.colour(identity))
             excess = matmul(transposed.T, transposed) - identity
-            root = jnp.linalg.cholesky(identity + (1 - alpha) * excess)
+            root = linalg.cholesky(identity + (1 - alpha) * excess)
             is_finite = jnp.all(jnp.diagonal(root) > 0) | jnp.isnan(excess).any()
-            distance = jnp.sum(solve_triangular(root, shift, lower=True) ** 2)
-            # The eigenvalues alone have a derivative even where they coincide.
-            values = jnp.linalg.eigvalsh(excess)
+            distance = jnp.sum(linalg.solve_lower(root, shift) ** 2)
+            values = linalg.eigvalsh(excess)
             spread = jnp.sum(values * log1p_over((1 - alpha) * values))
         value = (alpha * distance + spread) / 2 + other.log_det() - self.log_det()
         value = jnp.where(is_finite | (alpha <= 1), clip_rounding(value), jnp.inf)
@@ -185,6 +192,19 @@ class Gaussian(Record):
                 f"The means have shapes {mine} and {theirs}. Pass Gaussians over the same pytree."
             )
         return other.whiten(self.flat_mean()[0] - other.flat_mean()[0])
+
+
+def _first_leaf(tree: PyTree) -> Any:
+    return next(iter(jax.tree.leaves(tree)), None)
+
+
+class _AnyNdim(int):
+    """Lets ``DiagonalGaussian(0, None)`` stand for any other in ``in_axes``."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
 
 
 class DiagonalGaussian(Gaussian):
@@ -200,6 +220,28 @@ class DiagonalGaussian(Gaussian):
     """
 
     scale: PyTree = 1.0
+    # That of the mean's first leaf, by which a sweep is told from one Gaussian over a matrix.
+    _ndim: int = static(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        first = _first_leaf(self.mean)
+        is_axis = first is None or type(first) is int
+        object.__setattr__(self, "_ndim", _AnyNdim() if is_axis else np.ndim(first))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({"_ndim": np.ndim(_first_leaf(fields["mean"]))} | fields)
+
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        shape = np.shape(_first_leaf(self.mean))
+        return shape[: max(len(shape) - self._ndim, 0)]
+
+    def replace(self, **changes: Any) -> Self:
+        new = super().replace(**changes)
+        added = np.ndim(_first_leaf(self.mean)) - self._ndim
+        object.__setattr__(new, "_ndim", new._ndim - added)
+        return new
 
     def flat_stddev(self) -> Array:
         scales = jax.tree.broadcast(self.scale, self.mean)
@@ -236,6 +278,10 @@ class FullGaussian(Gaussian):
             advice = "is above the diagonal. Pass `np.linalg.cholesky(covariance)`."
             inputs.require("scale_tril", self.scale_tril, lambda a: np.triu(a, 1) == 0, advice)
 
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.scale_tril)[:-2]
+
     def flat_stddev(self) -> Array:
         return jnp.linalg.norm(self._factor(), axis=1)
 
@@ -253,7 +299,7 @@ class FullGaussian(Gaussian):
 
     def whiten(self, deviation: Array) -> Array:
         columns = deviation.reshape(-1, deviation.shape[-1]).T
-        return solve_triangular(self._factor(), columns, lower=True).T.reshape(deviation.shape)
+        return linalg.solve_lower(self._factor(), columns).T.reshape(deviation.shape)
 
     def log_det(self) -> Array:
         return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(self._factor()))))
@@ -275,6 +321,10 @@ class LowRankGaussian(Gaussian):
     scale: PyTree
     factor: Array
 
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.factor)[:-2]
+
     def _parts(self) -> tuple[Array, Array, Array]:
         """``D``, ``B = D⁻¹W`` and ``C = chol(I + BᵀB)``, for ``A = D(I + B(I + C)⁻¹Bᵀ)``."""
         scale = DiagonalGaussian(self.mean, self.scale).flat_stddev()
@@ -285,8 +335,8 @@ class LowRankGaussian(Gaussian):
             )
         b = jnp.asarray(self.factor, scale.dtype) / scale[:, None]
         # QR does not square the condition number, as factorising I + BᵀB would.
-        r = jnp.linalg.qr(lax.stop_gradient(jnp.concatenate([b, _eye(b)])), mode="r")
-        return scale, b, _root(b, r.T * jnp.sign(jnp.diagonal(r)))
+        _, r = linalg.qr(jnp.concatenate([b, _eye(b)]))
+        return scale, b, r.T * jnp.sign(jnp.diagonal(r))
 
     def flat_stddev(self) -> Array:
         scale, b, _ = self._parts()
@@ -294,13 +344,13 @@ class LowRankGaussian(Gaussian):
 
     def colour(self, noise: Array) -> Array:
         scale, b, c = self._parts()
-        back = solve_triangular(c + _eye(c), b.T, lower=True, trans=1)
+        back = linalg.solve_lower(c + _eye(c), b.T, transposed=True)
         return scale * (noise + matmul(matmul(noise, b), back))
 
     def whiten(self, deviation: Array) -> Array:
         scale, b, c = self._parts()
-        half = solve_triangular(c + _eye(c), b.T, lower=True)
-        forth = solve_triangular(c, b.T, lower=True)
+        half = linalg.solve_lower(c + _eye(c), b.T)
+        forth = linalg.solve_lower(c, b.T)
         return deviation / scale - matmul(matmul(deviation / scale, forth.T), half)
 
     def log_det(self) -> Array:
@@ -310,17 +360,3 @@ class LowRankGaussian(Gaussian):
 
 def _eye(like: Array) -> Array:
     return jnp.eye(like.shape[1], dtype=like.dtype)
-
-
-@jax.custom_jvp
-def _root(b: Array, root: Array) -> Array:
-    """``chol(I + BᵀB)``, already found. JAX's own rule for QR takes products at low precision."""
-    return root
-
-
-@_root.defjvp
-def _root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    root = _root(*primals)
-    basis, change = (solve_triangular(root, b.T, lower=True) for b in (primals[0], tangents[0]))
-    product = matmul(basis, change.T)
-    return root, matmul(root, jnp.tril(product + product.T) - product * _eye(root))

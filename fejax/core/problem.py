@@ -23,7 +23,8 @@ def checked(
     temperature = inputs.as_non_negative("temperature", temperature)
     if prior is None and isinstance(loss, Array):
         return loss, temperature, None, None
-    (prior,), loss = labels.alike(loss, prior=prior), as_loss("loss", loss)
+    loss, prior = labels.alike(axis, loss=loss, prior=prior)
+    loss = as_loss("loss", loss)
     if prior is not None:
         prior = inputs.as_weights("prior", prior, inputs.states_axis("loss", np.shape(loss), axis))
     if not inputs.is_narrowed(loss):

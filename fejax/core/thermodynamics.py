@@ -8,14 +8,14 @@ from jax import Array, lax
 
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
-from fejax._base.records import Record
+from fejax._base.results import Result
 from fejax._base.sharding import on_any_mesh
 from fejax.core import duality, partition
 from fejax.core.penalties import KL
 from fejax.core.problem import Problem, checked, lowest_score, pose, score
 
 
-class Thermodynamics(Record):
+class Thermodynamics(Result):
     """Summaries of ``q* = gibbs(loss, T, prior)``, with ``free_energy = energy − T·entropy``.
 
     Attributes:

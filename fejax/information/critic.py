@@ -11,7 +11,7 @@ import optax
 from flax import linen
 from jax import Array, lax
 
-from fejax._base import inputs, training
+from fejax._base import callables, inputs, training
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.networks import MLP, Network, as_network
@@ -142,7 +142,7 @@ def _all_pairs(network: Network, x: Array, y: Array, key: Array | None = None) -
     return jax.vmap(jax.vmap(score, (None, 0)), (0, None))(x, y)
 
 
-@partial(jax.jit, static_argnames="size")
+@partial(callables.jit, static_argnames="size")
 def _over_batches(
     bound: Traced, x: Array, y: Array, status: Array, size: int
 ) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from jax.custom_batching import sequential_vmap
 
 from fejax._base.blocks import on_cpu
 from fejax._base.inputs import nan_unless
-from fejax._base.records import Record
+from fejax._base.results import Result
 from fejax._base.solver import is_traced
 
 # A fitted density ratio is taken to be normalised to about this, until the samples say otherwise.
@@ -27,7 +27,7 @@ class UnreliableEstimateWarning(UserWarning):
     """The sample cannot support an estimate."""
 
 
-class Estimate(Record):
+class Estimate(Result):
     """An estimate from samples.
 
     Attributes:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array
 from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
+from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
 from fejax.core.divergences import entropy
@@ -46,6 +48,7 @@ class Bottleneck(amortised.Fit):
         """``baseline − distortion`` on the training data, in nats."""
         return self.baseline - self.distortion
 
+    @per_member
     def predict(self, key: Array, x: ArrayLike, num_samples: int = 32) -> Array:
         """Each row's class probabilities, or mean target, averaged over draws of its code."""
         num_samples = inputs.as_count("num_samples", num_samples)
@@ -58,6 +61,7 @@ class Bottleneck(amortised.Fit):
 
         return amortised.over_rows(of_row, key, self.input_units.standardise("x", x))
 
+    @per_member
     def evaluate(self, key: Array, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """The rate and the relevance on other data: a point of the information plane, in nats."""
         x, units = self.input_units.standardise("x", x), self.target_units
@@ -144,7 +148,7 @@ def fit(
     return report("vib.fit", result, training.advice("vib.fit"))
 
 
-@jax.jit(static_argnames="num_classes")
+@partial(jax.jit, static_argnames="num_classes")
 def _class_entropy(y: Array, num_classes: int) -> Array:
     return entropy(jnp.bincount(y, length=num_classes) / len(y))
 

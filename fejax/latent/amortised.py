@@ -6,6 +6,7 @@ the loss is ``−log p(target | code)``, and the penalty is the code's KL to a s
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -14,11 +15,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import inputs, labels, training
+from fejax._base import callables, inputs, labels, training
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
 from fejax._base.networks import MLP, Network, as_network
 from fejax._base.records import Record, static
+from fejax._base.results import per_member
 from fejax._base.rows import map_rows
 from fejax._base.solver import Solution, Status, first_status, has_answer
 from fejax.core.gaussian import DiagonalGaussian
@@ -60,9 +62,10 @@ class Units(Record):
 
     def standardise(self, name: str, data: ArrayLike) -> Array:
         data = labels.as_new_rows(name, data, self.origin.shape, self.columns)
-        is_readable = inputs.is_narrowed(data) and not isinstance(self.origin, jax.core.Tracer)
-        origin = np.asarray(self.origin) if is_readable else self.origin
-        return (jnp.asarray(data - origin) - self.remainder) / self.scale
+        # In two parts, since the origin may be traced and the data would be rounded before it.
+        rounded = data.astype(np.float32) if inputs.is_narrowed(data) else data
+        remainder = self.remainder if rounded is data else self.remainder - (data - rounded)
+        return ((jnp.asarray(rounded) - self.origin) - remainder) / self.scale
 
     def restore(self, standard: Array) -> Array:
         return self.origin + (self.remainder + self.scale * standard)
@@ -186,6 +189,7 @@ class Fit(Solution):
     rate: Array
     history: Array
 
+    @per_member
     def encode(self, x: ArrayLike) -> DiagonalGaussian:
         """The Gaussian over the codes of the rows of ``x``; its ``mean`` is an embedding."""
         return self.codec.encode(self.input_units.standardise("x", x))
@@ -269,7 +273,7 @@ def over_rows(fn: Any, key: Array, *data: Array, rows: int = _ROWS_AT_ONCE) -> A
     return _over_rows(trace("network", fn, key, *shapes), key, data, rows)
 
 
-@jax.jit(static_argnames="rows")
+@partial(callables.jit, static_argnames="rows")
 def _over_rows(fn: Traced, key: Array, data: tuple[Array, ...], rows: int) -> Array:
     keys = jax.random.split(key, len(data[0]))
     return map_rows(lambda row: fn(*row), (keys, *data), rows)

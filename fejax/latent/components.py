@@ -8,10 +8,11 @@ import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fejax._base.numerics import einsum, matmul, two_sum
-from fejax._base.records import Record
+from fejax._base.results import Result, per_member
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian
 from fejax.latent import triangular
 
@@ -19,7 +20,7 @@ from fejax.latent import triangular
 _MOST_ROUNDINGS = 128
 
 
-class GaussianComponents(Record):
+class GaussianComponents(Result):
     """The parameters of ``k`` Gaussians. `Gaussian.components` builds them.
 
     Attributes:
@@ -33,6 +34,11 @@ class GaussianComponents(Record):
     remainder: Array = dataclasses.field(repr=False)
 
     @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.means)[:-2]
+
+    @property
+    @per_member
     def scales(self) -> Array:
         """The Cholesky factors ``(k, d, d)``, or the standard deviations ``(k, d)``."""
         if self.whitening.ndim == 2:
@@ -40,17 +46,20 @@ class GaussianComponents(Record):
         return triangular.inverse(self.whitening)
 
     @property
+    @per_member
     def variances(self) -> Array:
         """The variance of each column, shape ``(k, d)``."""
         return self.scales**2 if self.whitening.ndim == 2 else jnp.sum(self.scales**2, -1)
 
     @property
+    @per_member
     def covariances(self) -> Array:
         """The covariance matrices, shape ``(k, d, d)``."""
         if self.whitening.ndim == 2:
             return self.variances[..., None] * eye(self.whitening)
         return matmul(self.scales, self.scales.mT)
 
+    @per_member
     def distribution(self, index: Any) -> DiagonalGaussian | FullGaussian:
         """One component."""
         kind = DiagonalGaussian if self.whitening.ndim == 2 else FullGaussian

@@ -1,6 +1,7 @@
 """EM for the user's own model with a discrete latent variable."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import callables, inputs
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import weigh
-from fejax._base.records import Record
+from fejax._base.results import Result
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status, report
 from fejax.core.free_energy import gibbs, min_free_energy
@@ -27,7 +28,7 @@ from fejax.latent.model import as_row_weights
 _MOST_HALVINGS = 24
 
 
-class State(Record):
+class State(Result):
     """The state between steps.
 
     Attributes:
@@ -270,12 +271,12 @@ def _totals(temperature: Array, weights: Array, unit: float, like: Array) -> tup
     return temperature, weights.sum() * unit, has_weights[0] & (temperature >= 0), shares
 
 
-@jax.jit(static_argnames="max_steps")
+@partial(callables.jit, static_argnames="max_steps")
 def _begin(problem: _Problem, state: State, max_steps: int) -> loop.Run:
     return loop.begin(problem, (state.params, state.opt_state), max_steps)
 
 
-@jax.jit
+@callables.jit
 def _step(problem: _Problem, state: State) -> State:
     value, (params, opt_state), _ = problem.step((state.params, state.opt_state))
     params, value = fitting.nan_unless(problem.is_valid, (params, value))

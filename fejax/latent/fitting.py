@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import callables, inputs
 from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
+from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, has_answer, is_traced
 from fejax.latent import loop
 from fejax.latent.family import Family
@@ -63,15 +64,10 @@ class Fit(Solution):
         return self._num_parameters * jnp.log(self.num_rows) - 2 * self.log_likelihood
 
     @property
+    @per_member
     def _num_parameters(self) -> Any:
-        def count(params: PyTree) -> Any:
-            is_model = isinstance(params, Model)
-            return params.num_parameters if is_model else Family().num_parameters(params)
-
-        counter: Callable[[PyTree], Any] = count
-        for _ in range(self.status.ndim):
-            counter = jax.vmap(counter)
-        return counter(self.params)
+        is_model = isinstance(self.params, Model)
+        return self.params.num_parameters if is_model else Family().num_parameters(self.params)
 
 
 class ModelProblem(loop.Problem):
@@ -259,7 +255,7 @@ def _best(problem: loop.Problem, runs: loop.Run, extra: PyTree, handicaps: Any =
     return jax.tree.map(lambda leaf: leaf[index], (runs, collapsed, extra))
 
 
-@jax.jit
+@callables.jit
 def finish(
     problem: loop.Problem, run: loop.Run, origin: Array | None, measured: loop.Run | None = None
 ) -> Fit:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import progress
+from fejax._base import callables, progress
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
 from fejax._base.records import Record
@@ -169,14 +169,12 @@ def _step(problem: Problem, tol: Array, run: Run) -> Run:
     )
 
 
-@jax.jit
+@callables.jit
 def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
     """Take steps until the fit ends or has taken ``max_steps``; runs may be stacked."""
     if run.status.ndim:
         return jax.vmap(lambda run: advance(problem, run, max_steps, tol))(run)
     problem, run, tol = lax.stop_gradient((problem, run, jnp.asarray(tol, run.history.dtype)))
-    was_paused = run.status == Status.MAX_STEPS.value
-    run = run.replace(status=first_status((was_paused, Status.RUNNING), default=run.status))
     return iterate(partial(_step, problem.packed(run.params), tol), run, max_steps)
 
 

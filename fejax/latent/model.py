@@ -11,7 +11,8 @@ from jax import Array
 from fejax._base import inputs, labels
 from fejax._base.blocks import block_rows
 from fejax._base.inputs import Numbers, PyTree
-from fejax._base.records import Record, static
+from fejax._base.records import static
+from fejax._base.results import Result
 from fejax._base.sharding import heaviest_row
 from fejax.latent import simplex
 from fejax.latent.family import Family
@@ -31,7 +32,7 @@ class Statistics(NamedTuple):
     latent: dict[str, Array]
 
 
-class Model(Record):
+class Model(Result):
     """A distribution over labels, and a component for each. A subclass declares the fields.
 
     Attributes:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fejax._base import inputs
-from fejax._base.records import Record
+from fejax._base.results import Result
 from fejax._base.solver import has_answer, report
 from fejax.latent.fitting import (
     SCREENING_STEPS,
@@ -23,7 +23,7 @@ from fejax.latent.model import Statistics
 _DECAY = 0.6
 
 
-class State(Record):
+class State(Result):
     """The state of online EM.
 
     Attributes:

@@ -11,6 +11,7 @@ from jax import Array
 from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
+from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
 from fejax.core.free_energy import min_free_energy
@@ -28,10 +29,12 @@ class Autoencoder(amortised.Fit):
     latent_dim: int = static()
 
     @property
+    @per_member
     def noise(self) -> Array:
         """The standard deviation of a Gaussian likelihood, for each column."""
         return self.codec.noise * self.input_units.scale
 
+    @per_member
     def decode(self, codes: ArrayLike) -> Array:
         """The mean of the data, given each row of ``codes``."""
         codes = labels.as_new_rows("codes", codes, (self.latent_dim,), None)
@@ -39,10 +42,12 @@ class Autoencoder(amortised.Fit):
         is_binary = self.codec.likelihood == "bernoulli"
         return jax.nn.sigmoid(output) if is_binary else self.input_units.restore(output)
 
+    @per_member
     def reconstruct(self, x: ArrayLike) -> Array:
         """The decoded mean code of each row."""
         return self.decode(self.encode(x).mean)
 
+    @per_member
     def sample(self, key: Array, num_samples: int) -> Array:
         """New data from the model, with the likelihood's noise."""
         code_key, noise_key = jax.random.split(inputs.as_key(key))
@@ -54,6 +59,7 @@ class Autoencoder(amortised.Fit):
             return jax.random.bernoulli(noise_key, mean).astype(mean.dtype)
         return DiagonalGaussian(mean, self.noise).sample(noise_key)
 
+    @per_member
     def log_likelihood_bound(self, key: Array, x: ArrayLike, num_samples: int = 256) -> Array:
         """The importance-weighted bound on ``log p(x)`` of each row, in nats.
 

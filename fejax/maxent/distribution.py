@@ -12,6 +12,7 @@ from fejax._base import inputs, labels
 from fejax._base.derivatives import sparse_jvp, with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
+from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, has_answer
 from fejax.core import duality
@@ -50,22 +51,24 @@ class Distribution(Solution):
     penalty: Penalty = dataclasses.field(repr=False)
     columns: labels.Labels = static(default=None, repr=False, kw_only=True)
 
+    @per_member
     def score(self, features: Any) -> Array:
         """``λ·f − τ`` at any points, one per row. For KL it is the log density ratio of q to p."""
         origin, centre, threshold = self.reference
-        if not is_sparse(features) and self.multipliers.ndim == 1:
+        if not is_sparse(features):
             features = labels.as_new_rows(
                 "features", features, self.multipliers.shape, self.columns
             )
-        matrix, own_origin = as_features(features, origin)
+        matrix, own_origin = as_features(features)
         if matrix.shape[1:] != self.multipliers.shape:
             raise ValueError(
                 f"features has shape {matrix.shape}, but the multipliers have shape "
-                f"{self.multipliers.shape}. Pass one row for each point; `vmap` over several fits."
+                f"{self.multipliers.shape}. Pass one row for each point."
             )
-        centre = centre - own_origin if origin is None and own_origin is not None else centre
+        centre += (0 if origin is None else origin) - (0 if own_origin is None else own_origin)
         return _score(matrix.replace(centre=centre), self.multipliers, threshold)
 
+    @per_member
     def weight(self, features: Any, prior: ArrayLike) -> Array:
         """The weights that new states would get beside the old ones, before any bounds.
 

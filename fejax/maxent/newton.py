@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_factor, cho_solve
 from jax.scipy.sparse.linalg import cg
 
+from fejax._base import linalg
 from fejax._base.numerics import positive_or_one
 from fejax.maxent.dual import Dual
 from fejax.maxent.features import Features, SparseFeatures
@@ -71,7 +71,7 @@ def model(
         if not is_formed:
             return unit * iteratively(_MAX_CG_STEPS)
         matrix = hessian * unit * unit[:, None] + jnp.diag(jnp.where(is_free, ridge, 1))
-        directly = partial(cho_solve, cho_factor(matrix, lower=True))
+        directly = partial(linalg.solve_cholesky, linalg.cholesky(matrix))
         # Forming the Hessian squares the features' condition number; products with them do not.
         # Under vmap both branches run, so the limit on steps also says whether any are wanted.
         refined = partial(iteratively, jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)

@@ -10,7 +10,6 @@ from jax.experimental import sparse
 from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record, static
-from fejax._base.solver import is_traced
 from fejax.core.free_energy import checked_penalty
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -99,29 +98,28 @@ def pose(
     )
 
 
-def as_features(features: Any, origin: Any = None) -> tuple[Features, Any]:
-    """The matrix less its origin. If none is given, float64 on the host gets one of its own."""
+def as_features(features: Any) -> tuple[Features, Any]:
+    """The matrix, and the origin that was taken from it if it is float64 on the host."""
     if isinstance(features, Features):
-        return features, origin
+        return features, None
     if scipy.sparse.issparse(features):
         entries = features.tocoo()
         values = inputs.as_array("features", entries.data)
-        return _sparse(values, entries.row, entries.col, entries.shape), origin
+        return _sparse(values, entries.row, entries.col, entries.shape), None
     if isinstance(features, (sparse.BCOO, sparse.BCSR)):
         entries = features.to_bcoo() if isinstance(features, sparse.BCSR) else features
         entries = entries.update_layout(n_batch=0, n_dense=0) if entries.n_sparse < 2 else entries
         rows, columns = entries.indices.T
-        return _sparse(entries.data, rows, columns, entries.shape), origin
+        return _sparse(entries.data, rows, columns, entries.shape), None
     # Finiteness is checked by the solver, which reads every value anyway.
     values = inputs.as_columns("features", features, check_finite=False)
-    if origin is None and inputs.is_narrowed(values):
-        sample = values[:: -(-len(values) // SAMPLE_ROWS)]
-        origin = np.partition(sample, len(sample) // 2, 0)[len(sample) // 2].astype(np.float32)
-        origin = np.where(np.isfinite(origin), origin, 0)
-    if origin is not None and inputs.is_narrowed(values) and not is_traced(origin):
-        centred = np.empty(values.shape, np.float32)
-        return Features(np.subtract(values, np.asarray(origin, np.float64), out=centred)), origin
-    return Features(values if origin is None else values - origin), origin
+    if not inputs.is_narrowed(values):
+        return Features(values), None
+    sample = values[:: -(-len(values) // SAMPLE_ROWS)]
+    origin = np.partition(sample, len(sample) // 2, 0)[len(sample) // 2].astype(np.float32)
+    origin = np.where(np.isfinite(origin), origin, 0)
+    centred = np.empty(values.shape, np.float32)
+    return Features(np.subtract(values, origin.astype(np.float64), out=centred)), origin
 
 
 def is_sparse(features: Any) -> bool:

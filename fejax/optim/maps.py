@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.blocks import one_at_a_time
+from fejax._base import linalg
 from fejax._base.derivatives import value_and_slope
 from fejax._base.inputs import float_dtype, states_axis
 from fejax._base.numerics import log_or_minus_inf, matmul, two_sum
@@ -19,9 +19,6 @@ from fejax.core.penalty import Penalty
 
 SMALLEST_WEIGHT = 1e-30
 """The least weight given to a coordinate that is not masked, so that 0 always means masked."""
-
-_eigh = jnp.vectorize(partial(one_at_a_time, jnp.linalg.eigh), signature="(n,n)->(n),(n,n)")
-_eigvalsh = jnp.vectorize(partial(one_at_a_time, jnp.linalg.eigvalsh), signature="(n,n)->(n)")
 
 
 def _resolution(x: Array) -> float:
@@ -217,7 +214,7 @@ class DensityMatrix(MirrorMap):
     def contains(self, x: Array) -> Array:
         if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
             raise ValueError(f"params has shape {x.shape}. Pass square matrices, (..., n, n).")
-        least = _eigvalsh(x.astype(float_dtype(x)))[..., :1, None]
+        least = linalg.eigvalsh(x.astype(float_dtype(x)))[..., :1, None]
         skew = jnp.max(jnp.abs(x - x.mT), (-2, -1), keepdims=True)
         return jnp.maximum(jnp.abs(_trace(x) - 1), jnp.maximum(skew, -least)) <= _sum_tolerance(x)
 
@@ -226,7 +223,7 @@ class DensityMatrix(MirrorMap):
 
     def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
         dual, lost, _ = super().advance(dual, lost, (move + move.mT) / 2)
-        log_trace = -min_free_energy(-_eigvalsh(lax.stop_gradient(dual)))
+        log_trace = -min_free_energy(-linalg.eigvalsh(lax.stop_gradient(dual)))
         identity = jnp.eye(dual.shape[-1], dtype=dual.dtype)
         return super().advance(dual, lost, log_trace[..., None, None] * identity)
 
@@ -237,7 +234,7 @@ def _trace(x: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _matrix_function(fn: Callable[[Array], Array], x: Array) -> Array:
-    values, vectors = _eigh(x)
+    values, vectors = linalg.eigh(x)
     result = matmul(vectors * fn(values)[..., None, :], vectors.mT)
     return (result + result.mT) / 2
 
@@ -246,7 +243,7 @@ def _matrix_function(fn: Callable[[Array], Array], x: Array) -> Array:
 def _matrix_function_jvp(fn: Callable[[Array], Array], primals: tuple, tangents: tuple) -> tuple:
     """Divided differences, which unlike the eigenvectors' derivative exist at equal eigenvalues."""
     (x,), (dx,) = primals, tangents
-    values, vectors = _eigh(x)
+    values, vectors = linalg.eigh(x)
     images, slopes = value_and_slope(fn, values)
     rise, run = (a[..., :, None] - a[..., None, :] for a in (images, values))
     mean_slope = (slopes[..., :, None] + slopes[..., None, :]) / 2

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from fejax._base import inputs
+from fejax._base import callables, inputs
 from fejax._base.callables import Traced, trace_scalar
 from fejax._base.derivatives import sparse_jvp
 from fejax._base.inputs import ArrayLike
@@ -147,7 +147,7 @@ def _variation(fun: Traced, params: Array) -> Array:
     return jnp.where(jnp.isfinite(gap), gap, _evaluate(fun, params)[2])
 
 
-@jax.jit
+@callables.jit
 def _init(fun: Traced, params: Array, tol: Array | None) -> MinimizeState:
     is_valid = inputs.is_distribution(params, -1).all() & (tol is None or tol >= 0)
     params = _interior(params)
@@ -194,7 +194,7 @@ def _kl_step(state: MinimizeState, step_size: Array) -> Array:
     return gibbs(jnp.where(loss < 0, -jnp.log1p(-loss), loss), prior=state.params)
 
 
-@jax.jit
+@callables.jit
 def _step(fun: Traced, state: MinimizeState) -> MinimizeState:
     turn = state.uses_kl.astype(jnp.int32)
     trial = _interior(
@@ -240,7 +240,7 @@ def _step(fun: Traced, state: MinimizeState) -> MinimizeState:
     return _with_status(state)
 
 
-@jax.jit
+@callables.jit
 def _minimize(fun: Traced, params: Array, tol: Array | None, max_steps: int) -> Minimum:
     constant = lax.stop_gradient(fun)
     first = _init(constant, *lax.stop_gradient((params, tol)))

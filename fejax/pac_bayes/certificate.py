@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import callables, inputs
 from fejax._base.callables import Traced
 from fejax._base.inputs import ArrayLike
-from fejax._base.records import Record
+from fejax._base.results import Result
 from fejax._base.sharding import fits_on_any_mesh
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.pac_bayes import sampling
@@ -21,7 +21,7 @@ from fejax.pac_bayes.networks import NetworkPosterior
 _STREAM = 2**31 - 1
 
 
-class Certificate(Record):
+class Certificate(Result):
     """With probability ``1 − delta``, `NetworkPosterior.predict` errs at a rate of at most `bound`.
 
     ``bound = kl_bound(risk_bound, kl + log_num_priors, n, bound_delta)``, and
@@ -104,7 +104,7 @@ def certify(
     )
 
 
-@partial(jax.jit, static_argnames="num_passes")
+@partial(callables.jit, static_argnames="num_passes")
 def _certify(
     forward: Traced,
     key: Array,

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from fejax._base import inputs, labels
+from fejax._base import callables, inputs, labels
 from fejax._base.blocks import block_rows, blocked_sum
 from fejax._base.callables import trace_scalar
 from fejax._base.derivatives import implicit_root
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.records import Record, static
+from fejax._base.records import static
+from fejax._base.results import Result
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
 from fejax.core.free_energy import gibbs
 from fejax.core.thermodynamics import thermodynamics
@@ -27,7 +28,7 @@ _NUM_STARTS = 128
 _COLDEST_RATE = 50.0
 
 
-class GibbsPosterior(Record):
+class GibbsPosterior(Result):
     """A posterior over a finite class. With probability ``1 − delta``, its risk is under `bound`.
 
     Attributes:
@@ -49,6 +50,10 @@ class GibbsPosterior(Record):
     n: Array
     delta: Array
     loss_range: Range = static(repr=False)
+
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.bound)
 
 
 class FittedPosterior(GibbsPosterior, Solution):
@@ -183,7 +188,7 @@ def _certified(
 _sweep = jax.jit(partial(_certified, kl_bound), static_argnums=5)
 
 
-@partial(jax.jit, static_argnames="loss_range")
+@partial(callables.jit, static_argnames="loss_range")
 def _fit(
     bound: Bound,
     risks: Array,

@@ -18,6 +18,7 @@ from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of
 from fejax._base.networks import Network, as_network
 from fejax._base.records import static
+from fejax._base.results import per_member
 from fejax._base.rows import split_rows
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
@@ -57,6 +58,7 @@ class NetworkPosterior(Solution):
     classes: Labels = static(repr=False)
     columns: Labels = static(repr=False)
 
+    @per_member
     def predict(self, key: Array, x: ArrayLike) -> Array:
         """The classifier that `certify` bounds: each row's label under its own draw of weights.
 

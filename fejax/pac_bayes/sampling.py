@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.flatten_util import ravel_pytree
 
+from fejax._base import callables, programs
 from fejax._base.blocks import block_rows
 from fejax._base.callables import Traced, trace
 from fejax._base.networks import Network
@@ -53,7 +54,7 @@ def batch_logits(forward: Traced, key: Array, q: DiagonalGaussian, x: Array) -> 
     return jax.vmap(lambda own, row: _draw(forward, q, keys[0], own, row))(keys[1:], x)
 
 
-@jax.jit
+@callables.jit
 def predict(forward: Traced, key: Array, weights: DiagonalGaussian | Any, x: Array) -> Array:
     """The label of each row, under fixed weights or under its own draw from a Gaussian.
 
@@ -96,14 +97,12 @@ def _draw(
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for index, equation in enumerate(jaxpr.eqns):
-        operands, primitive = [read(atom) for atom in equation.invars], equation.primitive
-        with equation.ctx.manager:
-            result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        operands = [read(atom) for atom in equation.invars]
+        results = programs.evaluate(jaxpr, equation, *operands)
         if index in products:
             var = products[index]
             spread = _product_stddev(equation, operands, var, stddevs[var])
-            result += spread.astype(result.dtype) * noise[equation.outvars[0]]
-        results = result if primitive.multiple_results else [result]
+            results[0] += spread.astype(results[0].dtype) * noise[equation.outvars[0]]
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars[0])
 

@@ -1,5 +1,7 @@
 """Draws in the layout that ArviZ reads."""
 
+from functools import partial
+
 import jax
 import numpy as np
 from jax import Array
@@ -19,12 +21,16 @@ class Approximation(Solution):
     def draws(self, key: Array, num_samples: int = 1000) -> dict[str, np.ndarray]:
         """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
         num_samples = inputs.as_count("num_samples", num_samples)
-        return as_chain(self.q.sample(inputs.as_key(key), num_samples))
+        return as_chain(self.q.sample(inputs.as_key(key), num_samples), self.sweep_shape)
 
 
-def as_chain(draws: PyTree) -> dict[str, np.ndarray]:
-    """One chain: an array of shape ``(1, draws, ...)`` for each leaf, named by its path."""
+def as_chain(draws: PyTree, sweep_shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """One chain: an array of shape ``(1, draws, ...)`` for each leaf, named by its path.
+
+    A sweep's axes come before these.
+    """
+    names = partial(jax.tree_util.keystr, simple=True, separator=".")
     return {
-        jax.tree_util.keystr(path, simple=True, separator=".") or "params": np.asarray(leaf)[None]
+        names(path) or "params": np.expand_dims(np.asarray(leaf), len(sweep_shape))
         for path, leaf in jax.tree.leaves_with_path(draws)
     }

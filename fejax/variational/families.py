@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base.blocks import one_at_a_time
+from fejax._base import linalg
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import matmul
 from fejax._base.records import Record
@@ -74,7 +74,7 @@ class LowRank(Diagonal):
     def aligned(self, other: Self) -> Self:
         variances = jnp.exp(2 * self.log_scale) + jnp.sum(self.mixing**2, 1)
         overlap = matmul(self.mixing.T / variances, other.mixing)
-        left, _, right = one_at_a_time(jnp.linalg.svd, overlap)
+        left, _, right = linalg.svd(overlap)
         return self.replace(mixing=matmul(self.mixing, matmul(left, right)))
 
     def _times_covariance(self, columns: Array) -> Array:
@@ -151,7 +151,7 @@ def matched_noise(key: Array, q: Diagonal, num_pairs: int) -> Array:
     rows = max(2 * num_pairs, num_exact) if is_small else num_pairs + num_exact
     noise = jax.random.normal(key, (rows, q.noise_size), q.mean.dtype)
     if num_exact:
-        basis, r = one_at_a_time(jnp.linalg.qr, noise[:, :num_exact])
+        basis, r = linalg.qr(noise[:, :num_exact])
         rest = noise[:, num_exact:] - matmul(basis, matmul(basis.T, noise[:, num_exact:]))
         noise = jnp.concatenate([basis * jnp.where(jnp.diagonal(r) < 0, -1, 1), rest], 1)
     noise /= jnp.sqrt(jnp.mean(noise**2, 0))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import callables, inputs
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.solver import Status, first_status, has_answer, is_traced, report
 from fejax.core.penalties import KL
@@ -141,7 +141,7 @@ def fit(
     return result
 
 
-@partial(jax.jit, static_argnames=("num_starts", "num_samples"))
+@partial(callables.jit, static_argnames=("num_starts", "num_samples"))
 def _fit(
     key: Array, target: Target, max_steps: int, tol: float, num_starts: int, num_samples: int
 ) -> Posterior:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from fejax._base import inputs, training
+from fejax._base import callables, inputs, training
 from fejax._base.blocks import blocked_sum
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
@@ -162,7 +162,7 @@ def _divergence(target: Target, prior: Gaussian | None, q: Diagonal, points: Arr
     return jnp.mean(jax.vmap(target.integrand)(points)) + target.regulariser(q)
 
 
-@partial(jax.jit, static_argnames="batch_size")
+@partial(callables.jit, static_argnames="batch_size")
 def _conclude(
     key: Array,
     run: training.Training,

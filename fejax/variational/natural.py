@@ -7,15 +7,14 @@ so that it can backtrack on the free energy. The *refinement* draws new points a
 averages, until the noise that is left is under the tolerance.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.blocks import one_at_a_time
+from fejax._base import linalg
 from fejax._base.numerics import einsum, matmul
 from fejax._base.records import Record
+from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, first_status
 from fejax.core.gaussian import FullGaussian
 from fejax.variational.families import Full
@@ -66,6 +65,7 @@ class State(Solution):
     key: Array
 
     @property
+    @per_member
     def q(self) -> Full:
         """The current answer, over the flat unconstrained vector."""
         return Full.of(lax.cond(self.num_refined == 0, lambda: self.site.q, lambda: self.trial))
@@ -123,9 +123,7 @@ def _rule(key: Array, num_frames: int, mean: Array, is_fixed: Array) -> tuple[Ar
     """Points and weights whose weighted sum is unbiased for an expectation under ``N(0, I)``."""
     size = mean.size
     normal = jax.random.normal(key, (num_frames, size + 2, size), mean.dtype)
-    frames = jax.vmap(partial(one_at_a_time, jnp.linalg.qr))(normal[:, :size])[0].mT.reshape(
-        -1, size
-    )
+    frames = linalg.qr(normal[:, :size])[0].mT.reshape(-1, size)
     # Radii from χ(d + 2) remove the bias; but they can give the mean a negative weight, which
     # would leave a fixed sum with no minimum. Fixed frames take one radius each, and equal weights.
     shells = jnp.repeat(jnp.sum(normal[:, :size, 0] ** 2, 1), size)
@@ -203,7 +201,7 @@ def _refine(state: State, site: Site, tol: Array) -> State:
 def _propose(state: State) -> FullGaussian:
     """Move the precision by ``rate`` towards ``E[∇²U]``, and the mean by Newton's step."""
     q, rate, length = state.site.q, state.rate, state.length
-    values, vectors = one_at_a_time(jnp.linalg.eigh, state.site.excess)
+    values, vectors = linalg.eigh(state.site.excess)
     precision = 1 + rate * values
     # The size of a negative curvature still says how far to go.
     move = rate * matmul(state.site.gradient, vectors) / jnp.maximum(jnp.abs(precision), 1 / 16)
@@ -211,5 +209,5 @@ def _propose(state: State) -> FullGaussian:
     move *= jnp.where(state.is_searching, length, jnp.minimum(1, 1 / jnp.abs(move).max()))
     limit = jnp.where(state.is_searching, 16, 4)
     variances = jnp.clip(precision, 1 / limit, limit**3) ** -length
-    root = one_at_a_time(jnp.linalg.cholesky, einsum("ik,k,jk->ij", vectors, variances, vectors))
+    root = linalg.cholesky(einsum("ik,k,jk->ij", vectors, variances, vectors))
     return FullGaussian(q.mean - q.colour(matmul(vectors, move)), matmul(q.scale_tril, root))

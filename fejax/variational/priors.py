@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import block_diag
 
+from fejax._base import linalg
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
@@ -99,7 +100,7 @@ def as_gaussian(prior: Any, params: PyTree) -> Gaussian | None:
         )
     if len(found) == 1:
         return found[0].replace(mean=mean) if isinstance(found[0], FullGaussian) else found[0]
-    return FullGaussian(mean, jnp.linalg.cholesky(block_diag(*(b.covariance for b in found))))
+    return FullGaussian(mean, linalg.cholesky(block_diag(*(b.covariance for b in found))))
 
 
 def _gaussian_block(distribution: Any, part: PyTree) -> Gaussian | None:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import callables, inputs
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import matmul
+from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import starts
@@ -33,18 +34,20 @@ class Particles(Solution):
     particles: PyTree
 
     @property
+    @per_member
     def mean(self) -> PyTree:
         """The particles' mean, in the parameters' structure."""
         return jax.tree.map(lambda leaf: leaf.mean(0), self.particles)
 
     @property
+    @per_member
     def stddev(self) -> PyTree:
         """Their standard deviations."""
         return jax.tree.map(lambda leaf: leaf.std(0), self.particles)
 
     def draws(self) -> dict[str, np.ndarray]:
         """The particles as one chain, with a name for each parameter, as ArviZ takes them."""
-        return as_chain(self.particles)
+        return as_chain(self.particles, self.sweep_shape)
 
 
 class State(Solution):
@@ -65,6 +68,7 @@ class State(Solution):
     rates: Array
 
     @property
+    @per_member
     def points(self) -> Array:
         """The particles, as flat unconstrained vectors."""
         return self.frame.mean + self.frame.colour(self.positions)
@@ -117,7 +121,7 @@ def fit_particles(
     return report("fit_particles", result, {Status.INVALID: lambda: explain_invalid(target)})
 
 
-@partial(jax.jit, static_argnames=("num_particles", "num_starts"))
+@partial(callables.jit, static_argnames=("num_particles", "num_starts"))
 def _fit(
     key: Array, target: Target, max_steps: int, tol: float, num_particles: int, num_starts: int
 ) -> Particles:

@@ -8,7 +8,7 @@ iteration on the gradients, and the noise that they are known to cause is subtra
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base.blocks import one_at_a_time
+from fejax._base import linalg
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 
@@ -36,7 +36,7 @@ class Stiffness(Record):
         along, response = matmul(noise, self.directions), matmul(slopes, self.directions)
         curvatures = jnp.sum(along * response, 0) / positive_or_one(jnp.sum(along**2, 0))
         images = matmul(slopes.T, response / jnp.abs(response).max())
-        directions, _ = one_at_a_time(jnp.linalg.qr, images)
+        directions, _ = linalg.qr(images)
         # A curvature holds only for the direction on which it was measured.
         overlap = jnp.sum(directions * self.directions, 0) ** 2
         is_finite = jnp.isfinite(directions.sum() + curvatures.sum())

@@ -148,8 +148,7 @@ class Target(Record):
     @property
     def width(self) -> int:
         """The size of the largest array that the loss makes at one point."""
-        equations = self.terms.program.jaxpr.eqns
-        return max([1, *(getattr(v.aval, "size", 1) for e in equations for v in e.outvars)])
+        return self.terms.program.width
 
     def map(self, fn: Callable[[Array], Any], points: Array) -> Any:
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""

@@ -4,6 +4,7 @@ A transform has NumPyro's three methods, so NumPyro's own work too: calling it, 
 ``log_abs_det_jacobian(x, y)``.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
+from fejax._base.results import Result, per_member
 from fejax.core.gaussian import Gaussian
 
 
@@ -109,7 +111,7 @@ def unconstrain(transforms: list[Any], params: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, free)
 
 
-class Transformed(Record):
+class Transformed(Result):
     """A Gaussian pushed through transforms.
 
     Attributes:
@@ -124,11 +126,17 @@ class Transformed(Record):
     base: Gaussian
     transforms: list[Any]
 
-    @jax.jit(static_argnames="shape")
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return self.base.sweep_shape
+
+    @per_member
+    @partial(jax.jit, static_argnames="shape")
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
         """Draws of the constrained parameters; each leaf gains ``shape`` in front."""
         return constrain(self.transforms, self.base.sample(key, shape))[0]
 
+    @per_member
     @jax.jit
     def log_prob(self, value: PyTree) -> Array:
         """The log density of constrained parameters, which may have batch axes in front."""

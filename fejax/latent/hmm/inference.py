@@ -10,14 +10,14 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.records import Record
+from fejax._base.results import Result
 from fejax._base.sharding import on_any_mesh
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.sequences import Sequences, as_sequences
 from fejax.latent.model import as_probs
 
 
-class Beliefs(Record):
+class Beliefs(Result):
     """Distributions over the states. With several sequences, those are a first axis.
 
     Attributes:
@@ -29,7 +29,7 @@ class Beliefs(Record):
     free_energy: Array
 
 
-class Decoding(Record):
+class Decoding(Result):
     """The most probable path. With several sequences, those are a first axis.
 
     Attributes:
@@ -102,7 +102,7 @@ def checked_chain(initial: Any, transitions: Any, k: int | None = None) -> tuple
     if initial.shape != (k,) or transitions.shape != (k, k):
         raise ValueError(
             f"initial has shape {initial.shape} and transitions {transitions.shape}. Pass ({k},) "
-            f"and ({k}, {k}) for {k} states, and call stacked models through `jax.vmap`."
+            f"and ({k}, {k}) for {k} states."
         )
     return initial, transitions
 

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fejax._base import inputs
 from fejax._base.blocks import blocked_map, on_cpu
 from fejax._base.inputs import ArrayLike
+from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh, spread_rows
 from fejax.latent.gaussian import Gaussian
 from fejax.latent.hmm import chain
@@ -42,10 +44,15 @@ class HMM(Model):
     components: Any
     family: Any = dataclasses.field(default=Gaussian())
 
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.initial)[:-1]
+
     def probabilities(self) -> dict[str, Array]:
         return {"initial": self.initial, "transitions": self.transitions}
 
     @property
+    @per_member
     def num_parameters(self) -> Array:
         model = self.checked()
         entries = jnp.sum(model.initial > 0) + jnp.sum(model.transitions > 0)
@@ -62,22 +69,27 @@ class HMM(Model):
         loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
         return chain.Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position)
 
+    @per_member
     def log_prob(self, data: Any, **options: Any) -> Array:
         """The log-likelihood of each sequence."""
         return self._ask("free_energy", data, 1.0, **options)
 
+    @per_member
     def filter(self, data: Any, temperature: ArrayLike = 1.0, **options: Any) -> Beliefs:
         """Each state's distribution, given the data up to it."""
         return self._ask("filtered", data, temperature, **options)
 
+    @per_member
     def smooth(self, data: Any, temperature: ArrayLike = 1.0, **options: Any) -> Beliefs:
         """Each state's distribution, given the whole sequence."""
         return self._ask("smoothed", data, temperature, **options)
 
+    @per_member
     def viterbi(self, data: Any, **options: Any) -> Decoding:
         """The most probable path."""
         return self._ask("path", data, 0.0, **options)
 
+    @per_member
     def sample(self, key: Array, length: int) -> tuple[Array, Array]:
         """One sequence of shape ``(length, columns)``, and its states."""
         return _sample(self.checked(), inputs.as_key(key), inputs.as_count("length", length))

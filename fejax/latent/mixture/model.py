@@ -12,6 +12,7 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
+from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.latent import simplex
@@ -38,10 +39,15 @@ class Mixture(Model):
     components: Any
     family: Any = dataclasses.field(default=Gaussian())
 
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.weights)[:-1]
+
     def probabilities(self) -> dict[str, Array]:
         return {"weights": self.weights}
 
     @property
+    @per_member
     def num_parameters(self) -> Array:
         model = self.checked()
         return jnp.sum(model.weights > 0) - 1 + model.family.num_parameters(model.components)
@@ -49,8 +55,7 @@ class Mixture(Model):
     def checked(self, num_columns: int | None = None) -> Self:
         if np.ndim(self.weights) != 1:
             raise ValueError(
-                f"weights has shape {np.shape(self.weights)}. Pass one for each component, and "
-                "call stacked models through `jax.vmap`."
+                f"weights has shape {np.shape(self.weights)}. Pass one for each component."
             )
         return super().checked(num_columns)
 
@@ -60,18 +65,22 @@ class Mixture(Model):
             return self.loss(columns), self.weights
         return self.loss(columns) - simplex.log(self.weights)[:, None], None
 
+    @per_member
     def log_prob(self, data: ArrayLike) -> Array:
         """The log density of each row."""
         return self._ask("log_prob", data, 1.0)
 
+    @per_member
     def responsibilities(self, data: ArrayLike, temperature: ArrayLike = 1.0) -> Array:
         """The E-step, shape ``(rows, k)``; at ``T = 1``, the posterior of each row's label."""
         return self._ask("responsibilities", data, temperature)
 
+    @per_member
     def labels(self, data: ArrayLike) -> Array:
         """The E-step at ``T = 0``: each row's best component, or −1 if there is none."""
         return self._ask("labels", data, 0.0)
 
+    @per_member
     def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
         """Rows of shape ``(num_samples, columns)``, and the label of each."""
         num_samples = inputs.as_count("num_samples", num_samples)
