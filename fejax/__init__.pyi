@@ -5,20 +5,23 @@ from .core.bounds import dv_bound, elbo
 from .core.divergences import entropy, kl_divergence, renyi_divergence
 from .core.free_energy import (
     fenchel_young_gap,
+    fenchel_young_loss,
     free_energy,
     gibbs,
     log_gibbs,
     min_free_energy,
 )
 from .core.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
-from .core.penalties import KL, ChiSquare, Euclidean, Tsallis
+from .core.penalties import KL, ChiSquare, CVaR, Euclidean, Tsallis
 from .core.penalty import Penalty
+from .core.robust import WorstCase, worst_case
 from .core.temperature import TemperatureSolution, solve_temperature
 from .core.thermodynamics import Thermodynamics, thermodynamics
 from .optim.transforms import exponentiated_gradient, mirror_descent
 
 __all__ = [
     "KL",
+    "CVaR",
     "ChiSquare",
     "ConvergenceWarning",
     "DiagonalGaussian",
@@ -30,11 +33,13 @@ __all__ = [
     "TemperatureSolution",
     "Thermodynamics",
     "Tsallis",
+    "WorstCase",
     "dv_bound",
     "elbo",
     "entropy",
     "exponentiated_gradient",
     "fenchel_young_gap",
+    "fenchel_young_loss",
     "free_energy",
     "gibbs",
     "information",
@@ -50,4 +55,5 @@ __all__ = [
     "solve_temperature",
     "thermodynamics",
     "variational",
+    "worst_case",
 ]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from fejax._base.solver import Solution, Status, first_status, iterate
 
@@ -66,3 +67,32 @@ def find_root(
         start, lower, upper, jnp.full_like(start, jnp.inf), status=status, num_steps=jnp.int32(0)
     )
     return iterate(step, first, max_steps)
+
+
+def weighted_quantile(values: Array, weights: Array, share: Array, axis: int) -> Array:
+    """The least value with ``share`` of the weight at or below it. ``axis`` is kept.
+
+    It bisects on the floats' own order, which takes a pass for each bit and beats a sort.
+    """
+    whole = np.dtype(f"int{jnp.finfo(values.dtype).bits}")
+
+    def flipped(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ np.iinfo(whole).max, bits)
+
+    def rank(value: Array) -> Array:
+        return flipped(lax.bitcast_convert_type(value, whole))
+
+    def is_within(rank: Array) -> Array:
+        return values <= lax.bitcast_convert_type(flipped(rank), values.dtype)
+
+    def narrow(bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, trial, high = bracket
+        is_enough = jnp.sum(jnp.where(is_within(trial), weights, 0), axis, keepdims=True) >= share
+        low, high = jnp.where(is_enough, low, trial + 1), jnp.where(is_enough, trial, high)
+        return low, (low >> 1) + (high >> 1) + (low & high & 1), high
+
+    values, weights = jnp.broadcast_arrays(values, weights)
+    low = rank(jnp.min(values, axis, keepdims=True))
+    start = low, low, rank(jnp.full_like(share, jnp.finfo(values.dtype).max))
+    *_, high = lax.while_loop(lambda bracket: jnp.any(bracket[0] < bracket[2]), narrow, start)
+    return jnp.max(jnp.where(is_within(high), values, -jnp.inf), axis, keepdims=True)

@@ -29,11 +29,19 @@ def _mesh(tree: PyTree) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def on_any_mesh(fn: Function, *, replicate: bool = False) -> Function:
+def spec_of(array: Any) -> tuple:
+    """The explicit mesh axis, or None, of each axis of an array."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def on_any_mesh(
+    fn: Function, *, replicate: bool = False, layouts: Callable[..., list[tuple]] | None = None
+) -> Function:
     """Run ``fn`` with explicit mesh axes made automatic, since few operations accept them.
 
-    An axis of a result is sharded like the argument's axis of the same length, unless
-    ``replicate`` says that the results are parameters, which every device needs whole.
+    ``layouts`` gives, from the arguments, the mesh axes of the results of each rank. Without it, a
+    result's rows are sharded like an argument's of the same length, unless ``replicate`` says that
+    the results are parameters, which every device needs whole.
     """
 
     @wraps(fn)
@@ -41,17 +49,16 @@ def on_any_mesh(fn: Function, *, replicate: bool = False) -> Function:
         mesh = _mesh((args, kwargs))
         if not mesh.explicit_axes:
             return fn(*args, **kwargs)
-        names = {
-            length: name
-            for array in ([] if replicate else _arrays((args, kwargs)))
-            for length, name in zip(array.shape, jax.typeof(array).sharding.spec, strict=True)
-            if name is not None
-        }
+        by_rank = {len(spec): spec for spec in layouts(*args, **kwargs)} if layouts else {}
+        arrays = [] if replicate or layouts else _arrays((args, kwargs))
+        by_rows = {len(a): spec_of(a)[:1] for a in arrays if a.ndim and spec_of(a)[0]}
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         with jax.sharding.use_abstract_mesh(automatic):
-            args, kwargs = _moved((args, kwargs), automatic, {})
+            args, kwargs = _moved((args, kwargs), automatic, lambda leaf: ())
             result = fn(*args, **kwargs)
-        return _moved(result, mesh, names)
+        return _moved(
+            result, mesh, lambda a: by_rank.get(a.ndim) or by_rows.get(a.ndim and len(a), ())
+        )
 
     return wrapped  # type: ignore[return-value]
 
@@ -59,11 +66,11 @@ def on_any_mesh(fn: Function, *, replicate: bool = False) -> Function:
 fits_on_any_mesh = partial(on_any_mesh, replicate=True)
 
 
-def _moved(tree: PyTree, mesh: AbstractMesh, names: dict[int, Any]) -> PyTree:
+def _moved(tree: PyTree, mesh: AbstractMesh, layout: Callable[[Array], tuple]) -> PyTree:
     def move(leaf: Any) -> Any:
         if not (isinstance(leaf, jax.core.Tracer) or is_spread(leaf)):
             return leaf
-        wanted = [names.get(length) for length in leaf.shape]
+        wanted = layout(leaf)
         spec = (None if name in wanted[:i] else name for i, name in enumerate(wanted))
         return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*spec)))
 

@@ -12,12 +12,14 @@ from jax import Array, lax
 
 from fejax._base import callables, inputs, labels
 from fejax._base.callables import Traced, trace_scalar
+from fejax._base.derivatives import is_perturbed, sparse_jvp
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax._base.sharding import on_any_mesh
-from fejax.core.free_energy import free_energy, min_free_energy
+from fejax.core.arguments import along
+from fejax.core.free_energy import free_energy, gibbs, min_free_energy
 from fejax.core.gaussian import Gaussian
-from fejax.core.problem import along, finite, normalised
+from fejax.core.problem import finite, normalised
 
 
 def elbo(
@@ -27,6 +29,8 @@ def elbo(
     key: Array | None = None,
     num_samples: int = 64,
     temperature: ArrayLike = 1.0,
+    importance_weighted: bool = False,
+    path_derivative: bool = False,
     args: tuple = (),
     axis: int = -1,
 ) -> Array:
@@ -42,6 +46,11 @@ def elbo(
         key: A PRNG key, for a distribution.
         num_samples: The number of draws.
         temperature: The weight of the entropy.
+        importance_weighted: Whether to take the logarithm of the mean of ``p(x, y) / q(x)`` over
+            the draws (Burda et al. 2016). Its expectation rises to ``log p(y)`` with their number.
+        path_derivative: Whether ``q``'s gradient comes through the draws alone ("sticking the
+            landing": Roeder et al. 2017, and Tucker et al. 2019 with importance weights). It has
+            the same mean, and no noise once ``q`` is the posterior.
         args: Further arguments of ``log_joint``.
         axis: The axis of the states, for arrays.
 
@@ -58,6 +67,11 @@ def elbo(
         )
     temperature = inputs.as_non_negative("temperature", temperature)
     if not callable(log_joint):
+        if importance_weighted or path_derivative:
+            raise ValueError(
+                "importance_weighted and path_derivative apply to draws, but on arrays the ELBO is "
+                "exact. Pass a distribution and a function, or use `min_free_energy` for log p(y)."
+            )
         log_joint, q = labels.alike(axis, log_joint=log_joint, q=q)
         log_joint = as_scores("log_joint", log_joint)
         axis = inputs.states_axis("log_joint", np.shape(log_joint), axis)
@@ -66,9 +80,27 @@ def elbo(
         return _exact_elbo(q, log_joint, temperature, axis)
     if key is None:
         raise ValueError("key is needed to sample from q. Pass `key=jax.random.key(0)`.")
+    if path_derivative and not _is_reparameterised(q):
+        raise ValueError(
+            f"path_derivative needs differentiable draws, but q is a {type(q).__name__}."
+        )
     key, num_samples = inputs.as_key(key), inputs.as_count("num_samples", num_samples)
     traced = trace_scalar("log_joint", log_joint, _draw.eval_shape(q, key), args=args)
-    return _sampled_elbo(q, traced, key, temperature, num_samples)
+    options = num_samples, bool(importance_weighted), bool(path_derivative)
+    return _sampled_elbo(q, traced, key, temperature, *options)
+
+
+def elbo_of_draws(
+    log_joint: Array, log_q: Array, temperature: ArrayLike = 1.0, importance_weighted: bool = False
+) -> Array:
+    """The ELBO from both log densities at draws from ``q``, which lie along the last axis.
+
+    The sampled entropy cancels the noise of the log joint as ``q`` nears the posterior.
+    """
+    terms = log_joint - jnp.expand_dims(temperature, -1) * log_q
+    if not importance_weighted:
+        return terms.mean(-1)
+    return -min_free_energy(-terms, temperature, jnp.ones(terms.shape[-1], terms.dtype))
 
 
 def as_scores(name: str, scores: ArrayLike) -> Array:
@@ -90,26 +122,84 @@ def _draw(q: Any, key: Array) -> Any:
     return q.sample(key)
 
 
-@partial(callables.jit, static_argnames="num_samples")
-def _sampled_elbo(
-    q: Any, log_joint: Traced, key: Array, temperature: Array, num_samples: int
-) -> Array:
-    is_reparameterised = getattr(q, "has_rsample", True)
+def _is_reparameterised(q: Any) -> bool:
+    return getattr(q, "has_rsample", True)
+
+
+def _log_density(q: Any, draws: Any, count: int) -> Array:
+    return q.log_prob(draws).reshape(count, -1).sum(-1)
+
+
+def _draws(q: Any, key: Array, count: int) -> tuple[Any, Array]:
+    """Draws, and their log density."""
     if isinstance(q, Gaussian):
-        draws, log_q = q.sample_and_log_prob(key, num_samples)
-    else:
-        draws = q.sample(key, (num_samples,))
-        draws = draws if is_reparameterised else lax.stop_gradient(draws)
-        log_q = q.log_prob(draws).reshape(num_samples, -1).sum(-1)
+        return q.sample_and_log_prob(key, count)
+    draws = q.sample(key, (count,))
+    draws = draws if _is_reparameterised(q) else lax.stop_gradient(draws)
+    return draws, _log_density(q, draws, count)
+
+
+@partial(callables.jit, static_argnames=("count", "is_weighted", "is_by_path"))
+def _sampled_elbo(
+    q: Any,
+    log_joint: Traced,
+    key: Array,
+    temperature: Array,
+    count: int,
+    is_weighted: bool,
+    is_by_path: bool,
+) -> Array:
+    draws, log_q = _draws(q, key, count)
     temperature = jnp.asarray(temperature, log_q.dtype)
-    # The sampled entropy cancels the noise of the log joint as q nears the posterior.
-    terms = jax.vmap(log_joint)(draws) - temperature[..., None] * log_q
-    if not is_reparameterised:
-        # The score-function estimator, with the mean of the other draws as its baseline.
-        others = (terms.sum(-1, keepdims=True) - terms) / max(num_samples - 1, 1)
-        advantage = jnp.where(jnp.isfinite(terms + others), terms - lax.stop_gradient(others), 0)
-        terms += jnp.expm1(log_q - lax.stop_gradient(log_q)) * advantage
-    return terms.mean(-1) * inputs.nan_unless(temperature >= 0, terms.dtype)
+    if is_by_path:
+        bound = partial(_by_path, is_weighted, q, log_joint, draws, log_q)
+        value = jnp.vectorize(bound)(temperature)
+    else:
+        log_p = jax.vmap(log_joint)(draws)
+        value = elbo_of_draws(log_p, log_q, temperature, is_weighted)
+    if not _is_reparameterised(q):
+        # The score-function estimator. A draw's baseline is the bound without that draw.
+        terms = log_p - temperature[..., None] * log_q
+        others = lax.stop_gradient(_without_each(terms, temperature[..., None], is_weighted))
+        advantage = value[..., None] - others if is_weighted else (terms - others) / count
+        advantage = jnp.where(jnp.isfinite(advantage), advantage, 0)
+        value += jnp.sum(jnp.expm1(log_q - lax.stop_gradient(log_q)) * advantage, -1)
+    return value * inputs.nan_unless(temperature >= 0, value.dtype)
+
+
+def _without_each(terms: Array, temperature: Array, is_weighted: bool) -> Array:
+    others = terms.shape[-1] - 1
+    if not (is_weighted and others):
+        return (terms.sum(-1, keepdims=True) - terms) / max(others, 1)
+    unit = jnp.maximum(temperature, jnp.finfo(terms.dtype).eps)
+    padded = jnp.pad(terms / unit, [(0, 0)] * (terms.ndim - 1) + [(1, 1)], constant_values=-jnp.inf)
+    before, after = (lax.cumlogsumexp(padded, terms.ndim - 1, reverse) for reverse in (False, True))
+    return unit * (jnp.logaddexp(before[..., :-2], after[..., 2:]) - math.log(others))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_path(
+    is_weighted: bool, q: Any, log_joint: Traced, draws: Any, log_q: Array, temperature: Array
+) -> Array:
+    return elbo_of_draws(jax.vmap(log_joint)(draws), log_q, temperature, is_weighted)
+
+
+@partial(_by_path.defjvp, symbolic_zeros=True)
+def _by_path_jvp(is_weighted: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """``q``'s density is held fixed. As a rule, and no `stop_gradient`, it holds to any order."""
+    q, log_joint, draws, log_q, temperature = primals
+    _, d_log_joint, d_draws, _, d_temperature = tangents
+
+    def bound(log_joint: Traced, draws: Any, temperature: Array) -> Array:
+        log_p = jax.vmap(log_joint)(draws)
+        return elbo_of_draws(log_p, _log_density(q, draws, len(log_q)), temperature, is_weighted)
+
+    if is_weighted:
+        # What is dropped does not average to 0 here. It does if a draw counts by its weight again.
+        shares = gibbs(temperature * log_q - jax.vmap(log_joint)(draws), temperature)
+        d_draws = jax.tree.map(lambda d: (d.T * shares).T if is_perturbed(d) else d, d_draws)
+    moving = (log_joint, draws, temperature), (d_log_joint, d_draws, d_temperature)
+    return _by_path(is_weighted, *primals), sparse_jvp(bound, *moving)
 
 
 def dv_bound(
@@ -136,6 +226,8 @@ def dv_bound(
         >>> round(float(dv_bound([1.0, 3.0], [0.0, 0.0])), 4)
         2.0
     """
+    scores_p, weights_p = labels.alike(scores_p=scores_p, weights_p=weights_p)
+    scores_q, weights_q = labels.alike(scores_q=scores_q, weights_q=weights_q)
     scores_p, scores_q = as_scores("scores_p", scores_p), as_scores("scores_q", scores_q)
     temperature = inputs.as_array("temperature", temperature)
     inputs.require("temperature", temperature, lambda t: t > 0, "is not allowed. Pass one above 0.")

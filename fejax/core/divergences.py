@@ -1,8 +1,5 @@
 """Entropy and divergences of discrete distributions, in nats."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,12 +9,10 @@ from fejax._base.blocks import in_even_parts
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
-from fejax._base.sharding import on_any_mesh
+from fejax.core.arguments import Arguments, along, kernel
 from fejax.core.free_energy import min_free_energy
 from fejax.core.penalties import KL
-from fejax.core.problem import along, normalised
-
-_kernel = partial(jax.jit, static_argnames="axis")
+from fejax.core.problem import normalised
 
 
 def entropy(q: ArrayLike, *, axis: int = -1) -> Array:
@@ -27,7 +22,7 @@ def entropy(q: ArrayLike, *, axis: int = -1) -> Array:
         >>> round(float(entropy([0.5, 0.5, 0.0])), 4)
         0.6931
     """
-    return _entropy(inputs.as_distribution("q", q, axis), axis)
+    return _entropy(Arguments(inputs.as_distribution("q", q, axis), 1.0), axis)
 
 
 def kl_divergence(q: ArrayLike, p: ArrayLike, *, axis: int = -1) -> Array:
@@ -42,7 +37,7 @@ def kl_divergence(q: ArrayLike, p: ArrayLike, *, axis: int = -1) -> Array:
         >>> round(float(kl_divergence([0.5, 0.5, 0.0], [0.25, 0.75, 0.0])), 4)
         0.1438
     """
-    return _kl_divergence(*_checked(q, p, axis), axis)
+    return _kl_divergence(_checked(q, p, 1.0, axis), axis)
 
 
 def renyi_divergence(q: ArrayLike, p: ArrayLike, alpha: ArrayLike, *, axis: int = -1) -> Array:
@@ -54,45 +49,47 @@ def renyi_divergence(q: ArrayLike, p: ArrayLike, alpha: ArrayLike, *, axis: int 
         >>> print(renyi_divergence([0.5, 0.5], [0.25, 0.75], [0.5, 1.0, 2.0]))
         [0.0693 0.1438 0.2877]
     """
-    return _renyi_divergence(*_checked(q, p, axis), inputs.as_non_negative("alpha", alpha), axis)
+    return _renyi_divergence(_checked(q, p, inputs.as_non_negative("alpha", alpha), axis), axis)
 
 
-def _checked(q: ArrayLike, p: ArrayLike, axis: int) -> tuple[Array, Array]:
+def _checked(q: ArrayLike, p: ArrayLike, alpha: ArrayLike, axis: int) -> Arguments:
+    """``q``, ``α`` and ``p`` are laid out as a loss, a temperature and a prior are."""
     q, p = labels.alike(axis, q=q, p=p)
     q = inputs.as_distribution("q", q, axis)
-    return q, inputs.as_weights("p", p, inputs.states_axis("q", np.shape(q), axis))
+    return Arguments(
+        q, alpha, inputs.as_weights("p", p, inputs.states_axis("q", np.shape(q), axis))
+    )
 
 
-def _pair(q: Array, p: Array, axis: int) -> tuple[Array, Array, Array, int]:
+def _pair(given: Arguments, axis: int) -> tuple[Array, Array, Array, int]:
     """Both as distributions, a factor that is NaN if they are not, and the negative axis."""
+    q, p = given.loss, given.prior
     axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q, p)
     p, is_valid = normalised(along("p", jnp.asarray(p, dtype), q.shape, axis), axis)
     factor = inputs.nan_unless(is_valid & inputs.is_distribution(q, axis), dtype)
     return q.astype(dtype), p, factor.squeeze(axis), axis
 
 
-@_kernel
-@on_any_mesh
-def _entropy(q: Array, axis: int) -> Array:
+@kernel
+def _entropy(given: Arguments, axis: int) -> Array:
+    q = given.loss
     axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q)
     value = 0 - KL().total(q.astype(dtype), None, axis)
     return (value * inputs.nan_unless(inputs.is_distribution(q, axis), dtype)).squeeze(axis)
 
 
-@_kernel
-@on_any_mesh
-def _kl_divergence(q: Array, p: Array, axis: int) -> Array:
-    q, p, factor, axis = _pair(q, p, axis)
+@kernel
+def _kl_divergence(given: Arguments, axis: int) -> Array:
+    q, p, factor, axis = _pair(given, axis)
     return KL().total(q, p, axis).squeeze(axis) * factor
 
 
-@_kernel
-@on_any_mesh
-def _renyi_divergence(q: Array, p: Array, alpha: Array, axis: int) -> Array:
+@kernel
+def _renyi_divergence(given: Arguments, axis: int) -> Array:
     """A free energy: of the loss ``±log(q/p)``, with ``q`` as prior, at ``T = 1/|α − 1|``."""
-    q, p, factor, axis = _pair(q, p, axis)
+    q, p, factor, axis = _pair(given, axis)
     q, p = (jnp.moveaxis(x, axis, -1) for x in jnp.broadcast_arrays(q, p))
-    alpha = jnp.asarray(alpha, q.dtype)
+    alpha = jnp.asarray(given.temperature, q.dtype)
     log = jnp.where(q == 0, 0, in_even_parts(log_ratio)(positive_or_one(q), positive_or_one(p)))
     mean = jnp.sum(q * log, -1, keepdims=True)
     kl = KL().total(q, p, -1)

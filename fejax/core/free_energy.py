@@ -1,23 +1,22 @@
 """The free energy ``J(q) = E_q[L] + T·D(q)``, its minimiser and its minimum."""
 
-from functools import partial
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_or_minus_inf, positive_or_one, weigh
-from fejax._base.sharding import on_any_mesh
 from fejax.core import duality
+from fejax.core.arguments import Arguments, along, checked, kernel, per_problem
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
-from fejax.core.problem import Problem, along, as_loss, checked, pose
-
-_kernel = partial(jax.jit, static_argnames="axis")
+from fejax.core.posing import as_argument, posed
+from fejax.core.posing import checked_penalty as checked_penalty  # TEMP
+from fejax.core.problem import Problem, for_each_problem
 
 
 def gibbs(
@@ -25,6 +24,8 @@ def gibbs(
     temperature: ArrayLike = 1.0,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     penalty: Penalty = KL(),
     axis: int = -1,
 ) -> Array:
@@ -37,6 +38,10 @@ def gibbs(
             ``axis``), so a vector of temperatures sweeps a vector of losses.
         prior: Non-negative weights: a vector with one per state, or an array that broadcasts
             against the loss. They are normalised here.
+        log_prior: In place of ``prior``, its logarithms, such as a language model's logits. They
+            may be far below what a float can hold as a weight.
+        where: True for each state that counts; it broadcasts against the loss. The rest are as if
+            absent: they get exactly 0 and no gradient, whatever their loss and prior hold.
         penalty: ``D``.
         axis: The axis of the states.
 
@@ -45,8 +50,8 @@ def gibbs(
         [[0.     0.5    0.5   ]
          [0.1554 0.4223 0.4223]]
     """
-    loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
-    return _gibbs(loss, temperature, prior, _argument(penalty), axis)
+    given = Arguments(loss, temperature, prior, log_prior, where)
+    return _gibbs(checked(given, axis), axis, as_argument(penalty))
 
 
 def log_gibbs(
@@ -54,6 +59,8 @@ def log_gibbs(
     temperature: ArrayLike = 1.0,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     penalty: Penalty = KL(),
     axis: int = -1,
 ) -> Array:
@@ -63,8 +70,8 @@ def log_gibbs(
         >>> print(log_gibbs([0.0, 1000.0]))
         [    0. -1000.]
     """
-    loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
-    return _log_gibbs(loss, temperature, prior, _argument(penalty), axis)
+    given = Arguments(loss, temperature, prior, log_prior, where)
+    return _log_gibbs(checked(given, axis), axis, as_argument(penalty))
 
 
 def min_free_energy(
@@ -72,6 +79,8 @@ def min_free_energy(
     temperature: ArrayLike = 1.0,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     penalty: Penalty = KL(),
     axis: int = -1,
 ) -> Array:
@@ -83,7 +92,8 @@ def min_free_energy(
         >>> print(min_free_energy([0.0, 1.0, 2.0], [0.0, 1.0, float("inf")], [1, 1, 1]))
         [0.    0.691 1.   ]
     """
-    return _min_free_energy(*checked(loss, temperature, prior, axis), _argument(penalty), axis)
+    given = Arguments(loss, temperature, prior, log_prior, where)
+    return _min_free_energy(checked(given, axis), axis, as_argument(penalty))
 
 
 def free_energy(
@@ -92,6 +102,8 @@ def free_energy(
     temperature: ArrayLike = 1.0,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     penalty: Penalty = KL(),
     axis: int = -1,
 ) -> Array:
@@ -101,17 +113,8 @@ def free_energy(
         >>> round(float(free_energy([0.5, 0.5], [0.0, 2.0])), 4)  # 1 − log 2
         0.3069
     """
-    loss, q, prior = labels.alike(axis, loss=loss, q=q, prior=prior)
-    loss = as_loss("loss", loss)
-    axis = inputs.states_axis("loss", np.shape(loss), axis)
-    return _free_energy(
-        _as_q(q, axis),
-        loss,
-        inputs.as_non_negative("temperature", temperature),
-        None if prior is None else inputs.as_weights("prior", prior, axis),
-        _argument(penalty),
-        axis,
-    )
+    given = Arguments(loss, temperature, prior, log_prior, where, q)
+    return _free_energy(checked(given, axis, centre=False), axis, as_argument(penalty))
 
 
 def fenchel_young_gap(
@@ -120,125 +123,132 @@ def fenchel_young_gap(
     temperature: ArrayLike = 1.0,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     penalty: Penalty = KL(),
     axis: int = -1,
 ) -> Array:
     """``J(q) − J* ≥ 0``, with the arguments of `free_energy`; for KL, ``T·KL(q‖q*)``.
 
-    It is convex in the loss, with gradient ``q − q*``. With labels as ``q`` and minus the logits
-    as the loss it is a training loss: cross-entropy for `KL`, the sparsemax loss for `Euclidean`.
+    It is convex in the loss, with gradient ``q − q*``. With target probabilities as ``q`` and
+    minus the logits as the loss it is a training loss; `fenchel_young_loss` takes classes instead.
 
     Example:
         >>> round(float(fenchel_young_gap([1.0, 0.0], [0.0, 0.0])), 4)  # log 2
         0.6931
     """
-    loss, q, prior = labels.alike(axis, loss=loss, q=q, prior=prior)
-    loss, temperature, prior, _ = checked(loss, temperature, prior, axis)
-    axis = inputs.states_axis("loss", np.shape(loss), axis)
-    return _gap(_as_q(q, axis), loss, temperature, prior, _argument(penalty), axis)
+    given = checked(
+        Arguments(loss, temperature, prior, log_prior, where, _no_labels(q, loss, axis)), axis
+    )
+    return _gap(given, axis, as_argument(penalty))
 
 
-def checked_penalty(penalty: Penalty) -> Penalty:
-    """The penalty, unless it is not one or has parameters on the host that it does not allow."""
-    if not isinstance(penalty, Penalty):
-        raise ValueError(f"penalty = {penalty!r} is not a Penalty. Pass one such as `fejax.KL()`.")
-    parameters = vars(penalty).values()
-    if any(np.ndim(x) for x in jax.tree.leaves(penalty)):
-        raise ValueError(f"The parameters of {penalty!r} must be scalars. Sweep them with `vmap`.")
-    if not any(isinstance(x, Array) for x in parameters) and not np.all(penalty.is_valid()):
-        name = type(penalty).__name__
-        raise ValueError(f"penalty = {penalty!r} is out of range. See `help({name})`.")
-    return penalty
+def fenchel_young_loss(
+    loss: ArrayLike,
+    labels: ArrayLike,
+    temperature: ArrayLike = 1.0,
+    prior: ArrayLike | None = None,
+    *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    penalty: Penalty = KL(),
+    axis: int = -1,
+) -> Array:
+    """`fenchel_young_gap` with all of ``q`` on one state: the training loss of a classifier.
+
+    With minus the logits as ``loss``, it is cross-entropy for `KL`, the sparsemax loss for
+    `Euclidean` and the entmax loss for `Tsallis`.
+
+    Args:
+        loss: Minus the logits, with the classes along ``axis``.
+        labels: The class of each problem, from 0, in the loss's shape without ``axis``. A problem
+            whose states are all masked costs 0, whatever its label.
+
+    Example:
+        >>> print(fenchel_young_loss([[0.0, 0.0], [0.0, 5.0]], [1, 0]))
+        [0.6931 0.0067]
+    """
+    given = Arguments(loss, temperature, prior, log_prior, where)
+    labels = inputs.as_array("labels", per_problem("labels", labels, given, axis))
+    given = checked(given, axis)
+    axis = inputs.states_axis("loss", np.shape(given.loss), axis)
+    batch = list(given.loss.shape)
+    count = batch.pop(axis)
+    if np.ndim(labels) > len(batch):
+        raise ValueError(
+            f"labels has shape {np.shape(labels)}, but the batch has {tuple(batch)}. Pass one "
+            "class for each problem; for one-hot rows, use `fenchel_young_gap`."
+        )
+    inputs.broadcast_shape(
+        "Pass one for each problem.", labels=np.shape(labels), batch=tuple(batch)
+    )
+    if not isinstance(given.where, Array):
+        is_idle = False if given.where is None else ~given.where.any(axis)
+        advice = f"is not a class from 0 to {count - 1}. Recode it, or mask its problem with where."
+        inputs.require("labels", labels, lambda x: _is_class(x, count) | is_idle, advice)
+    return _label_gap(given, axis, as_argument(penalty), labels)
 
 
-def _argument(penalty: Penalty) -> Penalty | None:
-    """None stands for KL, which spares a small call a tenth of its time."""
-    return None if type(penalty) is KL else checked_penalty(penalty)
+def _is_class(labels: Any, count: int) -> Any:
+    return (labels >= 0) & (labels < count) & (labels % 1 == 0)
 
 
-def _as_q(q: ArrayLike, axis: int) -> Array:
-    q = inputs.as_array("q", q)
-    return inputs.as_distribution("q", q, -1 if np.ndim(q) == 1 else axis)
+def _no_labels(q: ArrayLike, loss: ArrayLike, axis: int) -> ArrayLike:
+    """``q``, unless it looks like classes, which could pass for one distribution for all rows."""
+    batch = list(np.shape(inputs.as_array("loss", loss)))
+    batch.pop(inputs.states_axis("loss", tuple(batch), axis))
+    if batch and np.shape(inputs.as_array("q", q)) == tuple(batch):
+        kind = (q if isinstance(q, Array) else np.asarray(q)).dtype.kind
+        if kind in "biu":
+            raise ValueError(
+                f"q holds one whole number for each of the {tuple(batch)} problems. For classes, "
+                "call `fenchel_young_loss(loss, labels)`; for a distribution, pass floats."
+            )
+    return q
 
 
-def _pose(
-    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
-) -> tuple[Penalty, Problem]:
-    dtype = inputs.float_dtype(loss, prior)
-    penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), penalty or KL())
-    problem = pose(loss, temperature, prior, axis, penalty.support)
-    return penalty, problem.replace(is_valid=problem.is_valid & penalty.is_valid())
-
-
-def _pose_with(
-    q: Array,
-    loss: Array,
-    temperature: Array,
-    prior: Array | None,
-    penalty: Penalty | None,
-    axis: int,
+def _posed_with_q(
+    given: Arguments, penalty: Penalty | None, axis: int
 ) -> tuple[Array, Penalty, Problem]:
-    loss = jnp.asarray(loss, inputs.float_dtype(loss, q))
-    penalty, problem = _pose(loss, temperature, prior, penalty, axis)
-    q = along("q", jnp.asarray(q), problem.loss.shape, problem.axis)
+    penalty, problem = posed(given, penalty, axis)
+    q = along("q", jnp.asarray(given.q), problem.loss.shape, problem.axis)
     is_valid = problem.is_valid & inputs.is_distribution(q, problem.axis)
     return q.astype(problem.loss.dtype), penalty, problem.replace(is_valid=is_valid)
 
 
-@_kernel
-@on_any_mesh
-def _gibbs(
-    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
-) -> Array:
-    penalty, problem = _pose(loss, temperature, prior, penalty, axis)
+@kernel
+def _gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    penalty, problem = posed(given, penalty, axis)
     # A bad loss spreads NaN by itself. A check of each row would split XLA's one softmax kernel.
     temperature = problem.temperature * inputs.nan_unless(problem.is_valid, problem.loss.dtype)
     return duality.minimiser(penalty, problem.replace(temperature=temperature))[0]
 
 
-@_kernel
-@on_any_mesh
-def _log_gibbs(
-    loss: Array, temperature: Array, prior: Array | None, penalty: Penalty | None, axis: int
-) -> Array:
-    penalty, problem = _pose(loss, temperature, prior, penalty, axis)
+@kernel
+def _log_gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    penalty, problem = posed(given, penalty, axis)
     if not isinstance(penalty, KL):
         return problem.checked(log_or_minus_inf(duality.minimiser(penalty, problem)[0]))
     # At T = 0 the score of a state that is only a little worse is huge, but finite.
-    logits = problem.score + jnp.where((problem.temperature == 0) & (problem.gap > 0), -jnp.inf, 0)
+    is_removed = ((problem.temperature == 0) & (problem.gap > 0)) | jnp.isinf(problem.gap)
+    logits = jnp.where(is_removed, -jnp.inf, problem.score)
     if problem.prior is not None:
         logits = jnp.where(problem.prior > 0, logits + log_or_minus_inf(problem.prior), -jnp.inf)
     total = positive_or_one(problem.sum(jnp.exp(logits)))
     return problem.checked(logits - jnp.log(total))
 
 
-@_kernel
-@on_any_mesh
-def _min_free_energy(
-    loss: Array,
-    temperature: Array,
-    prior: Array | None,
-    offset: Array | None,
-    penalty: Penalty | None,
-    axis: int,
-) -> Array:
-    penalty, problem = _pose(loss, temperature, prior, penalty, axis)
+@kernel
+def _min_free_energy(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    penalty, problem = posed(given, penalty, axis)
     value = duality.minimum(penalty, problem)
-    return problem.result(value if offset is None else value + offset)
+    return problem.result(value if given.offset is None else value + given.offset)
 
 
-@_kernel
-@on_any_mesh
-def _free_energy(
-    q: Array,
-    loss: Array,
-    temperature: Array,
-    prior: Array | None,
-    penalty: Penalty | None,
-    axis: int,
-) -> Array:
-    q, penalty, problem = _pose_with(q, loss, temperature, prior, penalty, axis)
-    divergence = penalty.total(q, problem.prior, problem.axis)
+@kernel
+def _free_energy(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    q, penalty, problem = _posed_with_q(given, penalty, axis)
+    divergence = penalty.of(q, problem)
     value = problem.sum(weigh(q, problem.loss)) + _times(problem.temperature, divergence)
     return problem.result(value + jnp.where(problem.is_empty, jnp.inf, 0))
 
@@ -252,19 +262,27 @@ def _times(temperature: Array, divergence: Array) -> Array:
     return weigh(divergence, temperature) + jnp.where(is_outside, jnp.inf, 0)
 
 
-@_kernel
-@on_any_mesh
-def _gap(
-    q: Array,
-    loss: Array,
-    temperature: Array,
-    prior: Array | None,
-    penalty: Penalty | None,
-    axis: int,
-) -> Array:
-    q, penalty, problem = _pose_with(q, loss, temperature, prior, penalty, axis)
+@kernel
+def _gap(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    return _gap_at(*_posed_with_q(given, penalty, axis))
+
+
+@kernel
+def _label_gap(given: Arguments, axis: int, penalty: Penalty | None, labels: Array) -> Array:
+    penalty, problem = posed(given, penalty, axis)
+    axis, count = problem.axis, problem.loss.shape[problem.axis]
+    labels = for_each_problem(jnp.asarray(labels), problem.loss.ndim - 1, axis)
+    is_idle = False if given.where is None else ~jnp.any(given.where, axis, keepdims=True)
+    q = (along("labels", jnp.arange(count), problem.loss.shape, axis) == labels) & ~jnp.bool(
+        is_idle
+    )
+    is_valid = problem.is_valid & (_is_class(labels, count) | is_idle)
+    return _gap_at(q.astype(problem.loss.dtype), penalty, problem.replace(is_valid=is_valid))
+
+
+def _gap_at(q: Array, penalty: Penalty, problem: Problem) -> Array:
     temperature = problem.finite_temperature
-    divergence = penalty.total(q, problem.prior, problem.axis)
+    divergence = penalty.of(q, problem)
     value = problem.sum(weigh(q, problem.gap)) + _times(temperature, divergence)
     gap = clip_rounding(value - duality.excess(penalty, problem))
     rounding = 16 * jnp.finfo(gap.dtype).eps * temperature * (1 + jnp.abs(divergence))

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from fejax._base.batching import sees_batch
 from fejax._base.blocks import block_rows, blocked_sum, fused_sums, in_even_parts, on_cpu
-from fejax._base.numerics import einsum, positive_or_one
+from fejax._base.numerics import einsum, positive_or_one, weigh
 from fejax.core.problem import Optimum, Problem, lowest_score, score
 
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
@@ -119,6 +119,8 @@ def heat_capacity(known: tuple[Problem, Moments]) -> Array:
 
 def optimum(problem: Problem, known: Moments | None = None) -> Optimum:
     """``J*``, ``D(q*)`` and ``τ``. XLA drops the pass behind any of them that is not used."""
+    if problem.handicap is not None:
+        return _with_handicap(problem)
     temperature = problem.finite_temperature
     mean = (known or moments(problem)).mean
     if problem.prior is None:
@@ -130,6 +132,20 @@ def optimum(problem: Problem, known: Moments | None = None) -> Optimum:
     excess, log_partition = _against_prior(problem)
     divergence = jnp.maximum(score(mean, temperature) - log_partition, 0)
     return Optimum(excess, divergence, log_partition)
+
+
+def _with_handicap(problem: Problem) -> Optimum:
+    """`optimum` for a log prior. The best state differs by temperature, so a sweep shares none."""
+    temperature, weights = problem.finite_temperature, boltzmann(problem.score, problem.prior)
+    total = positive_or_one(problem.sum(weights))
+    mean = problem.sum(weigh(weights / total, problem.gap))
+    scores = score(jnp.maximum(problem.gap, 0), temperature)
+    # Z − 1, which keeps its digits when it is hot.
+    shortfall = problem.sum(jnp.where(problem.handicap > 0, 0, problem.reference * _expm1(scores)))
+    log_partition = jnp.where(shortfall > -0.5, jnp.log1p(shortfall), problem.peak + jnp.log(total))
+    has_underflowed = -log_partition < jnp.finfo(total.dtype).tiny ** 0.75
+    excess = jnp.where(has_underflowed, mean, -temperature * log_partition)
+    return Optimum(excess, jnp.maximum(score(mean, temperature) - log_partition, 0), jnp.log(total))
 
 
 @sees_batch

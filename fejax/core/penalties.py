@@ -1,20 +1,45 @@
 """The built-in penalties."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from fejax._base.batching import for_all
 from fejax._base.blocks import fused_sums, in_even_parts
-from fejax._base.derivatives import clip_rounding
+from fejax._base.derivatives import (
+    clip_rounding,
+    is_perturbed,
+    sparse_jvp,
+    value_and_slope,
+    with_derivatives_of,
+)
 from fejax._base.numerics import expm1_over, log1p_over, log_ratio, positive_or_one, xlogx
 from fejax.core import partition
 from fejax.core.penalty import Penalty
-from fejax.core.problem import Optimum, Problem
+from fejax.core.problem import Optimum, Problem, lowest_score
+
+# Above this order, the power of a weight as large as 1e-4 underflows in float32.
+_HIGHEST_ALPHA = 10
 
 
-class KL(Penalty):
+class _Uncapped(Penalty):
+    """A penalty whose weights are known to reach 1."""
+
+    _may_level_off: ClassVar[bool] = False
+
+    def bracket(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
+        if prior.ndim:
+            return super().bracket(score, prior, axis)
+        # Without a prior, the best score is 0.
+        zero = jnp.zeros_like(lax.slice_in_dim(score, 0, 1, axis=axis))
+        return zero - self.mirror(jnp.ones_like(prior), prior), zero
+
+
+class KL(_Uncapped):
     """``KL(q‖p)``, or minus the entropy without a prior: ``q* ∝ p·exp(−L/T)``, the softmax."""
 
     def divergence(self, q: Array, prior: Array) -> Array:
@@ -34,8 +59,16 @@ class KL(Penalty):
     def conjugate(self, score: Array, prior: Array) -> Array:
         return prior * jnp.expm1(score)
 
+    def handicap(self, log_prior: Array, shortfall: Array) -> Array:
+        return shortfall
+
     def slopes(self, q: Array, score: Array, prior: Array) -> Array:
         return q
+
+    def slopes_and_total(
+        self, q: Array, score: Array, prior: Array, axis: int
+    ) -> tuple[Array, Array]:
+        return q, jnp.ones((), q.dtype)
 
     def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
         is_uniform = prior.ndim == 0
@@ -71,13 +104,18 @@ def _log_ratio_or_zero(q: Array, p: Array) -> Array:
     return log_ratio(jnp.where(either_is_zero, 1, q), jnp.where(either_is_zero, 1, p))
 
 
-class _PiecewiseLinear(Penalty):
+class _Polynomial(_Uncapped):
+    _may_leap: ClassVar[bool] = False
+
+    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+        return value_and_slope(lambda score: self.weight(score, prior), score)
+
     def sums(self, terms: tuple[Array, ...], axis: int) -> list[Array]:
         # Without `exp` or `log`, which a fused sum cannot vectorise, memory is the limit.
         return fused_sums(terms, axis)
 
 
-class Euclidean(_PiecewiseLinear):
+class Euclidean(_Polynomial):
     """``½‖q − p‖²``, or ``½‖q‖²`` without a prior: ``q* = (p − L/T − τ)₊``, the sparsemax."""
 
     def divergence(self, q: Array, prior: Array) -> Array:
@@ -94,6 +132,9 @@ class Euclidean(_PiecewiseLinear):
     def mirror(self, q: Array, prior: Array) -> Array:
         return q - prior
 
+    def slopes(self, q: Array, score: Array, prior: Array) -> Array:
+        return (q > 0).astype(q.dtype)
+
     def conjugate(self, score: Array, prior: Array) -> Array:
         change = jnp.maximum(score, -prior)
         return change * (prior + change / 2)
@@ -102,7 +143,7 @@ class Euclidean(_PiecewiseLinear):
         return jnp.ones_like(prior, bool)
 
 
-class ChiSquare(_PiecewiseLinear):
+class ChiSquare(_Polynomial):
     """``½ Σ (q − p)²/p``, with ``p`` uniform without a prior: ``q* = p·(1 − L/T − τ)₊``."""
 
     def divergence(self, q: Array, prior: Array) -> Array:
@@ -123,20 +164,35 @@ class ChiSquare(_PiecewiseLinear):
         return prior * change * (1 + change / 2)
 
 
-class Tsallis(Penalty):
+class _ThreeHalves(_Polynomial):
+    """As much of ``Tsallis(1.5)`` as the search for ``τ`` needs, without logarithms."""
+
+    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+        root = jnp.maximum(jnp.sqrt(prior) + score / 2, 0)
+        return root**2, root
+
+    def mirror(self, q: Array, prior: Array) -> Array:
+        return 2 * (jnp.sqrt(q) - jnp.sqrt(prior))
+
+    support = Euclidean.support
+
+
+class Tsallis(_Uncapped):
     """The Bregman divergence of ``Σ (q^α − q) / (α(α − 1))``, or that sum without a prior.
 
     ``q* = [p^(α−1) − (α − 1)(L/T + τ)]₊^(1/(α−1))``, the entmax. It is `KL` at ``α = 1`` and
     `Euclidean` at 2. Above 1 it gives exact zeros; below 1, heavy tails.
 
     Attributes:
-        alpha: A positive scalar, which may be traced and differentiated, at 1 too.
+        alpha: Above 0 and at most 10. It may be traced and differentiated, at 1 too. Like a
+            temperature it broadcasts against the batch: for losses of shape
+            ``(batch, heads, queries, keys)``, one for each head has the shape ``(heads, 1)``.
     """
 
     alpha: Any = 1.5
 
     def is_valid(self) -> Any:
-        return (self.alpha > 0) & (self.alpha < float("inf"))
+        return (self.alpha > 0) & (self.alpha <= _HIGHEST_ALPHA)
 
     def support(self, prior: Array) -> Array:
         return (prior > 0) | (self.alpha > 1)
@@ -178,7 +234,123 @@ class Tsallis(Penalty):
         edge = jnp.where(order > 0, (q_power - prior_power) / positive_or_one(order), steep)
         return jnp.where((q == 0) | (prior == 0), edge, inside)
 
+    def handicap(self, log_prior: Array, shortfall: Array) -> Array:
+        order = self.alpha - 1
+        return (
+            jnp.exp(order * log_prior) * shortfall * expm1_over(jnp.minimum(-order * shortfall, 40))
+        )
+
+    def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
+        return self._by_order(
+            lambda: Penalty.solve(self, score, prior, axis),
+            lambda: _ThreeHalves().solve(score, prior, axis),
+            lambda: Euclidean().solve(score, prior, axis),
+        )
+
+    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+        # `weight` with one logarithm, by Kahan's trick for log1p, which has no derivative in α.
+        order = self.alpha - 1
+        base = self._power(prior) + order * score
+        excess = self.mirror(prior, jnp.ones((), prior.dtype)) + score
+        is_near = jnp.abs(base - 1) < 0.5
+        base = jnp.where(is_near, 1 + order * excess, jnp.maximum(base, 0))
+        factor = jnp.where(is_near, excess, 1) / jnp.where(is_near, base - 1, order)
+        log = jnp.where((base == 1) | (order == 0), excess, jnp.log(base) * factor)
+        q = jnp.where(score < lowest_score(score.dtype), 0, jnp.minimum(jnp.exp(log), 2))
+        return q, jnp.where(q == 0, 0, q / base)
+
+    def slopes(self, q: Array, score: Array, prior: Array) -> Array:
+        # From the weight, which has more digits than the score has near the threshold.
+        steepest = 1.5 * math.log(-lowest_score(q.dtype))
+        log = jnp.minimum((2 - self.alpha) * jnp.log(positive_or_one(q)), steepest)
+        return jnp.where(q == 0, 0, jnp.exp(log))
+
+    def slopes_and_total(
+        self, q: Array, score: Array, prior: Array, axis: int
+    ) -> tuple[Array, Array]:
+        def tamed(self: Tsallis, q: Array) -> Array:
+            # Above α = 2 one slope can dwarf the rest, and leave its own change all rounding. That
+            # state takes what the others give up, so it is as good to make it only much steeper.
+            slopes = self.slopes(q, q, q)
+            is_steep = (self.alpha > 2) & (slopes > 0.9 * jnp.sum(slopes, axis, keepdims=True))
+            rest = jnp.sum(jnp.where(is_steep, 0, slopes), axis, keepdims=True)
+            limit = rest * jnp.finfo(q.dtype).eps ** -0.5
+            return jnp.where(is_steep & (rest > 0) & (slopes > limit), limit, slopes)
+
+        constant, known = lax.stop_gradient((self, q))
+        value = constant._by_order(
+            lambda: tamed(constant, known), lambda: jnp.sqrt(known), lambda: jnp.sign(known)
+        )
+        slopes = with_derivatives_of(tamed, value, self, q)
+        return slopes, positive_or_one(jnp.sum(slopes, axis, keepdims=True))
+
+    def drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
+        """A weight above 0 moves so that its `mirror` stays at the score."""
+        inside = jnp.where(q == 0, 1, q)
+        shift = sparse_jvp(lambda self, prior: self.mirror(inside, prior), (self, prior), tangents)
+        change = -slopes * shift
+        if not is_perturbed(tangents[1]):
+            return change
+        outside = jnp.where(self.support(prior), -jnp.inf, score)
+        return change + Penalty.drift(self, q, slopes, outside, prior, tangents)
+
+    def _by_order(self, *branches: Callable[[], Any]) -> Any:
+        """The first branch; or the second if α is 1.5, or the third if it is 2, throughout."""
+        alpha = lax.stop_gradient(self.alpha)
+        return lax.switch(for_all(alpha == 1.5) + 2 * for_all(alpha == 2), branches)
+
     def _power(self, x: Array) -> Array:
         """``x^(α−1)``, and 0 at 0, where it has a finite slope that is not 0 only for α = 2."""
         at_zero = jnp.where(self.alpha == 2, x, 0)
         return jnp.where(x == 0, at_zero, positive_or_one(x) ** (self.alpha - 1))
+
+
+class CVaR(Penalty):
+    """No cost where ``q ≤ p / level``, and an infinite one elsewhere. ``T`` plays no part.
+
+    ``q*`` fills the best states in turn, so ``J*`` is the mean of the lowest ``level`` of the
+    losses, and `worst_case` gives that of the highest: the conditional value at risk.
+
+    Attributes:
+        level: The share of the prior to average over: above 0 and at most 1. It may be traced and
+            differentiated, and broadcasts against the batch.
+
+    Example:
+        >>> import fejax
+        >>> float(fejax.worst_case([1.0, 2.0, 3.0, 6.0], 0.0, penalty=CVaR(0.5)).value)
+        4.5
+    """
+
+    level: Any
+
+    def is_valid(self) -> Any:
+        return (self.level > 0) & (self.level <= 1)
+
+    def divergence(self, q: Array, prior: Array) -> Array:
+        return jnp.where(q * self.level <= prior * (1 + 1e-4), jnp.zeros((), q.dtype), jnp.inf)
+
+    def weight(self, score: Array, prior: Array) -> Array:
+        return jnp.where(score > 0, prior / self.level, 0)
+
+    def pivoted(self, problem: Problem) -> Problem:
+        return (
+            super()
+            .pivoted(problem)
+            .replace(temperature=jnp.minimum(lax.stop_gradient(problem.temperature), 0))
+        )
+
+    def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
+        """The states that tie at the pivot, whose score is 0, share what the better ones leave."""
+        full, tied = self.weight(score, prior), jnp.where(score == 0, prior, 0 * jnp.sign(score))
+        taken, room = (jnp.sum(x, axis, keepdims=True) for x in (full, tied))
+        share = jnp.clip((1 - taken) / positive_or_one(room), 0, 1 / self.level)
+        return full + tied * share, 0 * share
+
+    def slopes(self, q: Array, score: Array, prior: Array) -> Array:
+        return jnp.where(score == 0, prior, 0)
+
+    def drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
+        share = jnp.where(score == 0, q / positive_or_one(prior), 0)
+        return sparse_jvp(
+            lambda self, prior: self.weight(score, prior) + share * prior, (self, prior), tangents
+        )

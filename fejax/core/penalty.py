@@ -1,19 +1,22 @@
 """The base of all penalties: two elementwise formulas, from which the rest is derived."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.derivatives import value_and_slope
+from fejax._base.batching import for_all
+from fejax._base.derivatives import sparse_jvp, value_and_slope
 from fejax._base.numerics import positive_or_one, weigh
 from fejax._base.records import Record
-from fejax._base.roots import find_root
-from fejax.core.problem import Optimum, Problem, lowest_score
+from fejax._base.roots import find_root, weighted_quantile
+from fejax.core.problem import Optimum, Problem, least_prior, lowest_score
 
 # One-sided derivatives at a zero prior are read off at this weight.
 _VANISHING_PRIOR = 2.0**-40
+# A score at which a formula with `exp` in it has levelled off, and does not yet overflow.
+_LARGE_SCORE = 64.0
 
 
 class Penalty(Record):
@@ -21,7 +24,8 @@ class Penalty(Record):
 
     Subclass it and write `divergence` and `weight`. Annotated attributes become the
     constructor's arguments, and may be traced and differentiated. Without a prior, ``p`` is
-    uniform. A state whose prior is zero is removed, unless `support` says otherwise.
+    uniform. A state whose prior is zero is removed, unless `support` says otherwise. `weight`
+    may level off, which puts a cap or a floor on ``q``.
 
     Example:
         >>> import fejax
@@ -33,6 +37,10 @@ class Penalty(Record):
         >>> print(fejax.gibbs([0.0, 1.0], penalty=Hellinger()))
         [0.719 0.281]
     """
+
+    # What the solver must allow for, in a formula that it does not know.
+    _may_level_off: ClassVar[bool] = True
+    _may_leap: ClassVar[bool] = True
 
     def divergence(self, q: Array, prior: Array) -> Array:
         """``d(q, p)``, elementwise."""
@@ -48,8 +56,8 @@ class Penalty(Record):
 
     def conjugate(self, score: Array, prior: Array) -> Array:
         """The maximum that `weight` attains, elementwise."""
-        q = self.weight(score, prior)
-        return score * q - self.terms(q, prior)
+        q = self._weight(score, prior)
+        return jnp.minimum(score, -lowest_score(score.dtype)) * q - self.terms(q, prior)
 
     def support(self, prior: Array) -> Array:
         """Where ``q`` may be positive."""
@@ -77,13 +85,40 @@ class Penalty(Record):
             return jnp.sum(self.terms_without_prior(q, q.shape[axis]), axis, keepdims=True)
         return jnp.sum(self.terms(q, prior), axis, keepdims=True)
 
+    def of(self, q: Array, problem: Problem) -> Array:
+        """`total`, against a problem's prior."""
+        total = self.total(q, problem.prior, problem.axis)
+        if problem.handicap is None:
+            return total
+        total += problem.sum(weigh(q, problem.handicap))
+        # A high temperature would magnify the weight that raising the prior has added.
+        return total - lax.stop_gradient(jnp.where(total < least_prior(q.dtype) ** 0.6, total, 0))
+
+    def handicap(self, log_prior: Array, shortfall: Array) -> Array | None:
+        """How far `mirror` rises when the prior's logarithm falls by ``shortfall``.
+
+        None if that depends on ``q``. A prior that would underflow then counts as the least one.
+        """
+        return None
+
     def weights(self, score: Array, prior: Array) -> Array:
         """`weight`, extended to removed states and to a zero prior."""
-        return self._extend(self.weight, score, prior, lambda prior: 0)
+        return self._extend(self._weight, score, prior, lambda prior: 0)
 
     def slopes(self, q: Array, score: Array, prior: Array) -> Array:
         """The derivative of `weights` in the score, given their value ``q``."""
         return value_and_slope(lambda score: self.weights(score, prior), score)[1]
+
+    def slopes_and_total(
+        self, q: Array, score: Array, prior: Array, axis: int
+    ) -> tuple[Array, Array]:
+        """`slopes`, and their sum made safe to divide by."""
+        slopes = self.slopes(q, score, prior)
+        return slopes, positive_or_one(jnp.sum(slopes, axis, keepdims=True))
+
+    def drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
+        """How `weights` move with the tangents of the penalty and the prior, given their value."""
+        return sparse_jvp(lambda self, prior: self.weights(score, prior), (self, prior), tangents)
 
     def conjugates(self, score: Array, prior: Array) -> Array:
         """`conjugate`, extended likewise."""
@@ -108,39 +143,97 @@ class Penalty(Record):
         value = jnp.where(is_removed, if_removed(positive), value)
         return value * jnp.where(inside, 1, prior / vanishing)
 
+    def _weight(self, score: Array, prior: Array) -> Array:
+        """`weight`, for scores up to infinity."""
+        if not self._may_level_off:
+            return self.weight(score, prior)
+        highest = jnp.asarray(-lowest_score(score.dtype), score.dtype)
+        overflows = jnp.isnan(lax.stop_gradient(self.weight(highest, prior)))
+        return self.weight(jnp.minimum(score, jnp.where(overflows, _LARGE_SCORE, highest)), prior)
+
+    def _cap(self, prior: Array) -> Array:
+        """The greatest weight; 1 if there is none, as when the formula has a pole."""
+        cap = self._weight(jnp.asarray(jnp.inf, prior.dtype), prior)
+        return jnp.where(cap >= prior, jnp.minimum(cap, 1), 1)
+
+    def pivoted(self, problem: Problem) -> Problem:
+        """The problem with its losses measured from the last state that the caps let ``q`` fill.
+
+        From the best state, a low temperature would leave the scores that matter no digits.
+        """
+        if not self._may_level_off:
+            return problem
+        constant, (loss, prior) = lax.stop_gradient((self, (problem.loss, problem.reference)))
+        is_kept = constant.support(prior) & (loss < jnp.inf)
+        caps = jnp.where(is_kept, constant._cap(prior), 0)
+        room = problem.sum(caps)
+        share = jnp.minimum(room, 1) * (1 - 8 * jnp.finfo(room.dtype).eps)
+        pivot = weighted_quantile(jnp.where(is_kept, loss, jnp.inf), caps, share, problem.axis)
+        is_empty = problem.is_empty | (room < 1 - 1e-4)
+        return problem.replace(
+            loss=jnp.where(is_empty, jnp.inf, problem.loss),
+            least=jnp.where(is_empty | ~(problem.least > -jnp.inf), problem.least, pivot),
+            is_empty=is_empty,
+        )
+
     def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
         """``q* = weight(score − τ)`` and the ``τ`` that makes it sum to 1. Not differentiable."""
         one = jnp.ones((), score.dtype)
         inside = self.support(prior)
         prior = jnp.where(inside, prior, 1)
         score = jnp.where(inside, score, -jnp.inf)
-        lowest = lowest_score(score.dtype)
+        lowest, tol = lowest_score(score.dtype), 16 * jnp.finfo(score.dtype).eps
 
-        def weights_at(tau: Array) -> Array:
-            return self.weight(jnp.maximum(score - tau, lowest), prior)
+        def weights_at(tau: Array) -> tuple[Array, Array]:
+            return self.weight_and_slope(score - tau, prior)
 
         def newton(tau: Array) -> tuple[Array, Array]:
-            mass, slope = self.sums(value_and_slope(weights_at, tau), axis)
+            mass, slope = self.sums(weights_at(tau), axis)
             # In the mirror's coordinates the equation is linear when all weights are equal.
             excess, stretch = value_and_slope(lambda mass: self.mirror(mass, one), mass)
-            return mass - 1, excess / (stretch * slope)
+            move = excess / (stretch * slope)
+            return mass - 1, jnp.where(jnp.isnan(excess / stretch), (mass - 1) / slope, move)
 
         lower, upper = self.bracket(score, prior, axis)
-        tau = find_root(newton, lower, lower, upper, 16 * jnp.finfo(score.dtype).eps).value
-        q = jnp.where(score < lowest, 0, weights_at(tau))
-        return q / positive_or_one(self.sums((q,), axis)[0]), tau
+        start = jnp.where(lower > lowest, lower, jnp.clip(0, lower, upper))
+        root = find_root(newton, start, lower, upper, tol)
+        q = weights_at(root.value)[0]
+        (mass,) = self.sums((q,), axis)
+        tau = root.value + 0 * mass
+        if not self._may_leap:
+            return q / positive_or_one(mass), tau
+        is_steep = (jnp.abs(mass - 1) > 2 * tol) & (root.upper > root.lower)
+
+        def between_floats() -> Array:
+            """A weight may leap between neighbouring values of ``τ``: it takes what is left."""
+            low, high = (weights_at(end)[0] for end in (root.upper, root.lower))
+            least, most = self.sums((low, high), axis)
+            share = jnp.clip((1 - least) / positive_or_one(most - least), 0, 1)
+            filled = jnp.where(is_steep, low + share * (high - low), q)
+            return filled / positive_or_one(
+                jnp.where(is_steep, least + share * (most - least), mass)
+            )
+
+        return lax.cond(for_all(~is_steep), lambda: q / positive_or_one(mass), between_floats), tau
+
+    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+        """What the search for ``τ`` evaluates. An overflow or a pole counts as too much weight."""
+        is_removed = score < lowest_score(score.dtype)
+        q, slope = value_and_slope(
+            lambda x: self._weight(x, prior), jnp.where(is_removed, 0, score)
+        )
+        q = jnp.where(q < 2, q, 2) + 0 * jnp.sign(score)
+        return jnp.where(is_removed, 0, q), jnp.where(is_removed, 0, slope)
 
     def bracket(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
-        """Bounds on ``τ``: it makes the largest weight at most 1, and at least ``1/n``."""
-
-        def threshold_for_largest(weight: float) -> Array:
-            shift = self.mirror(jnp.full_like(prior, weight), prior)
-            if prior.ndim == 0:  # The best score is 0.
-                return jnp.full_like(lax.slice_in_dim(score, 0, 1, axis=axis), -shift)
-            threshold = jnp.max(score - shift, axis, keepdims=True)
-            return jnp.maximum(threshold, lowest_score(score.dtype))
-
-        return threshold_for_largest(1), threshold_for_largest(1 / score.shape[axis])
+        """Bounds on ``τ``: no weight exceeds 1, and at a score of 0 a weight is its prior's."""
+        lowest = lowest_score(score.dtype)
+        ceiling = self.mirror(jnp.ones_like(prior), prior)
+        if self._may_level_off:
+            ceiling = jnp.where((self._cap(prior) < 1) | jnp.isnan(ceiling), jnp.inf, ceiling)
+        score = jnp.minimum(score, -lowest)
+        lower, upper = (jnp.max(x, axis, keepdims=True) for x in (score - ceiling, score))
+        return jnp.maximum(lower, lowest), jnp.maximum(upper, lowest)
 
     def sums(self, terms: tuple[Array, ...], axis: int) -> list[Array]:
         """Sums of weights and their slopes, in the way that suits the formula for `weight`."""
@@ -150,15 +243,15 @@ class Penalty(Record):
         """The minimum of the free energy. Not differentiable."""
 
         def evaluate(q: Array) -> tuple[Array, Array]:
-            divergence = self.total(q, problem.prior, problem.axis)
+            divergence = self.of(q, problem)
             energy = problem.sum(weigh(q, problem.gap))
             return energy + weigh(problem.finite_temperature, divergence), divergence
 
         q, threshold = self.solve(problem.score, problem.reference, problem.axis)
         value, divergence = evaluate(q)
         # When T is huge it magnifies the rounding in q*, and the prior is the better answer.
-        at_prior, least_divergence = evaluate(
-            jnp.broadcast_to(problem.reference, problem.gap.shape)
-        )
+        prior = problem.reference
+        prior = prior if problem.handicap is None else jnp.where(problem.handicap > 0, 0, prior)
+        at_prior, least_divergence = evaluate(jnp.broadcast_to(prior, q.shape))
         divergence = jnp.where(at_prior < value, least_divergence, divergence)
         return Optimum(jnp.minimum(value, at_prior), divergence, threshold)

@@ -6,74 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs
 from fejax._base.derivatives import is_perturbed
-from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import difference, positive_or_one
 from fejax._base.records import Record, static
-
-
-def checked(
-    loss: ArrayLike, temperature: ArrayLike, prior: ArrayLike | None, axis: int
-) -> tuple[Numbers, Numbers, Numbers | None, Numbers | None]:
-    """The host's share of the work: returns the loss, temperature, prior and the loss's offset."""
-    temperature = inputs.as_non_negative("temperature", temperature)
-    if prior is None and isinstance(loss, Array):
-        return loss, temperature, None, None
-    loss, prior = labels.alike(axis, loss=loss, prior=prior)
-    loss = as_loss("loss", loss)
-    if prior is not None:
-        prior = inputs.as_weights("prior", prior, inputs.states_axis("loss", np.shape(loss), axis))
-    if not inputs.is_narrowed(loss):
-        return loss, temperature, prior, None
-    offset = loss.min(inputs.states_axis("loss", loss.shape, axis), keepdims=True)
-    if prior is not None and not (inputs.on_host(prior) and prior.all()):
-        # The best state may be one that the prior removes. This offset enlarges no loss.
-        highest = loss.max(axis, keepdims=True, where=loss < np.inf, initial=-np.inf)
-        offset = np.minimum(np.maximum(offset, 0), highest)
-    offset = np.where(np.isfinite(offset), offset, 0)
-    _require_range(loss, offset, temperature)
-    # A difference beyond float32 removes its state, as it should.
-    with np.errstate(over="ignore"):
-        return (loss - offset).astype(np.float32), temperature, prior, offset
-
-
-def _require_range(loss: np.ndarray, offset: np.ndarray, temperature: Numbers) -> None:
-    """Raise if a temperature is outside float32's range, and the losses are on its scale."""
-    values = np.ravel(temperature).astype(float) if inputs.on_host(temperature) else np.empty(0)
-    for value in values[(values < 1e-34) | (values > 1e34)]:
-        gap = loss - offset
-        if np.any((gap > value / 1e7) & (gap / 100 < value)):
-            raise ValueError(
-                f"temperature = {value:g} and the losses are outside the range of float32. Divide "
-                "both by one number, or enable float64."
-            )
-
-
-def as_loss(name: str, loss: ArrayLike) -> Numbers:
-    """Real numbers, or ``+inf`` for a state that is removed."""
-    loss = inputs.as_array(name, loss)
-    advice = "is not a valid loss. Pass real numbers, or +inf to remove a state."
-    inputs.require(name, loss, lambda values: values > -np.inf, advice)
-    return loss
-
-
-def along(name: str, weights: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """Weights that broadcast against ``shape``; a vector is laid along the (negative) axis."""
-    given = weights.shape
-    if weights.ndim == 1:
-        weights = jnp.expand_dims(weights, range(axis + 1, 0))
-    if weights.ndim < -axis or weights.shape[axis] != shape[axis]:
-        raise ValueError(
-            f"{name} has shape {given}, but there are {shape[axis]} states along axis {axis} of "
-            f"shape {shape}. Pass one value for each state."
-        )
-    advice = "Give both the same batch axes."
-    inputs.broadcast_shape(advice, **{name: weights.shape, "the states": shape})
-    return weights
+from fejax.core.arguments import along
+from fejax.core.arguments import as_loss as as_loss  # TEMP
 
 
 def normalised(weights: Array, axis: int) -> tuple[Array, Array]:
@@ -90,12 +30,15 @@ class Problem(Record):
 
     Attributes:
         loss: The loss as it was given.
-        least: The least loss that ``q`` can reach, but less than infinity. It has no gradient.
+        least: The least loss that ``q`` can reach, but less than infinity; if weights have a cap,
+            that of the last state to be filled. It has no gradient.
         temperature: ``T``.
         prior: Normalised weights, or None.
         is_empty: Whether every state is removed.
         is_valid: Whether the input other than the loss was valid.
         axis: The axis of the states, negative.
+        handicap: For a prior that was raised to `least_prior` so that it would not underflow:
+            what each state then owes, in its score and for each unit of ``q`` in ``D``.
     """
 
     loss: Array
@@ -105,6 +48,7 @@ class Problem(Record):
     is_empty: Array
     is_valid: Array
     axis: int = static()
+    handicap: Array | None = None
 
     @property
     def gap(self) -> Array:
@@ -114,7 +58,15 @@ class Problem(Record):
     @property
     def score(self) -> Array:
         """``-gap / T``, with the limits at ``T = 0`` and ``T = inf``."""
-        return score(self.gap, self.temperature)
+        scores = score(self.gap, self.temperature)
+        return scores if self.handicap is None else scores - self.handicap - self.peak
+
+    @property
+    def peak(self) -> Array:
+        """The best score after the handicap, which `score` moves back to 0."""
+        scores = lax.stop_gradient(score(self.gap, self.temperature) - self.handicap)
+        peak = jnp.max(jnp.where(self.gap >= 0, scores, -jnp.inf), self.axis, keepdims=True)
+        return jnp.where(jnp.isinf(peak), 0, peak)
 
     @property
     def reference(self) -> Array:
@@ -161,17 +113,26 @@ def pose(
         "Pass one temperature, one for each problem, or add axes to sweep them all.",
         **{"temperature": temperature.shape, "the batch of losses": least.squeeze(axis).shape},
     )
-    padding = (1,) * (len(batch) - temperature.ndim)
-    temperature = jnp.expand_dims(temperature.reshape(padding + temperature.shape), axis)
+    temperature = for_each_problem(temperature, len(batch), axis)
     is_empty = least == jnp.inf
     is_valid &= temperature >= 0
     least = jnp.minimum(least, jnp.finfo(dtype).max)
     return Problem(loss, least, temperature, prior, is_empty, is_valid, axis)
 
 
+def for_each_problem(values: Array, batch_rank: int, axis: int) -> Array:
+    """Values that broadcast against a batch, made to broadcast against its states."""
+    return jnp.expand_dims(lax.broadcast_to_rank(values, batch_rank), axis)
+
+
 def finite(temperature: Array) -> Array:
     """``T``, with infinity replaced by a number at which results have reached their limits."""
     return jnp.where(temperature == jnp.inf, jnp.finfo(temperature.dtype).max ** 0.8, temperature)
+
+
+def least_prior(dtype: Any) -> float:
+    """The least weight that a log prior is turned into. Their sum is far below any rounding."""
+    return float(jnp.finfo(dtype).tiny) ** 0.625
 
 
 def lowest_score(dtype: Any) -> float:
@@ -190,11 +151,13 @@ def score(gap: Array, temperature: Array) -> Array:
 def _score_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     (gap, temperature), (d_gap, d_temperature) = primals, tangents
     value = score(gap, temperature)
-    is_frozen = (jnp.abs(value) > -lowest_score(value.dtype)) | (temperature == 0)
     change = d_gap if is_perturbed(d_gap) else 0
     if is_perturbed(d_temperature):
-        change = change + jnp.where(is_frozen, 0, value) * d_temperature
-    return value, jnp.where(is_frozen, 0, change) * (-1 / positive_or_one(temperature))
+        is_frozen = jnp.abs(value) > -lowest_score(value.dtype)
+        change = jnp.where(is_frozen, 0, change + jnp.where(is_frozen, 0, value) * d_temperature)
+    slope = jnp.where(temperature == 0, 0, -1 / positive_or_one(temperature))
+    # XLA would write out a constant slope for every state.
+    return value, jnp.broadcast_to(change * lax.optimization_barrier(slope), value.shape)
 
 
 class Optimum(NamedTuple):

@@ -1,26 +1,30 @@
 """The temperature at which the Gibbs distribution has a given property."""
 
+from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
-from fejax._base.derivatives import implicit_root, value_and_slope
+from fejax._base.derivatives import implicit_root, value_and_slope, with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import positive_or_one
 from fejax._base.roots import Root, find_root
-from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
 from fejax.core import duality
-from fejax.core.penalties import KL
-from fejax.core.problem import Problem, checked, pose
+from fejax.core.arguments import Arguments, checked, kernel, per_problem
+from fejax.core.penalties import KL, CVaR
+from fejax.core.penalty import Penalty
+from fejax.core.posing import posed, uniform
+from fejax.core.problem import Problem, for_each_problem
 from fejax.core.thermodynamics import summarise
 
 # Beyond this many factors of e from the gaps, a temperature cannot be told from its limit.
 _COLD_MARGIN, _HOT_MARGIN = 7.0, 36.0
+# Likewise for other penalties, whose weights follow powers of the score and of the prior.
+_POWER_MARGIN = 80.0
 
 
 class TemperatureSolution(Solution):
@@ -39,10 +43,13 @@ def solve_temperature(
     loss: ArrayLike,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     entropy: ArrayLike | None = None,
     kl: ArrayLike | None = None,
     ess: ArrayLike | None = None,
     energy: ArrayLike | None = None,
+    shared: bool = False,
     axis: int = -1,
     max_steps: int = 100,
 ) -> TemperatureSolution:
@@ -53,12 +60,15 @@ def solve_temperature(
 
     Args:
         loss: As in `gibbs`.
-        prior: As in `gibbs`.
+        prior: As in `gibbs`, like ``log_prior`` and ``where``.
         entropy: As in `thermodynamics`: the entropy, or ``−KL(q‖prior)`` if there is a prior.
         kl: A budget for ``KL(q‖prior)``, from uniform if there is no prior. One that is too large
             to spend gives ``T = 0``.
-        ess: The effective sample size ``1 / Σ q²``.
+        ess: The effective sample size ``1 / Σ q²``. If the best states tie and already have more,
+            ``T`` is 0.
         energy: The mean loss ``E_q[L]``.
+        shared: Whether to find one temperature for the whole batch, at which the quantity's mean
+            meets the target. Problems with no state left do not count.
         axis: The axis of the states.
         max_steps: The step limit.
 
@@ -67,16 +77,21 @@ def solve_temperature(
         0.9102
     """
     targets = {"entropy": entropy, "kl": kl, "ess": ess, "energy": energy}
-    given = [name for name, value in targets.items() if value is not None]
-    if len(given) != 1:
-        raise ValueError(f"Pass exactly one of {', '.join(targets)}; found {given or 'none'}.")
-    (name,) = given
-    target = inputs.as_array(name, targets[name])
+    named = [name for name, value in targets.items() if value is not None]
+    if len(named) != 1:
+        raise ValueError(f"Pass exactly one of {', '.join(targets)}; found {named or 'none'}.")
+    (name,) = named
+    given = Arguments(loss, 1.0, prior, log_prior, where)
+    target = inputs.as_array(name, per_problem(name, targets[name], given, axis))
     inputs.require(name, target, lambda value: value == value, "is not a number.")
-    loss, _, prior, offset = checked(loss, 1.0, prior, axis)
-    origin = offset.squeeze(axis) if name == "energy" and offset is not None else None
-    relative = target if origin is None else target - origin
-    result = _solve(loss, prior, relative, origin, max_steps, name, axis)
+    given = checked(given, axis)
+    origin = None if name != "energy" or given.offset is None else given.offset.squeeze(axis)
+    if shared and origin is not None:
+        # One origin for the batch, since the target is its mean.
+        origin = np.mean(origin, where=np.isfinite(given.loss).any(axis))
+        given = given._replace(loss=given.loss + (given.offset - origin))
+    given = given._replace(temperature=target if origin is None else target - origin)
+    result = _solve(given, axis, origin, max_steps, name, bool(shared))
 
     def infeasible() -> str:
         index = np.unravel_index(np.argmax(result.status), result.status.shape)
@@ -92,89 +107,159 @@ def solve_temperature(
     return report("solve_temperature", result, {Status.INFEASIBLE: infeasible})
 
 
-def _measure(name: str, problem: Problem, temperature: Array) -> Array:
-    """The target quantity; energy is measured from the least loss."""
+@partial(kernel, static=("name", "shared"))
+def _solve(
+    given: Arguments, axis: int, origin: Array | None, max_steps: int, name: str, shared: bool
+) -> TemperatureSolution:
+    shape = jnp.shape(given.temperature)
+    rank = max(
+        jnp.ndim(a)
+        for a in (given.loss, given.prior, given.log_prior, given.where)
+        if a is not None
+    )
+    if shared:
+        given = given._replace(
+            temperature=jnp.reshape(given.temperature, shape + (1,) * (rank - 1))
+        )
+    penalty, problem, target = posed_for(name, given, None, axis)
+    found = find_temperature(name, penalty, problem, target, max_steps, rank if shared else 0)
+    status = first_status(
+        (_pooled(jnp.all, problem.is_empty, rank if shared else 0), Status.INVALID),
+        default=found.status,
+    )
+    temperature = found.temperature * inputs.nan_unless(has_answer(status), target.dtype)
+    temperature, status, cold, hot = (
+        x.reshape(shape) if shared else x.squeeze(problem.axis)
+        for x in (temperature, status, *found.attainable)
+    )
+    attainable = (cold, hot) if origin is None else (cold + origin, hot + origin)
+    return TemperatureSolution(temperature, attainable, status=status, num_steps=found.num_steps)
+
+
+def posed_for(
+    name: str, given: Arguments, penalty: Penalty | None, axis: int
+) -> tuple[Penalty, Problem, Array]:
+    """`posed` for arguments with a target in the temperature's place, and that target."""
+    if name == "kl" and given.prior is None and given.log_prior is None:
+        states = inputs.states_axis("loss", jnp.shape(given.loss), axis)
+        given = given._replace(prior=uniform(given.loss, states))
+    penalty, problem = posed(
+        given._replace(temperature=jnp.ones_like(given.temperature)), penalty, axis
+    )
+    target = jnp.asarray(given.temperature, problem.loss.dtype)
+    target = for_each_problem(target, problem.temperature.ndim - 1, problem.axis)
+    return penalty, problem, jnp.broadcast_to(target, problem.temperature.shape)
+
+
+def _pooled(reduce: Callable[..., Array], values: Array, rank: int) -> Array:
+    """A reduction over the problems that share a temperature, which lie along the last axes."""
+    return reduce(values, tuple(range(-min(rank, values.ndim), 0)), keepdims=True)
+
+
+def _mean(problem: Problem, values: Array, rank: int) -> Array:
+    """The mean over the problems that share a temperature and have states."""
+    counts = jnp.broadcast_to(~problem.is_empty, values.shape)
+    total = _pooled(jnp.sum, jnp.where(counts, values, 0), rank)
+    return total / positive_or_one(_pooled(jnp.sum, counts.astype(values.dtype), rank))
+
+
+def _measure(name: str, penalty: Penalty, problem: Problem, rank: int, temperature: Array) -> Array:
+    """The target quantity: "kl" is any penalty's ``D``, and energy is from the least loss."""
     problem = problem.replace(temperature=temperature)
     if name == "ess":
-        return 1 / problem.sum(duality.minimiser(KL(), problem)[0] ** 2)
-    summary = summarise(problem)
-    return {"energy": summary.energy, "entropy": summary.entropy, "kl": -summary.entropy}[name]
+        value = 1 / positive_or_one(problem.sum(duality.minimiser(penalty, problem)[0] ** 2))
+    elif not isinstance(penalty, KL):
+        value = penalty.of(duality.minimiser(penalty, problem)[0], problem)
+    else:
+        summary = summarise(problem)
+        value = {"energy": summary.energy, "entropy": summary.entropy, "kl": -summary.entropy}[name]
+    return _mean(problem, value, rank)
 
 
-@partial(jax.jit, static_argnames=("name", "axis"))
-@on_any_mesh
-def _solve(
-    loss: Array,
-    prior: Array | None,
-    target: Array,
-    origin: Array | None,
-    max_steps: int,
-    name: str,
-    axis: int,
+def find_temperature(
+    name: str, penalty: Penalty, problem: Problem, target: Array, max_steps: int, rank: int = 0
 ) -> TemperatureSolution:
-    if name == "kl" and prior is None:
-        prior = jnp.ones(loss.shape[inputs.states_axis("loss", jnp.shape(loss), axis)], bool)
-    # The target takes the temperature's place, to be broadcast as a temperature is.
-    problem = pose(loss, jnp.ones_like(target), prior, axis)
-    base = problem.least if name == "energy" else jnp.zeros_like(problem.least)
-    target = jnp.reshape(target, problem.temperature.shape).astype(base.dtype) - base
-    constant, goal = lax.stop_gradient((problem, target))
-    root, cold, hot = _search(name, constant, goal, max_steps)
+    """The temperatures, with the states' axis kept. Problems on ``rank`` axes share one."""
+    zeros = jnp.zeros_like(problem.least)
+    base = _mean(problem, problem.least if name == "energy" else zeros, rank)
+    target -= base
+    is_invalid = _pooled(jnp.any, jnp.isnan(problem.checked(zeros + target)), rank)
+    if isinstance(penalty, CVaR):  # Its weights are the same at any temperature.
+        status = first_status((is_invalid, Status.INVALID), default=Status.CONVERGED)
+        zero = jnp.where(is_invalid, jnp.nan, jnp.zeros_like(target))
+        return TemperatureSolution(zero, (zero, zero), status=status, num_steps=jnp.int32(0))
+    fixed_penalty, fixed_problem, goal = lax.stop_gradient((penalty, problem, target))
+    measure = partial(_measure, name, fixed_penalty, fixed_problem, rank)
+    root, cold, hot = _search(measure, _range(penalty, fixed_problem, rank), goal, max_steps)
 
     eps = jnp.finfo(goal.dtype).eps
-    rounding = 4 * eps * (jnp.abs(base) + jnp.maximum(jnp.abs(cold), jnp.abs(hot)))
+    ends = jnp.maximum(jnp.abs(jnp.where(jnp.isinf(cold), 0, cold)), jnp.abs(hot))
+    rounding = 4 * eps * (jnp.abs(base) + ends)
     # Sides are judged by the direction in which the quantity runs.
     direction = jnp.where(hot < cold, -1, 1) if name == "ess" else -1 if name == "kl" else 1
     past_cold, past_hot = direction * (cold - goal), direction * (goal - hot)
-    is_infeasible = (past_hot > rounding) | ((past_cold > rounding) & (name != "kl"))
+    # A budget need not be spent, and a sample size may be exceeded.
+    may_fall_short = (goal >= 1) & (goal < cold) if name == "ess" else jnp.bool(name == "kl")
+    is_infeasible = (past_hot > rounding) | ((past_cold > rounding) & ~may_fall_short)
     at_limit = (past_cold >= 0) | (past_hot >= 0)
     status = first_status(
-        (problem.is_empty | jnp.isnan(problem.checked(goal + cold)), Status.INVALID),
+        (is_invalid | jnp.isnan(cold), Status.INVALID),
         (is_infeasible, Status.INFEASIBLE),
         (at_limit, Status.CONVERGED),
         default=root.status,
     )
-    interior = jnp.exp(
-        implicit_root(
-            lambda log_t: _measure(name, problem, jnp.exp(log_t)) - target,
-            jnp.where(at_limit, 0, root.value),
-        )
-    )
+
+    def residual(log_t: Array) -> Array:
+        value = _measure(name, penalty, problem, rank, jnp.exp(log_t))
+        return value - jnp.where(at_limit, 0, target)
+
+    interior = jnp.exp(implicit_root(residual, jnp.where(at_limit, 0, root.value)))
     temperature = jnp.where(at_limit, jnp.where(past_cold >= 0, 0, jnp.inf), interior)
     temperature *= inputs.nan_unless(has_answer(status), temperature.dtype)
-    cold, hot = (
-        (end + base).squeeze(problem.axis) + (0 if origin is None else origin)
-        for end in (cold, hot)
-    )
+
+    def limits(penalty: Penalty, problem: Problem, ones: Array) -> tuple[Array, ...]:
+        return tuple(_measure(name, penalty, problem, rank, t * ones) for t in (0, jnp.inf))
+
+    cold, hot = with_derivatives_of(limits, (cold, hot), penalty, problem, jnp.ones_like(goal))
     return TemperatureSolution(
-        temperature.squeeze(problem.axis),
-        (cold, hot),
-        status=status.squeeze(problem.axis),
-        num_steps=root.num_steps,
+        temperature, (cold + base, hot + base), status=status, num_steps=root.num_steps
     )
 
 
-def _search(name: str, problem: Problem, goal: Array, max_steps: int) -> tuple[Root, Array, Array]:
+def _range(penalty: Penalty, problem: Problem, rank: int) -> tuple[Array, Array, Array]:
+    """The least ``log T`` that matters, a first guess, and the greatest."""
+    gap = jnp.where(penalty.support(problem.reference), jnp.abs(problem.gap), 0)
+    gap = jnp.where(jnp.isinf(gap), 0, gap)
+    largest = positive_or_one(_pooled(jnp.max, jnp.max(gap, problem.axis, keepdims=True), rank))
+    smallest = jnp.min(jnp.where(gap > 0, gap, largest), problem.axis, keepdims=True)
+    if problem.handicap is not None:
+        smallest /= 1 + jnp.max(problem.handicap, problem.axis, keepdims=True)
+    cold, hot = (_COLD_MARGIN, _HOT_MARGIN) if isinstance(penalty, KL) else (_POWER_MARGIN,) * 2
+    reach = jnp.log(jnp.finfo(gap.dtype).max) - 2
+    lower = jnp.maximum(jnp.log(_pooled(jnp.min, smallest, rank)) - cold, -reach)
+    return lower, jnp.log(largest) - 2, jnp.minimum(jnp.log(largest) + hot, reach)
+
+
+def _search(
+    measure: Callable[[Array], Array], span: tuple[Array, ...], goal: Array, max_steps: int
+) -> tuple[Root, Array, Array]:
     """Newton's method on ``log T``, and the quantity at both limits."""
     ones = jnp.ones_like(goal)
-    limits = jnp.stack([0 * ones, jnp.inf * ones])
-    cold, hot = lax.map(partial(_measure, name, problem), limits)
-    gap = jnp.where(problem.reference > 0, problem.gap, 0)
-    gap = jnp.where(jnp.isinf(gap), 0, gap)
-    largest = positive_or_one(jnp.max(gap, problem.axis, keepdims=True))
-    smallest = jnp.min(jnp.where(gap > 0, gap, largest), problem.axis, keepdims=True)
-    lower = (jnp.log(smallest) - _COLD_MARGIN) * ones
-    upper = (
-        jnp.minimum(jnp.log(largest) + _HOT_MARGIN, jnp.log(jnp.finfo(gap.dtype).max) - 2) * ones
-    )
+    cold, hot = lax.map(measure, jnp.stack([0 * ones, jnp.inf * ones]))
     sign = jnp.sign(hot - cold)
-    is_inside = (goal - cold) * sign > 0
-    is_inside &= (hot - goal) * sign > 0
+    is_inside = ((goal - cold) * sign > 0) & ((hot - goal) * sign > 0)
 
     def newton(log_t: Array) -> tuple[Array, Array]:
-        value, slope = value_and_slope(lambda x: _measure(name, problem, jnp.exp(x)), log_t)
-        return jnp.where(is_inside, sign * (goal - value), 0), (goal - value) / slope
+        value, slope = value_and_slope(lambda x: measure(jnp.exp(x)), log_t)
+        # When it is hot, the distance to the limit is a power of T.
+        change = jnp.where(
+            jnp.abs(goal - hot) < jnp.abs(goal - cold),
+            (value - hot) * jnp.log((goal - hot) / (value - hot)),
+            goal - value,
+        )
+        return jnp.where(is_inside, sign * (goal - value), 0), change / slope
 
-    start = jnp.clip(jnp.log(largest) - 2, lower, upper)
-    tol = 8 * jnp.finfo(gap.dtype).eps * jnp.abs(goal)
-    return find_root(newton, start, lower, upper, tol, max_steps), cold, hot
+    lower, start, upper = (end * ones for end in span)
+    tol = 8 * jnp.finfo(goal.dtype).eps * jnp.abs(goal)
+    root = find_root(newton, jnp.clip(start, lower, upper), lower, upper, tol, max_steps)
+    return root, cold, hot

@@ -1,7 +1,5 @@
 """Energy, entropy and heat capacity of the Gibbs distribution."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,10 +7,11 @@ from jax import Array, lax
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import Result
-from fejax._base.sharding import on_any_mesh
 from fejax.core import duality, partition
+from fejax.core.arguments import Arguments, checked, kernel
 from fejax.core.penalties import KL
-from fejax.core.problem import Problem, checked, lowest_score, pose, score
+from fejax.core.posing import posed
+from fejax.core.problem import Problem, lowest_score, score
 
 
 class Thermodynamics(Result):
@@ -36,27 +35,27 @@ def thermodynamics(
     temperature: ArrayLike = 1.0,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     axis: int = -1,
 ) -> Thermodynamics:
     """Summaries of the KL penalty's Gibbs distribution, with the arguments of `gibbs`.
 
-    A sweep over temperatures never holds all of its distributions in memory.
+    Unless there is a ``log_prior``, a sweep never holds all of its distributions in memory.
 
     Example:
         >>> print(thermodynamics([0.0, 1.0], [0.1, 0.42, 10.0]).heat_capacity)
         [0.0045 0.4392 0.0025]
     """
-    return _thermodynamics(*checked(loss, temperature, prior, axis), axis)
+    given = Arguments(loss, temperature, prior, log_prior, where)
+    return _thermodynamics(checked(given, axis), axis)
 
 
-@partial(jax.jit, static_argnames="axis")
-@on_any_mesh
-def _thermodynamics(
-    loss: Array, temperature: Array, prior: Array | None, offset: Array | None, axis: int
-) -> Thermodynamics:
-    problem = pose(loss, temperature, prior, axis)
+@kernel
+def _thermodynamics(given: Arguments, axis: int) -> Thermodynamics:
+    _, problem = posed(given, None, axis)
     above_least = summarise(problem)
-    shift = 0 if offset is None else offset
+    shift = 0 if given.offset is None else given.offset
     energy = problem.least + above_least.energy + jnp.where(problem.is_empty, jnp.inf, 0)
     summary = above_least.replace(
         free_energy=duality.at_limits(problem, above_least.free_energy) + shift,
@@ -68,6 +67,9 @@ def _thermodynamics(
 def summarise(problem: Problem) -> Thermodynamics:
     """The summaries with the least loss as the origin: values in blocks, derivatives as defined."""
     constant = lax.stop_gradient(problem)
+    if problem.handicap is not None:
+        values = _by_definition(constant).replace(entropy=-partition.optimum(constant).divergence)
+        return with_derivatives_of(_by_definition, values, problem)
     moments = partition.moments(constant)
     optimum = partition.optimum(constant, moments)
     heat_capacity = partition.heat_capacity((constant, moments))

@@ -1,10 +1,17 @@
 """Mirror descent: each step minimises a free energy whose prior is the current point."""
 
+from fejax.optim.adahedge import AdaHedgeState
 from fejax.optim.maps import Box, DensityMatrix, MirrorMap, Orthant, Unconstrained
 from fejax.optim.simplex import MinimizeState, Minimum, init, minimize, step
-from fejax.optim.transforms import MirrorDescentState, exponentiated_gradient, mirror_descent
+from fejax.optim.transforms import (
+    MirrorDescentState,
+    centre_gradients,
+    exponentiated_gradient,
+    mirror_descent,
+)
 
 __all__ = [
+    "AdaHedgeState",
     "Box",
     "DensityMatrix",
     "MinimizeState",
@@ -13,6 +20,7 @@ __all__ = [
     "MirrorMap",
     "Orthant",
     "Unconstrained",
+    "centre_gradients",
     "exponentiated_gradient",
     "init",
     "minimize",

@@ -14,6 +14,7 @@ from fejax._base.derivatives import value_and_slope
 from fejax._base.inputs import float_dtype, states_axis
 from fejax._base.numerics import log_or_minus_inf, matmul, two_sum
 from fejax._base.records import Record, static
+from fejax._base.solver import Status, first_status
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.penalty import Penalty
 
@@ -28,6 +29,11 @@ def _resolution(x: Array) -> float:
 
 def _sum_tolerance(x: Array) -> float:
     return max(1e-5, _resolution(x))
+
+
+def status_of(checks: list[Array]) -> Array:
+    """That of a transform's state: invalid unless every check holds everywhere."""
+    return first_status(*((~jnp.all(check), Status.INVALID) for check in checks))
 
 
 class MirrorMap(Record):

@@ -1,6 +1,7 @@
 """Mirror descent as optax transforms."""
 
 import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +14,21 @@ from fejax._base import inputs
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
-from fejax._base.solver import Status, first_status, is_traced
-from fejax.core.free_energy import checked_penalty
+from fejax._base.solver import Status, is_traced
+from fejax.core.arguments import along
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
-from fejax.core.problem import along, finite
-from fejax.optim.maps import MirrorMap, Orthant, PenalisedSimplex, Simplex
+from fejax.core.posing import checked_penalty
+from fejax.core.problem import finite
+from fejax.optim import adahedge
+from fejax.optim.maps import MirrorMap, Orthant, PenalisedSimplex, Simplex, status_of
 
 # `optax.inject_hyperparams` traces every Python int, defaults included, but not a NumPy one.
 _LAST_AXIS: Any = np.int64(-1)
 
 
 class MirrorDescentState(NamedTuple):
-    """The state of `mirror_descent` and `exponentiated_gradient`.
+    """The state of `mirror_descent`, and of `exponentiated_gradient` with a learning rate.
 
     Attributes:
         num_steps: The number of updates so far.
@@ -43,8 +46,39 @@ class MirrorDescentState(NamedTuple):
     status: Array
 
 
+def centre_gradients(axis: int = _LAST_AXIS) -> optax.GradientTransformation:
+    """``g − Σ w·g``. Put it first in any chain that ends in a step on the simplex.
+
+    There a gradient is defined only up to a constant. The step ignores that constant, but
+    clipping, Adam and the like do not, and it can stop them from learning.
+
+    Args:
+        axis: The axis along which the weights sum to 1.
+
+    Example:
+        >>> centre, weights = centre_gradients(), jnp.array([0.5, 0.5])
+        >>> print(centre.update(jnp.array([100.0, 102.0]), centre.init(weights), weights)[0])
+        [-1.  1.]
+    """
+    axis = _static_axis(axis)
+    return optax.stateless(lambda updates, params: _centred(updates, _required(params), axis))
+
+
+@partial(jax.jit, static_argnames="axis")
+def _centred(gradients: PyTree, params: PyTree, axis: int) -> PyTree:
+    def centred(gradient: Array, weights: Array) -> Array:
+        inputs.states_axis("params", jnp.shape(weights), axis)
+        g, w = (x.astype(inputs.float_dtype(gradient, weights)) for x in (gradient, weights))
+        # From the heaviest weight's gradient, so that a large constant leaves no rounding.
+        g -= jnp.take_along_axis(g, jnp.argmax(w, axis, keepdims=True), axis)
+        mean = jnp.sum(w * jnp.where(jnp.isfinite(g), g, 0), axis, keepdims=True)
+        return (g - mean / jnp.sum(w, axis, keepdims=True)).astype(jnp.result_type(gradient, 1.0))
+
+    return jax.tree.map(centred, gradients, params)
+
+
 def exponentiated_gradient(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: optax.ScalarOrSchedule | None = None,
     *,
     axis: int = _LAST_AXIS,
     normalise: bool = True,
@@ -58,6 +92,8 @@ def exponentiated_gradient(
     can recover, and one that is exactly 0 stays so.
 
     Args:
+        learning_rate: Without one it is AdaHedge (de Rooij et al. 2014), which needs neither the
+            gradients' scale nor the number of steps. Its state is an `AdaHedgeState`.
         normalise: Whether weights sum to 1. If not, they only stay non-negative.
 
     Example:
@@ -68,6 +104,19 @@ def exponentiated_gradient(
         >>> print(optax.apply_updates(weights, updates))
         [0.7311 0.2689]
     """
+    if learning_rate is None:
+        if not normalise or prior is not None or not _is_zero(temperature):
+            raise ValueError(
+                "Without a learning_rate, weights are normalised and have no temperature or prior. "
+                "Pass a learning_rate, or start the weights at the prior."
+            )
+        geometry = Simplex(_static_axis(axis))
+        return optax.GradientTransformation(
+            lambda params: adahedge.init(geometry, _checked_start(geometry, params)),
+            lambda updates, state, params=None: adahedge.update(
+                geometry, updates, state, _required(params), maximize
+            ),
+        )
     penalty = KL() if normalise else Orthant()
     return mirror_descent(
         learning_rate, penalty, axis=axis, maximize=maximize, temperature=temperature, prior=prior
@@ -85,9 +134,9 @@ def mirror_descent(
 ) -> optax.GradientTransformation:
     """The step ``w ← gibbs(gradient, 1 / learning_rate, prior=w, penalty=penalty)``.
 
-    It must come last in an ``optax.chain``, and ``update`` needs the parameters. They may be
-    reset, mixed or zeroed between steps. Parameters outside the set raise in ``init``, and later
-    give NaN updates and ``state.status == Status.INVALID``.
+    It must come last in an ``optax.chain``, which on a simplex must begin with `centre_gradients`.
+    ``update`` needs the parameters. They may be reset, mixed or zeroed between steps. Parameters
+    outside the set raise in ``init``, and later give NaN and ``state.status == Status.INVALID``.
 
     Args:
         learning_rate: A step size, which may be traced, or a schedule.
@@ -112,23 +161,12 @@ def mirror_descent(
     geometry = _geometry(penalty, axis)
     step_size_at = _as_schedule("learning_rate", learning_rate)
     temperature_at = _as_schedule("temperature", temperature)
-    has_pull = not (isinstance(temperature, (int, float)) and temperature == 0)
-
-    def init(params: PyTree) -> MirrorDescentState:
-        state = _init(geometry, jax.tree.map(_as_floating, params))
-        if not is_traced(state.status) and state.status == Status.INVALID:
-            raise ValueError(
-                f"params are outside the set of {geometry!r}. Start inside it: weights must not be "
-                "negative, and on a simplex they sum to 1 along `axis`. Use `optax.partition` to "
-                "give other parameters another optimiser."
-            )
-        return state
+    has_pull = not _is_zero(temperature)
 
     def update(
         updates: PyTree, state: MirrorDescentState, params: PyTree = None
     ) -> tuple[PyTree, MirrorDescentState]:
-        if params is None:
-            raise ValueError("params is None. Call `update(gradients, state, params)`.")
+        params = _required(params)
         step_size = step_size_at(state.num_steps)
         strength = temperature_at(state.num_steps) if has_pull else None
         return _update(geometry, updates, state, params, step_size, strength, priors, maximize)
@@ -139,17 +177,42 @@ def mirror_descent(
         return inputs.as_array("prior", leaf)
 
     priors = jax.tree.map(as_prior, prior, is_leaf=inputs.is_list_of_numbers)
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(partial(_checked_start, geometry), update)
+
+
+def _checked_start(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
+    state = _init(geometry, jax.tree.map(_as_floating, params))
+    if not is_traced(state.status) and state.status == Status.INVALID:
+        raise ValueError(
+            f"params are outside the set of {geometry!r}. Start inside it: weights must not be "
+            "negative, and on a simplex they sum to 1 along `axis`. Use `optax.partition` to "
+            "give other parameters another optimiser."
+        )
+    return state
+
+
+def _required(params: PyTree) -> PyTree:
+    if params is None:
+        raise ValueError("params is None. Call `update(gradients, state, params)`.")
+    return params
+
+
+def _is_zero(setting: Any) -> bool:
+    return isinstance(setting, (int, float)) and setting == 0
+
+
+def _static_axis(axis: int) -> int:
+    if isinstance(axis, Array):
+        raise ValueError("axis cannot be traced. Give `inject_hyperparams` `static_args='axis'`.")
+    return operator.index(axis)
 
 
 def _geometry(penalty: Penalty | MirrorMap, axis: int) -> MirrorMap:
     if isinstance(penalty, MirrorMap):
         return penalty
-    if isinstance(axis, Array):
-        raise ValueError("axis cannot be traced. Give `inject_hyperparams` `static_args='axis'`.")
     if isinstance(penalty, KL):
-        return Simplex(operator.index(axis))
-    return PenalisedSimplex(operator.index(axis), penalty=checked_penalty(penalty))
+        return Simplex(_static_axis(axis))
+    return PenalisedSimplex(_static_axis(axis), penalty=checked_penalty(penalty))
 
 
 def _as_schedule(name: str, value: optax.ScalarOrSchedule) -> optax.Schedule:
@@ -164,10 +227,6 @@ def _as_floating(leaf: Any) -> Any:
     return leaf
 
 
-def _status(checks: list[Array]) -> Array:
-    return first_status(*((~jnp.all(check), Status.INVALID) for check in checks))
-
-
 def _dual_of(geometry: MirrorMap, x: Array) -> Array:
     return geometry.mirror(x.astype(inputs.float_dtype(x)))
 
@@ -175,7 +234,7 @@ def _dual_of(geometry: MirrorMap, x: Array) -> Array:
 @jax.jit
 def _init(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
     params = jax.tree.map(lambda x: jnp.array(x, x.dtype), params)
-    status = _status([geometry.contains(x) for x in jax.tree.leaves(params)])
+    status = status_of([geometry.contains(x) for x in jax.tree.leaves(params)])
     dual = jax.tree.map(lambda x: _dual_of(geometry, x), params)
     return MirrorDescentState(jnp.int32(0), dual, optax.tree.zeros_like(dual), params, status)
 
@@ -221,7 +280,7 @@ def _update(
     changes, dual, lost, expected = jax.tree.transpose(
         jax.tree.structure(params), jax.tree.structure((0, 0, 0, 0)), results
     )
-    status = _status([jnp.isfinite(change) for change in jax.tree.leaves(changes)])
+    status = status_of([jnp.isfinite(change) for change in jax.tree.leaves(changes)])
     num_steps = optax.safe_increment(state.num_steps)
     return changes, MirrorDescentState(num_steps, dual, lost, expected, status)
 

@@ -118,3 +118,56 @@ def test_dv_bound_has_the_gradient_of_its_formula_and_skips_zero_weights():
     in_p, in_q = jax.grad(lambda *s: dv_bound(*s, **weights), (0, 1))(scores, scores)
     assert_allclose(in_p, [0.25, 0.75, 0], atol=1e-6)
     assert_allclose(in_q, [*-softmax([0, 1]), 0], atol=1e-6)
+
+
+def log_normal(x, centre):
+    return norm.logpdf(x, centre, 1.0) - 3
+
+
+def test_the_importance_weighted_bound_rises_from_the_elbo_to_the_evidence():
+    def bound(count, **options):
+        def once(key):
+            q = DiagonalGaussian(1.0, 1.5)
+            return elbo(q, log_normal, key=key, num_samples=count, args=(0.0,), **options)
+
+        return jax.vmap(once)(jax.random.split(KEY, 2000))
+
+    assert_allclose(bound(1, importance_weighted=True), bound(1), atol=1e-5)
+    few, many = (bound(count, importance_weighted=True).mean() for count in (4, 500))
+    assert bound(4).mean() < few - 0.3 < many - 0.35
+    assert_allclose(many, -3, atol=0.005)
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_path_derivative_has_the_same_mean_and_no_noise_at_the_posterior(is_weighted):
+    def bound(x, key, is_by_path):
+        options = {"importance_weighted": is_weighted, "path_derivative": is_by_path}
+        q = DiagonalGaussian(x[0], x[1])
+        return elbo(
+            q, log_normal, key=key, num_samples=3, temperature=x[3], args=(x[2],), **options
+        )
+
+    def samples(derivative, x, is_by_path):
+        keys = jax.random.split(KEY, 100_000)
+        return jax.vmap(derivative(bound), (None, 0, None))(jnp.array(x), keys, is_by_path)
+
+    assert_allclose(samples(jax.grad, [0.5, 1, 0.5, 1], True)[:, :2], 0, atol=1e-5)
+    for derivative in (jax.grad, jax.hessian):
+        plain, by_path = (samples(derivative, [1, 1.3, 0, 0.8], on) for on in (False, True))
+        assert_allclose(by_path.mean(0), plain.mean(0), atol=0.03)
+
+
+def test_the_weighted_bound_on_discrete_draws_has_an_unbiased_gradient():
+    log_joint = jnp.log(jnp.array([0.1, 0.3]))
+
+    def exact(logit):
+        q = jax.nn.softmax(jnp.array([0, logit]))
+        weights = jnp.exp(log_joint) / q
+        return q @ jnp.log((weights[:, None] + weights) / 2) @ q
+
+    def ours(logit, key):
+        q, options = dist.Bernoulli(logits=logit), {"num_samples": 2, "importance_weighted": True}
+        return elbo(q, lambda z: log_joint[z], key=key, **options)
+
+    gradients = jax.vmap(jax.grad(ours), (None, 0))(-0.5, jax.random.split(KEY, 100_000))
+    assert_allclose(gradients.mean(), jax.grad(exact)(-0.5), atol=0.005)

@@ -2,6 +2,7 @@ import re
 
 import flax.linen as nn
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,7 +13,7 @@ from scipy.special import expit, logit, softmax
 
 import fejax
 from fejax import Status, exponentiated_gradient, mirror_descent
-from fejax.optim import Box, DensityMatrix, MirrorMap, Unconstrained
+from fejax.optim import Box, DensityMatrix, MirrorMap, Unconstrained, centre_gradients
 from tests.reference import REFERENCES, central_difference
 
 HALVES = jnp.array([0.5, 0.5])
@@ -114,10 +115,10 @@ def test_each_leaf_holds_one_simplex_per_row_along_the_axis(axis):
 
 @pytest.mark.parametrize("after", [optax.scale(-50.0), optax.add_decayed_weights(1e-4)])
 def test_a_transform_chained_afterwards_is_reported(after):
-    optimiser = optax.chain(exponentiated_gradient(1.0), after)
+    optimiser = optax.chain(centre_gradients(), exponentiated_gradient(1.0), after)
     weights, state = step(optimiser, START, optimiser.init(START), GRADIENTS[0])
     weights, state = step(optimiser, weights, state, GRADIENTS[1])
-    assert state[0].status == Status.INVALID
+    assert state[1].status == Status.INVALID
     assert np.isnan(weights).all()
 
 
@@ -139,11 +140,52 @@ def test_mistakes_raise(call, message):
         call()
 
 
-@pytest.mark.parametrize("before", [optax.clip(0.5), optax.trace(0.9), optax.scale_by_adam()])
-def test_it_takes_the_direction_of_earlier_transforms(before):
-    direction = path(before, jnp.zeros(3), GRADIENTS)
-    weights = path(optax.chain(before, exponentiated_gradient(0.3)), START, GRADIENTS)
-    assert_allclose(weights, hedge(START, 0.3 * direction), rtol=1e-5)
+recommended = pytest.mark.parametrize(
+    "between", [optax.clip(0.5), optax.trace(0.9), optax.scale_by_adam()]
+)
+
+
+@recommended
+def test_it_takes_the_direction_of_earlier_transforms(between):
+    chain = optax.chain(centre_gradients(), between, exponentiated_gradient(0.3))
+    weights = path(chain, START, GRADIENTS)
+    centred = GRADIENTS - np.sum(np.vstack([START, weights[:-1]]) * GRADIENTS, 1, keepdims=True)
+    assert_allclose(weights, hedge(START, 0.3 * path(between, jnp.zeros(3), centred)), rtol=1e-5)
+
+
+@recommended
+@pytest.mark.parametrize("rate", [0.3, None])
+def test_a_recommended_chain_ignores_a_constant_in_the_gradient(between, rate):
+    chain = optax.chain(centre_gradients(), between, exponentiated_gradient(rate))
+    gradients, constants = np.round(GRADIENTS * 64) / 64, np.array([[3], [-1e4], [0]] * 2, "f")
+    assert_array_equal(path(chain, START, gradients + constants), path(chain, START, gradients))
+
+
+@pytest.mark.parametrize(
+    ("between", "rate"), [(optax.clip(1.0), 0.5), (optax.scale_by_adam(), 0.1)]
+)
+def test_a_recommended_chain_learns_beside_a_term_that_is_constant_on_the_simplex(between, rate):
+    chain, target = (
+        optax.chain(centre_gradients(), between, exponentiated_gradient(rate)),
+        np.array([0.7, 0.3, 0]),
+    )
+    gradient = jax.grad(lambda w: jnp.sum((w - target) ** 2) + 3 * w.sum())
+    start = START, chain.init(START)
+    weights, _ = jax.lax.fori_loop(0, 2000, lambda _, s: step(chain, *s, gradient(s[0])), start)
+    assert_allclose(weights, target, atol=0.01)
+
+
+def test_clipped_ascent_finds_the_worst_group():
+    chain = optax.chain(
+        centre_gradients(), optax.clip(2.0), exponentiated_gradient(0.05, maximize=True)
+    )
+    assert_allclose(path(chain, START, [[2.5, 3, 4]] * 300)[-1], [0, 0, 1], atol=1e-5)
+
+
+def test_centring_follows_the_axis_and_ignores_what_a_masked_weight_holds():
+    centre, weights = centre_gradients(0), jnp.array([[0.25], [0.75], [0.0]])
+    centred, _ = centre.update(jnp.array([[4.0], [8.0], [np.nan]]), centre.init(weights), weights)
+    assert_array_equal(centred[:2], [[-3], [1]])
 
 
 @pytest.mark.parametrize(

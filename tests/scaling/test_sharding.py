@@ -163,3 +163,15 @@ def test_two_processes_give_one_devices_result(tmp_path):
     for i in "01":
         found = pickle.loads((tmp_path / i).read_bytes())
         assert_same(found, {name: on_one_device(name)[:3] for name in WORK})
+
+
+@pytest.mark.parametrize("spec", [("states", None), (None, "states")])
+def test_a_square_loss_keeps_its_own_layout_on_an_explicit_mesh(spec):
+    mesh = jax.make_mesh((4,), ("states",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    layout = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
+    loss = jax.device_put(LOSS[:64].reshape(8, 8), layout)
+    with jax.set_mesh(mesh):
+        assert tuple(jax.typeof(fejax.gibbs(loss)).sharding.spec) == spec
+        for axis in (0, 1):
+            minimum = fejax.min_free_energy(loss, axis=axis)
+            assert tuple(jax.typeof(minimum).sharding.spec) == (spec[1 - axis],)
