@@ -94,6 +94,10 @@ CORE = {
         lambda t, x: fejax.thermodynamics(x, t).heat_capacity, "normal", _variance
     ),
     "solve_temperature": Call(lambda t, x: fejax.solve_temperature(x, kl=t).temperature, "normal"),
+    "worst_case": Call(lambda t, x: fejax.worst_case(x, t).value, "normal"),
+    "worst_case, CVaR": Call(
+        lambda t, x: fejax.worst_case(x, 0.0, penalty=fejax.CVaR(t / 10)).value, "normal"
+    ),
     "entropy": Call(lambda t, q: fejax.entropy(q), "probs", lambda t, q: entr(q).sum()),
     "kl_divergence": Call(
         lambda t, q, p: fejax.kl_divergence(q, p),

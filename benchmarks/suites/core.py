@@ -1,10 +1,12 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import fejax
-from benchmarks.harness import Case, Contender, close
+from benchmarks.harness import Case, Contender, close, installed
 
 
 def normal(*shape):
@@ -88,8 +90,67 @@ def sweeps():
     )
 
 
+def attention():
+    """The weights and their gradient in the loss, as a training step needs them."""
+    loss, mask = normal(8, 8, 256, 256), jnp.tri(256, dtype=bool)
+    cotangent, shape = loss[::-1], loss.shape
+
+    def both(name, fn, *args):
+        def run(loss, cotangent, *args):
+            weights, pull_back = jax.vjp(lambda loss: fn(loss, *args), loss)
+            return weights, pull_back(cotangent)[0]
+
+        return Contender(name, jax.jit(run), (loss, cotangent, *args))
+
+    def entmax(loss, alpha):
+        return fejax.gibbs(loss, penalty=fejax.Tsallis(alpha))
+
+    def sums_to_one(ours, _):
+        np.testing.assert_allclose(ours[0].sum(-1), 1, rtol=1e-5)
+
+    softmax = [both("softmax", softmin)]
+    yield Case(f"attention {shape}, KL", both("fejax", fejax.gibbs), softmax, floor=1 / 1.3)
+    yield Case(
+        "attention, KL, causal mask",
+        both("fejax", lambda loss, mask: fejax.gibbs(loss, where=mask), mask),
+        [both("softmax", lambda loss, mask: softmin(jnp.where(mask, loss, jnp.inf)), mask)],
+        floor=1 / 1.3,
+    )
+    for alpha in (1.5, 2.0):
+        ours = both("fejax", partial(entmax, alpha=alpha))
+        yield Case(f"attention, α = {alpha}", ours, softmax, floor=1 / 3, check=sums_to_one)
+    peer, torch = installed("entmax"), installed("torch")
+    if peer is None:
+        return
+    scores, upstream = (torch.tensor(np.array(a)) for a in (-loss, cotangent))
+
+    def in_torch(name, fn):
+        def run():
+            weights = fn(scores.requires_grad_())
+            return weights.detach(), torch.autograd.grad(weights, scores, upstream)[0]
+
+        return Contender(name, run, jittable=False, answer=lambda r: (r[0].numpy(), -r[1].numpy()))
+
+    def mostly_close(ours, theirs):
+        # Above α = 2 the peer's own weights are off near the threshold.
+        for mine, other in zip(ours, theirs, strict=True):
+            assert np.mean(np.abs(mine - other) > 1e-3) < 1e-4
+
+    exact = {1.5: peer.entmax15, 2.0: peer.sparsemax}
+    for alpha in (1.25, 1.5, 2.0, 3.0):
+        # Its 50 halvings are more than float32 can use.
+        peers = [
+            in_torch("entmax, 24 halvings", partial(peer.entmax_bisect, alpha=alpha, n_iter=24))
+        ]
+        if alpha in exact:
+            peers.append(in_torch("entmax, top 32", partial(exact[alpha], k=32)))
+        ours = both("fejax", entmax, alpha)
+        yield Case(f"attention, traced α = {alpha}", ours, peers, floor=3, check=mostly_close)
+
+
 def cases():
     yield from sweeps()
+    yield from attention()
     for shape in [(65536, 16), (1024, 1024), (37, 50_001), (1, 10**6)]:
         name = f"gibbs, Euclidean, {shape}"
         yield against(name, sparsemax, "optax", project, normal(*shape), floor=10)

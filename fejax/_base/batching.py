@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from fejax._base.kernels import broadcasting
+
 
 def sees_batch(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Make ``vmap`` add a leading axis to a pytree of arrays that ``fn`` broadcasts together.
@@ -22,6 +24,7 @@ def sees_batch(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return fn(tree)
 
     @whole.def_vmap
+    @broadcasting
     def batched(size: int, is_batched: list[Any], tree: Any) -> tuple[Any, Any]:
         tree = jax.tree.map(lambda a, has_axis: a if has_axis else a[None], tree, is_batched[0])
         results = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), whole(tree))

@@ -7,16 +7,14 @@ is traced on every call, the solver is keyed on what it computes, and its data b
 
 from collections.abc import Callable
 from functools import lru_cache, partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.programs import Program
 from fejax._base.records import Record, static
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # For each kernel. Compiled code holds hundreds of memory maps, and a process has only so many.
 _MOST_PROGRAMS = 24
@@ -43,13 +41,19 @@ class Traced(Record):
         return jax.tree.unflatten(jax.tree.structure(self.outputs), flat)
 
 
-def jit(fn: Function, **options: Any) -> Function:
+def jit(fn: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` for a kernel that takes `Traced` functions. It keeps only the latest programs."""
 
     @lru_cache(_MOST_PROGRAMS)
     def compiled_for(*programs: Program) -> Callable[..., Any]:
-        # JAX frees the code of a function once nothing refers to that function.
-        return jax.jit(wraps(fn)(partial(fn)), **options)
+        # Each is a new function, whose code JAX frees once nothing refers to it.
+        # A collective's derivative relies on the checks that `kernels.jit` would turn off.
+        is_collective = any(program.has_collectives for program in programs)
+        return (
+            jax.jit(wraps(fn)(partial(fn)), **options)
+            if is_collective
+            else kernels.jit(fn, **options)
+        )
 
     @wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -57,9 +61,10 @@ def jit(fn: Function, **options: Any) -> Function:
         programs = (node.program for node in nodes if isinstance(node, Traced))
         return compiled_for(*programs)(*args, **kwargs)
 
-    return wrapped  # type: ignore[return-value]
+    return wrapped
 
 
+@kernels.broadcasting
 def trace(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -> Traced:
     """``lambda *inputs: fn(*inputs, *args)``, for inputs with the shapes of ``examples``."""
     if not callable(fn):
@@ -79,6 +84,10 @@ def trace(name: str, fn: Callable[..., Any], *examples: Any, args: tuple = ()) -
 
     closed, outputs = jax.make_jaxpr(call, return_shape=True)(data, *examples)
     program = Program(closed.jaxpr, outputs)
+    if jax.sharding.get_abstract_mesh().manual_axes and not program.has_collectives:
+        with kernels.without_device_checks():
+            closed = jax.make_jaxpr(partial(call))(data, *examples)
+        program = Program(closed.jaxpr, outputs)
     return Traced([*closed.consts, *program.literals], list(data.values()), program)
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from fejax._base import kernels
 from fejax._base.blocks import on_cpu
 from fejax._base.numerics import matmul
 
@@ -45,7 +46,7 @@ def _one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:
     return each(*matrices)
 
 
-@partial(jax.jit, static_argnames="transposed")
+@partial(kernels.jit, static_argnames="transposed")
 def solve_lower(lower: Array, b: Array, *, transposed: bool = False) -> Array:
     """``L⁻¹b``, or ``L⁻ᵀb``, for a lower triangular ``L`` and a vector or matrix ``b``."""
     lower = jnp.tril(lower)
@@ -132,11 +133,11 @@ def _eigvalsh_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return values, jnp.sum(vectors * matmul(tangents[0], vectors), -2)
 
 
-@jax.jit
+@kernels.jit
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """The thin ``U``, ``s`` and ``Vᵀ``, for searches: ``grad`` cannot pass through it."""
     return tuple(_one_at_a_time(partial(jnp.linalg.svd, full_matrices=False), matrix))
 
 
 # Jitted, so that a user's function that calls them is the same program each time it is traced.
-cholesky, qr, eigh, eigvalsh = map(jax.jit, (_cholesky, _qr, _eigh, _eigvalsh))
+cholesky, qr, eigh, eigvalsh = map(kernels.jit, (_cholesky, _qr, _eigh, _eigvalsh))

@@ -15,6 +15,7 @@ from jax.extend import core
 
 # A solver takes one derivative of a function, and the Hessian of its answer takes two more.
 _HIGHEST_ORDER = 3
+_COLLECTIVES = "all_", "pmax", "pmin", "ppermute", "psum", "reduce_scatter"
 _JAXPRS = core.Jaxpr, core.ClosedJaxpr
 
 
@@ -56,6 +57,11 @@ class Program:
         """The size of the largest array that it makes, at any depth, or keeps for a gradient."""
         return _width(self._given)
 
+    @cached_property
+    def has_collectives(self) -> bool:
+        """Whether it exchanges values among the devices of a `jax.shard_map`."""
+        return _has_collectives(self._given)
+
 
 def _jaxpr(like: Any, constants: Any, inputs: Any, outputs: Any, equations: Any) -> Any:
     effects = frozenset().union(*(equation.effects for equation in equations))
@@ -74,11 +80,12 @@ def evaluate(jaxpr: Any, equation: Any, *operands: Any) -> list[Any]:
 def _is_data(equation: Any, atom: Any) -> bool:
     if not isinstance(atom, core.Literal):
         return False
-    if atom.aval.shape:
+    kind: Any = atom.aval
+    if kind.shape:
         return True
     # XLA turns a square or a square root into something far faster, if it can see the exponent.
     is_simple_power = equation.primitive.name == "pow" and atom.val in (0.5, 2, 3)
-    return jax.dtypes.issubdtype(atom.aval.dtype, np.inexact) and not is_simple_power
+    return jax.dtypes.issubdtype(kind.dtype, np.inexact) and not is_simple_power
 
 
 def _form(jaxpr: Any, orders: int | None, is_outermost: bool = False) -> tuple:
@@ -188,8 +195,19 @@ def _width(jaxpr: Any) -> int:
     def sizes(equation: Any) -> Iterator[int]:
         yield from (getattr(var.aval, "size", 1) for var in equation.outvars)
         steps = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, _JAXPRS):
-                yield steps * _width(getattr(inner, "jaxpr", inner))
+        yield from (steps * _width(inner) for inner in _inner_jaxprs(equation))
 
     return max([1, *(size for equation in jaxpr.eqns for size in sizes(equation))])
+
+
+def _has_collectives(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name.startswith(_COLLECTIVES)
+        or any(map(_has_collectives, _inner_jaxprs(equation)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _inner_jaxprs(equation: Any) -> Iterator[Any]:
+    settings = jax.tree.leaves(equation.params)
+    return (getattr(value, "jaxpr", value) for value in settings if isinstance(value, _JAXPRS))

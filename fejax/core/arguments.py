@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.sharding import Function, on_any_mesh, spec_of
 
@@ -154,7 +153,7 @@ def along(name: str, weights: Numbers, shape: tuple[int, ...], axis: int) -> Num
 
 def kernel(fn: Function, static: tuple[str, ...] = ()) -> Function:
     """Compile ``fn(arguments, axis, ...)``. Its results are sharded as the arguments are."""
-    return jax.jit(on_any_mesh(fn, layouts=_layouts), static_argnames=("axis", *static))  # type: ignore[return-value]
+    return kernels.jit(on_any_mesh(fn, layouts=_layouts), static_argnames=("axis", *static))  # type: ignore[return-value]
 
 
 def _layouts(given: Arguments, axis: int, *_: Any) -> list[tuple]:

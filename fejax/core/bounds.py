@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, inputs, labels
+from fejax._base import callables, inputs, kernels, labels
 from fejax._base.callables import Traced, trace_scalar
 from fejax._base.derivatives import is_perturbed, sparse_jvp
 from fejax._base.inputs import ArrayLike
@@ -111,13 +111,13 @@ def as_scores(name: str, scores: ArrayLike) -> Array:
     return scores
 
 
-@partial(jax.jit, static_argnames="axis")
+@partial(kernels.jit, static_argnames="axis")
 def _exact_elbo(q: Array, log_joint: Array, temperature: Array, axis: int) -> Array:
     loss = -log_joint.astype(inputs.float_dtype(q, log_joint))
     return -free_energy(q, loss, temperature, axis=axis)
 
 
-@jax.jit
+@kernels.jit
 def _draw(q: Any, key: Array) -> Any:
     return q.sample(key)
 
@@ -245,7 +245,7 @@ def dv_bound(
     )
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _dv_bound(
     scores_p: Array,

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import inputs, linalg
+from fejax._base import inputs, kernels, linalg
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import log1p_over, log_ratio, matmul
@@ -91,13 +91,13 @@ class Gaussian(Result):
         return ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self.mean))
 
     @per_member
-    @partial(jax.jit, static_argnames="shape")
+    @partial(kernels.jit, static_argnames="shape")
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
         """Draws that are differentiable in the parameters; each leaf gains ``shape`` in front."""
         return self.sample_and_log_prob(key, shape)[0]
 
     @per_member
-    @partial(jax.jit, static_argnames="shape")
+    @partial(kernels.jit, static_argnames="shape")
     def sample_and_log_prob(
         self, key: Array, shape: int | tuple[int, ...] = ()
     ) -> tuple[PyTree, Array]:
@@ -112,7 +112,7 @@ class Gaussian(Result):
         return -jnp.sum(noise**2 + _LOG_2PI, -1) / 2 - self.log_det()
 
     @per_member
-    @jax.jit
+    @kernels.jit
     def log_prob(self, value: PyTree) -> Array:
         """The log density of a pytree like the mean, whose leaves may have batch axes in front."""
 
@@ -130,13 +130,13 @@ class Gaussian(Result):
         return self._log_density(noise)
 
     @per_member
-    @jax.jit
+    @kernels.jit
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
         return self.flat_mean()[0].size * (1 + _LOG_2PI) / 2 + self.log_det()
 
     @per_member
-    @jax.jit
+    @kernels.jit
     def kl_divergence(self, other: "Gaussian") -> Array:
         """``KL(self‖other)``, in nats. It takes linear time if ``other`` is diagonal.
 
@@ -158,7 +158,7 @@ class Gaussian(Result):
         return clip_rounding((distance + spread) / 2 + other.log_det() - self.log_det())
 
     @per_member
-    @jax.jit
+    @kernels.jit
     def renyi_divergence(self, other: "Gaussian", alpha: ArrayLike) -> Array:
         """``log ∫ q^α p^(1−α) / (α − 1)`` for a finite ``α > 0``; at 1 it is `kl_divergence`.
 

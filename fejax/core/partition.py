@@ -136,6 +136,7 @@ def optimum(problem: Problem, known: Moments | None = None) -> Optimum:
 
 def _with_handicap(problem: Problem) -> Optimum:
     """`optimum` for a log prior. The best state differs by temperature, so a sweep shares none."""
+    assert problem.handicap is not None
     temperature, weights = problem.finite_temperature, boltzmann(problem.score, problem.prior)
     total = positive_or_one(problem.sum(weights))
     mean = problem.sum(weigh(weights / total, problem.gap))

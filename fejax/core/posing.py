@@ -1,6 +1,7 @@
 """From a user's arguments and penalty to a `Problem`: masks, log priors and batches of orders."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def checked_penalty(penalty: Penalty, *, may_be_batch: bool = False) -> Penalty:
     return penalty
 
 
-def _as_parameter(leaf: object) -> object:
+def _as_parameter(leaf: Any) -> Any:
     return inputs.as_array("penalty", leaf) if np.ndim(leaf) else leaf
 
 

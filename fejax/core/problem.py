@@ -64,6 +64,7 @@ class Problem(Record):
     @property
     def peak(self) -> Array:
         """The best score after the handicap, which `score` moves back to 0."""
+        assert self.handicap is not None
         scores = lax.stop_gradient(score(self.gap, self.temperature) - self.handicap)
         peak = jnp.max(jnp.where(self.gap >= 0, scores, -jnp.inf), self.axis, keepdims=True)
         return jnp.where(jnp.isinf(peak), 0, peak)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import log_or_minus_inf, two_sum
 from fejax.core.free_energy import gibbs, log_gibbs, min_free_energy
@@ -49,7 +49,7 @@ def init(geometry: Simplex, first: Any) -> AdaHedgeState:
     )
 
 
-@jax.jit
+@kernels.jit
 def update(
     geometry: Simplex, gradients: PyTree, state: AdaHedgeState, params: PyTree, maximize: Array
 ) -> tuple[PyTree, AdaHedgeState]:

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
@@ -64,7 +64,7 @@ def centre_gradients(axis: int = _LAST_AXIS) -> optax.GradientTransformation:
     return optax.stateless(lambda updates, params: _centred(updates, _required(params), axis))
 
 
-@partial(jax.jit, static_argnames="axis")
+@partial(kernels.jit, static_argnames="axis")
 def _centred(gradients: PyTree, params: PyTree, axis: int) -> PyTree:
     def centred(gradient: Array, weights: Array) -> Array:
         inputs.states_axis("params", jnp.shape(weights), axis)
@@ -231,7 +231,7 @@ def _dual_of(geometry: MirrorMap, x: Array) -> Array:
     return geometry.mirror(x.astype(inputs.float_dtype(x)))
 
 
-@jax.jit
+@kernels.jit
 def _init(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
     params = jax.tree.map(lambda x: jnp.array(x, x.dtype), params)
     status = status_of([geometry.contains(x) for x in jax.tree.leaves(params)])
@@ -239,7 +239,7 @@ def _init(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
     return MirrorDescentState(jnp.int32(0), dual, optax.tree.zeros_like(dual), params, status)
 
 
-@jax.jit
+@kernels.jit
 def _update(
     geometry: MirrorMap,
     gradients: PyTree,

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fejax._base.inputs import ArrayLike
-from fejax.plot._axes import axes_or_new
+from fejax.plot._axes import axes_or_new, coloured, with_legend
 
 if TYPE_CHECKING:
     from fejax.information import Bottleneck, CriticFit, RateDistortion
@@ -17,16 +17,17 @@ def critic_training(
 ) -> Axes:
     """The bound on each training batch of `information.mine`, and its held-out value."""
     ax = axes_or_new(ax)
-    ax.plot(fit.history, linewidth=0.6, alpha=0.6, label="training batch")
-    ax.axhline(float(fit.value), color="C1", label="held out")
-    ax.axhspan(
-        *float(fit.value) + float(fit.standard_error) * np.array([-2, 2]), color="C1", alpha=0.2
-    )
+    for member, style in coloured(fit, "held out"):
+        ax.plot(
+            member.history, linewidth=0.6, alpha=0.6, color=style["color"], label="training batch"
+        )
+        value, error = float(member.value), float(member.standard_error)
+        line = ax.axhline(value, color=style["color"] or "C1", label=style["label"])
+        ax.axhspan(value - 2 * error, value + 2 * error, color=line.get_color(), alpha=0.2)
     if truth is not None:
         ax.axhline(truth, color="black", linestyle="--", label="truth")
     ax.set(xlabel="step", ylabel="bound (nats)")
-    ax.legend()
-    return ax
+    return with_legend(ax)
 
 
 def information_plane(
@@ -55,8 +56,9 @@ def rate_distortion(
 
 
 def _curve(ax: Axes | None, x: ArrayLike, y: ArrayLike, label: str | None) -> Axes:
-    ax, order = axes_or_new(ax), np.argsort(np.ravel(x))
-    ax.plot(np.ravel(x)[order], np.ravel(y)[order], marker=".", label=label)
-    if label is not None:
-        ax.legend()
-    return ax
+    """One curve along the last axis, for each place in the others."""
+    ax = axes_or_new(ax)
+    length = np.atleast_1d(x).shape[-1]
+    for xs, ys in zip(np.reshape(x, (-1, length)), np.reshape(y, (-1, length)), strict=True):
+        ax.plot(np.sort(xs), ys[np.argsort(xs)], marker=".", label=label)
+    return with_legend(ax)

@@ -14,7 +14,7 @@ from fejax.latent.fitting import Fit
 from fejax.latent.hmm.model import HMM
 from fejax.latent.mixture.annealing import Annealing
 from fejax.latent.mixture.model import Mixture
-from fejax.plot._axes import axes_or_new
+from fejax.plot._axes import axes_or_new, coloured, with_legend
 
 
 def components(
@@ -24,28 +24,40 @@ def components(
     columns: tuple[int, int] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
-    """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows."""
+    """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows.
+
+    For a sweep the rows are grey, and each member has its own colour.
+    """
     model = model.params if isinstance(model, Fit) else model
     data = in_order("data", data, model.columns)
     rows = np.asarray(inputs.as_columns("data", data))
     if not isinstance(model.components, GaussianComponents) or rows.shape[1] < 2:
         raise ValueError("Ellipses need Gaussian components, and data with at least two columns.")
     ax, pair = axes_or_new(ax), list(columns)
-    labels = model.labels(rows) if isinstance(model, Mixture) else model.viterbi(rows).states
-    means = _means(model.components)[:, pair]
-    covariances = np.asarray(model.components.covariances, float)[:, pair][:, :, pair]
-    for index, (mean, covariance) in enumerate(zip(means, covariances, strict=True)):
-        colour = f"C{index}"
-        x, y = rows[np.asarray(labels) == index][:, pair].T
-        ax.scatter(x, y, s=8, color=colour, alpha=0.5)
-        variances, directions = np.linalg.eigh(covariance)
-        angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
-        for sigmas in (1, 2):
-            width, height = 2 * sigmas * np.sqrt(np.maximum(variances, 0))
-            ax.add_patch(Ellipse(mean, width, height, angle=angle, fill=False, color=colour))
+    if model.sweep_shape:
+        ax.scatter(rows[:, pair[0]], rows[:, pair[1]], s=8, color="0.7", alpha=0.5)
+    else:
+        labels = model.labels(data) if isinstance(model, Mixture) else model.viterbi(data).states
+        for index in range(model.num_components):
+            x, y = rows[np.asarray(labels) == index][:, pair].T
+            ax.scatter(x, y, s=8, color=f"C{index}", alpha=0.5)
+    for member, style in coloured(model.components):
+        means = _means(member)[:, pair]
+        covariances = np.asarray(member.covariances, float)[:, pair][:, :, pair]
+        for index in np.flatnonzero(np.isfinite(covariances).all((1, 2))).tolist():
+            own = style if model.sweep_shape else {"color": f"C{index}"}
+            _ellipses(ax, means[index], covariances[index], own)
     names = getattr(data, "columns", [f"column {j}" for j in range(rows.shape[1])])
     ax.set(xlabel=names[columns[0]], ylabel=names[columns[1]])
-    return ax
+    return with_legend(ax)
+
+
+def _ellipses(ax: Axes, mean: np.ndarray, covariance: np.ndarray, style: dict[str, Any]) -> None:
+    variances, directions = np.linalg.eigh(covariance)
+    angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
+    for sigmas in (1, 2):
+        width, height = 2 * sigmas * np.sqrt(np.maximum(variances, 0))
+        ax.add_patch(Ellipse(tuple(mean), width, height, angle=angle, fill=False, **style))
 
 
 def _means(components: Any) -> np.ndarray:
@@ -57,29 +69,35 @@ def _means(components: Any) -> np.ndarray:
 def free_energy_trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """The free energy at the start of EM and after each step."""
     ax = axes_or_new(ax)
-    ax.plot(np.asarray(fit.history)[: int(fit.num_steps) + 1], marker=".")
+    for member, style in coloured(fit):
+        ax.plot(np.asarray(member.history)[: int(member.num_steps) + 1], marker=".", **style)
     ax.set(xlabel="step", ylabel="free energy (nats)")
-    return ax
+    return with_legend(ax)
 
 
 def states(
     series: ArrayLike, decoded: ArrayLike, *, time: ArrayLike | None = None, ax: Axes | None = None
 ) -> Axes:
-    """One series, with each step coloured by its decoded state."""
+    """One series, with each step coloured by its decoded state.
+
+    The states of a sweep, with one row for each member, are drawn as strips below the series.
+    """
     series, decoded = np.asarray(series, float).squeeze(), np.asarray(decoded)
-    if series.ndim != 1 or series.shape != decoded.shape:
+    if series.ndim != 1 or series.shape != decoded.shape[-1:]:
         raise ValueError(
             f"series has shape {series.shape} and decoded {decoded.shape}. Pass one column of one "
             "sequence, and a state for each of its steps."
         )
     ax, time = axes_or_new(ax), np.arange(len(series)) if time is None else np.asarray(time)
     ax.plot(time, series, color="0.75", linewidth=1, zorder=1)
+    strips, span = decoded.reshape(-1, len(series)), np.nanmax(series) - np.nanmin(series) or 1
+    levels = np.nanmin(series) - span * np.linspace(0.1, 0.4, len(strips))[:, None]
+    x, y, _ = np.broadcast_arrays(time, series if decoded.ndim == 1 else levels, strips)
     for state in np.unique(decoded[decoded >= 0]):
-        steps = decoded == state
-        ax.scatter(time[steps], series[steps], s=12, color=f"C{state}", label=f"state {state}")
+        steps = strips == state
+        ax.scatter(x[steps], y[steps], s=12, color=f"C{state}", label=f"state {state}")
     ax.set(xlabel="time")
-    ax.legend()
-    return ax
+    return with_legend(ax)
 
 
 def annealing_path(
@@ -95,15 +113,16 @@ def annealing_path(
     """
     if isinstance(path, Annealing):
         temperatures, path = path.temperatures, path.path
-    means = _means(path.params.components)
-    if temperatures is None or np.ndim(means) != 3:
+    means, shape = _means(path.params.components), path.params.sweep_shape
+    if temperatures is None or not shape or np.ndim(means) != len(shape) + 2:
         raise ValueError(
             "Pass the result of `mixture.anneal`, or stacked fits and their temperatures, of a "
             "family that has a mean in each column."
         )
-    ax, temperatures = axes_or_new(ax), np.asarray(temperatures)
-    # Components have no fixed order from one fit to the next, and lines would zigzag.
-    ax.plot(temperatures, np.sort(means[..., column], 1), "C0.")
+    ax, temperatures = axes_or_new(ax), np.broadcast_to(temperatures, shape)
+    for i, index in enumerate(np.ndindex(shape[:-1])):
+        # Components have no fixed order from one fit to the next, and lines would zigzag.
+        ax.plot(temperatures[index], np.sort(means[index][..., column], 1), ".", color=f"C{i}")
     if temperatures.min() > 0:
         ax.set_xscale("log")
     ax.xaxis.set_inverted(True)

@@ -5,20 +5,25 @@ from matplotlib.axes import Axes
 
 from fejax import pac_bayes
 from fejax.pac_bayes.finite import GibbsPosterior
-from fejax.plot._axes import axes_or_new
+from fejax.plot._axes import axes_or_new, with_legend
 
 
 def risk_bounds(sweep: GibbsPosterior, *, ax: Axes | None = None) -> Axes:
     """Each bound, and the empirical risk, of a `pac_bayes.gibbs_posterior` against temperature.
 
     Hoeffding's and Catoni's pay for the whole grid, so the lowest point of any one curve holds.
+    The temperatures run along the sweep's last axis, and its other axes give further curves.
     """
-    if np.ndim(sweep.temperature) != 1:
-        raise ValueError(
-            f"sweep has temperatures of shape {np.shape(sweep.temperature)}. Give "
-            "`gibbs_posterior` a vector of them."
-        )
+    if not sweep.sweep_shape:
+        raise ValueError("sweep has one temperature. Give `gibbs_posterior` a vector of them.")
     ax = axes_or_new(ax)
+    tops = [_draw(ax, sweep[index]) for index in np.ndindex(sweep.sweep_shape[:-1])]
+    ax.set(xlabel="temperature", ylabel="risk", ylim=(sweep.loss_range[0], np.nanmax(tops)))
+    return with_legend(ax, ncols=2, fontsize="small")
+
+
+def _draw(ax: Axes, sweep: GibbsPosterior) -> float:
+    """Returns how far up the curves are worth showing."""
     parts, temperature = (sweep.risk, sweep.kl, sweep.n, sweep.delta), sweep.temperature
     low, high = span = sweep.loss_range
     curves = {
@@ -29,11 +34,8 @@ def risk_bounds(sweep: GibbsPosterior, *, ax: Axes | None = None) -> Axes:
         "quadratic": pac_bayes.quadratic_bound(*parts, loss_range=span),
         "kl": pac_bayes.kl_bound(*parts, loss_range=span),
     }
-    for label, values in curves.items():
-        ax.semilogx(temperature, values, label=label)
+    for i, (label, values) in enumerate(curves.items()):
+        ax.semilogx(temperature, values, color=f"C{i}", label=label)
     ax.semilogx(temperature, sweep.risk, "k--", label="empirical risk")
     # The bounds that need a temperature grow without limit at both ends.
-    top = min(high, low + 1.25 * (float(curves["McAllester"].max()) - low))
-    ax.set(xlabel="temperature", ylabel="risk", ylim=(low, top))
-    ax.legend(ncols=2, fontsize="small")
-    return ax
+    return min(high, low + 1.25 * (float(curves["McAllester"].max()) - low))

@@ -47,5 +47,7 @@ def test_each_state_has_its_own_steps():
 
 def test_the_annealing_path_shows_every_mean():
     rates = np.array([[2, 2], [3, 1], [0.5, 4]])[..., None]
-    ax = plot.annealing_path(fit_with(Mixture(None, rates, Poisson()), []), [9, 3, 1])
+    ax = plot.annealing_path(
+        fit_with(Mixture(np.full((3, 2), 0.5), rates, Poisson()), []), [9, 3, 1]
+    )
     assert [line.get_ydata().tolist() for line in ax.lines] == [[2, 1, 0.5], [2, 3, 4]]
