@@ -71,7 +71,16 @@ class Penalty(Record):
         """`divergence`, kept away from zeros, where its formula may have no value or slope."""
         inside = self.support(prior)
         prior = jnp.where(inside, prior, 1)
-        at_zero = self.divergence(jnp.zeros((), q.dtype), prior)
+        zero = jnp.zeros((), q.dtype)
+        if self._may_level_off:
+            is_limit = jnp.isnan(lax.stop_gradient(self.divergence(zero, prior)))  # As 0·log 0.
+            zero = jnp.where(is_limit, _VANISHING_PRIOR * lax.stop_gradient(prior), 0)
+            # At a cap, too, the formula may have no value. Rounding can take q just past it.
+            cap, known = lax.stop_gradient((self._cap(prior), q))
+            below = cap * (1 - 4 * jnp.finfo(q.dtype).eps)
+            inside &= (known <= cap * (1 + 1e-4)) | (cap == 1)
+            q *= jnp.where(known > below, below / positive_or_one(known), 1)
+        at_zero = self.divergence(zero, prior)
         terms = jnp.where(q == 0, at_zero, self.divergence(jnp.where(q == 0, prior, q), prior))
         return jnp.where(inside, terms, jnp.where(q == 0, 0, jnp.inf))
 

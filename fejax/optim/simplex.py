@@ -14,7 +14,7 @@ from fejax._base.callables import Traced, trace_scalar
 from fejax._base.derivatives import sparse_jvp
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import difference, log_ratio
-from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
+from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.free_energy import gibbs
 from fejax.core.penalties import Euclidean
 from fejax.optim.maps import SMALLEST_WEIGHT
@@ -94,7 +94,12 @@ def minimize(
         [0.7 0.3 0. ]
     """
     start, tol = _checked(init, tol)
-    result = _minimize(trace_scalar("fun", fun, start, args=args), start, tol, max_steps)
+    traced = jax.device_put(trace_scalar("fun", fun, start, args=args))
+    work = traced.program.width + sum(leaf.size for leaf in jax.tree.leaves(traced))
+    state = pursue(
+        "minimize", partial(_advance, traced), _init(traced, start, tol), max_steps, work
+    )
+    result = _conclude(traced, state)
 
     def invalid() -> str:
         return (
@@ -241,10 +246,14 @@ def _step(fun: Traced, state: MinimizeState) -> MinimizeState:
 
 
 @callables.jit
-def _minimize(fun: Traced, params: Array, tol: Array | None, max_steps: int) -> Minimum:
-    constant = lax.stop_gradient(fun)
-    first = _init(constant, *lax.stop_gradient((params, tol)))
-    state = iterate(partial(_step, constant), first, max_steps)
+def _advance(fun: Traced, state: MinimizeState, max_steps: int) -> MinimizeState:
+    fun, state = lax.stop_gradient((fun, state))
+    return iterate(partial(_step, fun), state, max_steps)
+
+
+@callables.jit
+def _conclude(fun: Traced, state: MinimizeState) -> Minimum:
+    constant, state = lax.stop_gradient((fun, state))
     is_active = state.params * _variation(constant, state.params) > _above_least(state.gradient)
     is_active |= state.params == state.params.max(-1, keepdims=True)
     params = _minimiser(fun, state.params, is_active)

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.special import xlogy
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import brentq
 from scipy.special import expit, log_softmax
@@ -24,7 +23,7 @@ class Capped(fejax.Penalty):
 
 class FermiDirac(fejax.Penalty):
     def divergence(self, q, prior):
-        return xlogy(q, q / prior) + xlogy(2 * prior - q, 2 - q / prior)
+        return q * jnp.log(q / prior) + (2 * prior - q) * jnp.log(2 - q / prior)
 
     def weight(self, score, prior):
         return 2 * prior * jnp.exp(score) / (1 + jnp.exp(score))
@@ -51,6 +50,12 @@ def test_a_users_weight_may_level_off(known):
         assert_allclose(
             gibbs(loss, temperatures, prior, penalty=known.penalty), expected, atol=1e-5
         )
+
+
+def test_a_penalty_has_a_value_on_its_cap_and_is_infinite_past_it():
+    minima = min_free_energy([0, 1, 2, 3], [0, 0.01], penalty=FermiDirac())
+    assert_allclose(minima, [0.5, 0.5 + 0.02 * np.log(2)], rtol=1e-6)
+    assert fejax.free_energy([0.6, 0.4, 0, 0], [0, 1, 2, 3], penalty=Capped()) == np.inf
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.5])

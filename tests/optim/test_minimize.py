@@ -98,7 +98,9 @@ def test_unfinished_runs_warn():
     with pytest.warns(fejax.ConvergenceWarning, match="max_steps"):
         assert not optim.minimize(distance, UNIFORM, args=(VECTOR, 1.0), max_steps=0).converged
     with pytest.warns(fejax.ConvergenceWarning, match="precision"):
-        optim.minimize(fejax.free_energy, UNIFORM, args=(VECTOR, 1.0), tol=0)
+        # Among this many gradients, rounding always leaves two that differ.
+        loss = np.linspace(0, 3, 3000)
+        optim.minimize(fejax.free_energy, np.ones(3000) / 3000, args=(loss, 1.0), tol=0)
 
 
 def test_a_nan_objective_raises_or_marks_only_its_member():
