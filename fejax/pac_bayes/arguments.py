@@ -8,8 +8,11 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs, labels
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax.core.divergences import kl_divergence
+from fejax.core.gaussian import DiagonalGaussian
+from fejax.pac_bayes import elementary
 
 Bound: TypeAlias = Callable[..., Array]
 """``bound(risk, kl, n, delta)``, for a loss from 0 to 1."""
@@ -91,4 +94,17 @@ def safe_risk(risk: Array) -> Array:
 
 def safe_kl(posterior: Array, prior: Array) -> Array:
     """``KL(posterior‖prior)``, not below the exact value."""
-    return rounded_up(kl_divergence(posterior, prior), 1.0)
+    log_ratio = elementary.log_ratio(*jnp.broadcast_arrays(posterior, prior))
+    kl = jnp.sum(jnp.where(posterior == 0, 0, posterior * log_ratio), -1)
+    return rounded_up(with_derivatives_of(kl_divergence, jnp.maximum(kl, 0), posterior, prior), 1.0)
+
+
+def safe_gaussian_kl(posterior: DiagonalGaussian, prior: DiagonalGaussian) -> Array:
+    """`safe_kl` for Gaussians over the same weights."""
+    own, other = posterior.flat_stddev(), prior.flat_stddev()
+    shift = (posterior.flat_mean()[0] - prior.flat_mean()[0]) / other
+    excess = (own - other) / other
+    terms = (shift**2 + excess**2) / 2 + (excess - elementary.log_ratio(own, other))
+    kl = jnp.maximum(terms.sum(), 0)
+    # Each weight's term is a difference of two that are about as large as its square root.
+    return rounded_up(kl, jnp.sqrt(kl * own.size))

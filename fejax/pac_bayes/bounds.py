@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
+from fejax.pac_bayes import elementary
 from fejax.pac_bayes.arguments import Range, as_delta, as_loss, as_range
 from fejax.pac_bayes.inverse import kl_inverse
 
@@ -172,7 +173,7 @@ def holdout_bound(
 
 
 def _budget(cost: Array, n: Array) -> Array:
-    return (cost + jnp.log(4 * n) / 2) / n
+    return (cost + elementary.log(4 * n) / 2) / n
 
 
 def _kl(risk: Array, cost: Array, n: Array) -> Array:
@@ -201,7 +202,8 @@ def _hoeffding(risk: Array, cost: Array, n: Array, rate: Array) -> Array:
 
 def _catoni(risk: Array, cost: Array, n: Array, rate: Array) -> Array:
     exponent = weigh(risk, rate) + cost / n
-    return jnp.expm1(-exponent) / jnp.expm1(-rate)
+    # At a rate of 0 the divisor may be a zero of either sign.
+    return jnp.abs(elementary.expm1(-exponent) / elementary.expm1(-rate))
 
 
 def _tandem(risk: Array, cost: Array, n: Array) -> Array:
@@ -234,6 +236,9 @@ def _bound(
     temperature: ArrayLike | None = None,
     grid_size: ArrayLike = 1,
 ) -> Array:
+    risk, kl, n, delta, temperature, grid_size = labels.alike(
+        risk=risk, kl=kl, n=n, delta=delta, temperature=temperature, grid_size=grid_size
+    )
     loss_range, delta = as_range(loss_range), as_delta(delta)
     return _evaluate(
         formula,
@@ -241,11 +246,16 @@ def _bound(
         inputs.as_non_negative("kl", kl),
         _as_count("n", n),
         # On the host, a δ that float32 cannot hold still has its logarithm.
-        -np.log(delta, dtype=float) if inputs.on_host(delta) else -jnp.log(delta),
+        -np.log(delta, dtype=float) if inputs.on_host(delta) else _surprise(delta),
         None if temperature is None else inputs.as_non_negative("temperature", temperature),
         _as_count("grid_size", grid_size),
         loss_range,
     )
+
+
+@jax.jit
+def _surprise(delta: Array) -> Array:
+    return -elementary.log(delta.astype(inputs.float_dtype(delta)))
 
 
 @partial(jax.jit, static_argnames=("formula", "loss_range"))
@@ -277,7 +287,8 @@ def _evaluate(
     # A risk is known only to a rounding of its origin.
     unit = (risk - low) / width + 2 * eps * abs(low) / width
     # A pair of voters has twice the KL of one.
-    cost = (2 if formula is _tandem else 1) * kl + surprise + jnp.log(jnp.asarray(grid_size, dtype))
+    cost = (2 if formula is _tandem else 1) * kl + surprise
+    cost += elementary.log(jnp.asarray(grid_size, dtype))
     value = formula(jnp.where(unit > 1, 1, unit), cost, n, *rates)
     value = value * (width * (1 + _MARGIN * eps)) + (low + 2 * eps * abs(low))
     if formula in (_kl, _holdout):

@@ -176,6 +176,8 @@ def _certified(
     """``temperature`` is in the units of the loss, and ``risks`` run from 0 to 1."""
     low, high = span
     posterior = gibbs(risks, temperature / (high - low), prior)
+    # The bound needs a sum of 1, however coarse the exponentials were.
+    posterior /= posterior.sum(-1, keepdims=True)
     risk = arguments.safe_risk(jnp.sum(posterior * risks, -1))
     kl = arguments.safe_kl(posterior, prior / prior.sum())
     value = bound(risk, kl, jnp.asarray(n, risk.dtype), jnp.asarray(delta, risk.dtype))
@@ -193,9 +195,9 @@ def _fit(
     bound: Bound,
     risks: Array,
     prior: Array,
-    n: Array,
+    n: ArrayLike,
     delta: Array,
-    max_steps: Array,
+    max_steps: int,
     loss_range: Range,
 ) -> FittedPosterior:
     dtype = inputs.float_dtype(risks, prior)

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.blocks import in_even_parts
 from fejax._base.inputs import ArrayLike
+from fejax.pac_bayes import elementary
 
 # Roundings, in units of eps, by which the answer is moved outward. The arithmetic loses about 4.
 _MARGIN = 12
@@ -36,6 +37,7 @@ def kl_inverse(risk: ArrayLike, budget: ArrayLike, *, lower: bool = False) -> Ar
         >>> print(kl_inverse([0.0, 0.5], [0.01, 2.0]), kl_inverse([0.5], 0.02, lower=True))
         [0.01   0.9954] [0.401]
     """
+    risk, budget = labels.alike(risk=risk, budget=budget)
     risk = inputs.as_array("risk", risk)
     advice = "is not a probability. Pass a rate from 0 to 1."
     inputs.require("risk", risk, lambda r: (r >= 0) & (r <= 1), advice)
@@ -77,14 +79,14 @@ def _solve(risk: Array, budget: Array, lower: bool) -> tuple[Array, Array]:
     leading = jnp.sqrt(2 * a * target)
     u = start = target + 6 * a * leading / (6 * a + (1 + a) * leading)
     for _ in range(2 if risk.dtype == jnp.float32 else 4):
-        w = -jnp.expm1(-u)
-        u -= (u - odds * jnp.log1p(w / odds) - target) * (a + b * w) / w
+        w = -elementary.expm1(-u)
+        u -= (u - odds * elementary.log1p(w / odds) - target) * (a + b * w) / w
     # For a tiny budget the series is exact, and Newton's residual is all rounding.
     u = jnp.where(leading < eps ** (1 / 3) * a, start, u)
     if lower:
-        p = b * jnp.exp(-u) * (1 - _MARGIN * eps * (1 + u))
+        p = b * elementary.exp(-u) * (1 - _MARGIN * eps * (1 + u))
         return jnp.where(risk > 2 * _floor(risk), p, 0), u
-    return jnp.minimum((a - b * jnp.expm1(-u)) * (1 + _MARGIN * eps), 1), u
+    return jnp.minimum((a - b * elementary.expm1(-u)) * (1 + _MARGIN * eps), 1), u
 
 
 @_solve.defjvp

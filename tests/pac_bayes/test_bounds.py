@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import rel_entr, softmax
 
@@ -80,6 +81,14 @@ def test_a_grid_of_temperatures_shares_delta(name):
     np.testing.assert_allclose(bound(*parts, grid), truth, rtol=1e-5)
     mapped = jax.vmap(lambda t: bound(*parts, t, grid_size=5))(grid)
     np.testing.assert_allclose(mapped, truth, rtol=1e-5)
+
+
+def test_labelled_arguments_are_matched_by_label():
+    risk, kl = pd.Series({"a": 0.1, "b": 0.3}), pd.Series({"b": 50.0, "a": 5.0})
+    truth = exact.bounds(risk.to_numpy(), np.array([5, 50]), 1000, 0.05, 1.0)["kl"]
+    np.testing.assert_allclose(pac_bayes.kl_bound(risk, kl, 1000, 0.05), truth, rtol=1e-5)
+    truth = exact.inverse(risk, [0.05, 0.5])
+    np.testing.assert_allclose(pac_bayes.kl_inverse(risk, kl / 100), truth, rtol=1e-5)
 
 
 def test_a_vacuous_holdout_bound_can_be_the_risk_of_a_kl_bound():

@@ -28,10 +28,10 @@ def test_known_values():
 
 
 @both_sides
-def test_edges_are_rounded_outward_from_mpmath_in_both_precisions(lower):
+def test_edges_are_rounded_outward_from_mpmath_in_both_precisions(lower, request):
     single = np.asarray(kl_inverse(*EDGES, lower=lower))
-    with jax.enable_x64():
-        double = np.asarray(kl_inverse(*EDGES, lower=lower))
+    request.getfixturevalue("float64")
+    double = np.asarray(kl_inverse(*EDGES, lower=lower))
     for risk, budget, in_single, in_double in zip(*EDGES, single, double, strict=True):
         check_against_mpmath(in_single, risk, budget, lower, 1e-5)
         check_against_mpmath(in_double, risk, budget, lower, 1e-13)
