@@ -1,21 +1,27 @@
 """Weighted majority votes, certified by the tandem bound."""
 
+from functools import partial
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, labels, progress
 from fejax._base.blocks import block_rows, blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul
-from fejax._base.solver import Solution, Status, report
+from fejax._base.sharding import is_spread
+from fejax._base.solver import Solution, Status, has_answer, is_traced, iterate, pursue, report
 from fejax.core.divergences import kl_divergence
-from fejax.optim.simplex import minimize
+from fejax.optim import simplex
 from fejax.pac_bayes import arguments
 from fejax.pac_bayes.bounds import tandem_bound
 
 _MOST_VOTERS = 8192
+# The multiply-adds in one kernel, beyond which Ctrl-C would have to wait.
+_KERNEL_WORK = 2**34
 
 
 class MajorityVote(Solution):
@@ -63,6 +69,7 @@ def fit_majority_vote(
         >>> print(fit_majority_vote(losses, delta=0.05).posterior.round(1))
         [0.3 0.3 0.2 0.2]
     """
+    losses, held_out = labels.same_rows(losses=losses, held_out=held_out)
     columns, losses = labels.columns_of(losses), _as_indicators("losses", losses)
     num_voters = losses.shape[1]
     if num_voters > _MOST_VOTERS:
@@ -78,7 +85,10 @@ def fit_majority_vote(
                 "for each example and voter."
             )
     prior = arguments.as_prior(prior, num_voters, columns)
-    result = _fit(losses, held_out, prior, arguments.as_one_delta(delta), max_steps)
+    given = losses, held_out, prior, arguments.as_one_delta(delta), max_steps
+    # A step passes over the pairs of voters as slowly as a product with several examples does.
+    is_long = not is_traced(given) and (len(losses) + 8 * max_steps) * num_voters**2 > _KERNEL_WORK
+    result = (_fit_in_blocks if is_long and not is_spread(given) else _fit)(*given)
 
     def invalid() -> str:
         if result.n.min() == 0:
@@ -112,33 +122,87 @@ def _pair_counts(table: Array, mask: Array | None, dtype: np.dtype) -> Array:
     return blocked_sum(count, table, mask, rows=max(block_rows(width), width))
 
 
+class _Problem(NamedTuple):
+    """``tandem`` holds the rate at which each pair of voters errs together."""
+
+    tandem: Array
+    prior: Array
+    n: Array
+    delta: Array
+
+    def voting(self, weights: Array) -> Array:
+        weights = jnp.where(self.prior != 0, weights, 0)
+        return weights / weights.sum()
+
+    def tandem_risk(self, q: Array) -> Array:
+        return matmul(q, matmul(self.tandem, q))
+
+    def objective(self, weights: Array) -> Array:
+        q = self.voting(weights)
+        risk, kl = jnp.minimum(self.tandem_risk(q), 1), kl_divergence(q, self.prior)
+        # Without a cost, weight could drift to voters that the prior has removed.
+        cost = jnp.sum(jnp.where(self.prior != 0, 0, weights))
+        return tandem_bound(risk, kl, self.n, self.delta) + cost
+
+
 @jax.jit
 def _fit(
     losses: Array, held_out: Array | None, prior: Array, delta: Array, max_steps: int
 ) -> MajorityVote:
+    problem = _pose(*_add_counts(0, 0, losses, held_out, prior), prior, delta)
+    best = simplex.minimize(problem.objective, problem.prior, max_steps=max_steps)
+    return _conclude(problem, best)
+
+
+def _fit_in_blocks(
+    losses: Array, held_out: Array | None, prior: Array, delta: Array, max_steps: int
+) -> MajorityVote:
+    """`_fit`, with a bar and within reach of Ctrl-C."""
+    name, num_pairs, counts = "fit_majority_vote", losses.shape[1] ** 2, (0, 0)
+    for rows in progress.blocks(len(losses), max(_KERNEL_WORK // num_pairs, 1), name):
+        tables = (a if a is None else a[rows.start : rows.stop] for a in (losses, held_out))
+        counts = jax.block_until_ready(_add_counts(*counts, *tables, prior))
+    problem = _pose(*counts, prior, delta)
+    best = pursue(name, partial(_advance, problem), _start(problem), max_steps, num_pairs)
+    return _conclude(problem, best)
+
+
+@jax.jit
+def _add_counts(
+    both_wrong: Array, shared: Array, losses: Array, held_out: Array | None, prior: Array
+) -> tuple[Array, Array]:
     dtype = inputs.float_dtype(losses, prior)
+    more = len(losses) if held_out is None else _pair_counts(held_out, None, dtype)
+    return both_wrong + _pair_counts(losses, held_out, dtype), shared + more
+
+
+@jax.jit
+def _pose(both_wrong: Array, shared: Array, prior: Array, delta: Array) -> _Problem:
+    dtype = both_wrong.dtype
     prior = (prior / prior.sum()).astype(dtype) * inputs.nan_unless(jnp.all(prior >= 0), dtype)
     is_voting = prior != 0
-    shared = len(losses) if held_out is None else _pair_counts(held_out, None, dtype)
     n = jnp.min(jnp.where(is_voting & is_voting[:, None], shared, jnp.inf)).astype(dtype)
-    tandem = _pair_counts(losses, held_out, dtype) / jnp.maximum(shared, 1)
+    return _Problem(both_wrong / jnp.maximum(shared, 1), prior, n, delta)
 
-    def voting(weights: Array) -> Array:
-        weights = jnp.where(is_voting, weights, 0)
-        return weights / weights.sum()
 
-    def tandem_risk(q: Array) -> Array:
-        return matmul(q, matmul(tandem, q))
+@jax.jit
+def _start(problem: _Problem) -> simplex.MinimizeState:
+    return simplex.init(problem.objective, problem.prior)
 
-    def objective(weights: Array) -> Array:
-        q = voting(weights)
-        value = tandem_bound(jnp.minimum(tandem_risk(q), 1), kl_divergence(q, prior), n, delta)
-        # Without a cost, weight could drift to voters that the prior has removed.
-        return value + jnp.sum(jnp.where(is_voting, 0, weights))
 
-    best = minimize(objective, prior, max_steps=max_steps)
-    posterior = voting(best.params)
-    risk, kl = arguments.safe_risk(tandem_risk(posterior)), arguments.safe_kl(posterior, prior)
+@jax.jit
+def _advance(
+    problem: _Problem, state: simplex.MinimizeState, max_steps: Array
+) -> simplex.MinimizeState:
+    return iterate(partial(simplex.step, fun=problem.objective), state, max_steps)
+
+
+@jax.jit
+def _conclude(problem: _Problem, best: simplex.Minimum) -> MajorityVote:
+    _, prior, n, delta = problem
+    posterior = problem.voting(best.params) * inputs.nan_unless(has_answer(best.status), n.dtype)
+    risk = arguments.safe_risk(problem.tandem_risk(posterior))
+    kl = arguments.safe_kl(posterior, prior)
     bound = tandem_bound(risk, kl, n, delta)
     return MajorityVote(
         posterior, bound, risk, kl, n, delta, status=best.status, num_steps=best.num_steps

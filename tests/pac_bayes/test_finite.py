@@ -11,6 +11,7 @@ from scipy.special import rel_entr, softmax
 
 import fejax
 from fejax import pac_bayes
+from fejax.pac_bayes import vote
 from tests.pac_bayes import exact
 
 N, SIZE, DELTA = 200, 6, 0.05
@@ -142,6 +143,25 @@ def test_the_vote_has_the_least_tandem_bound(prior, share):
     assert_just_above(result.bound, true_tandem_bound(result.posterior, mask, prior))
     best = minimize(lambda z: true_tandem_bound(prior * np.exp(z), mask, prior), np.zeros(SIZE))
     np.testing.assert_allclose(result.bound, best.fun, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_vote_that_is_fitted_in_blocks_has_the_same_bound(monkeypatch):
+    mask = np.random.default_rng(1).uniform(size=LOSSES.shape) < 0.7
+    monkeypatch.setattr(vote, "_KERNEL_WORK", 100 * SIZE**2)
+    monkeypatch.delattr(vote, "_fit")
+    result = pac_bayes.fit_majority_vote(LOSSES, PRIOR, delta=DELTA, held_out=mask)
+    best = minimize(lambda z: true_tandem_bound(PRIOR * np.exp(z), mask, PRIOR), np.zeros(SIZE))
+    assert result.converged
+    assert_just_above(result.bound, true_tandem_bound(result.posterior, mask, PRIOR))
+    np.testing.assert_allclose(result.bound, best.fun, rtol=1e-4)
+
+
+def test_a_labelled_mask_is_matched_by_row_and_column():
+    mask = np.random.default_rng(1).uniform(size=LOSSES.shape) < 0.7
+    held_out = pd.DataFrame(mask).sample(frac=1, random_state=0).iloc[:, ::-1]
+    result = pac_bayes.fit_majority_vote(pd.DataFrame(LOSSES), delta=DELTA, held_out=held_out)
+    assert_just_above(result.bound, true_tandem_bound(result.posterior, mask, UNIFORM))
 
 
 def test_voters_with_no_example_in_common_are_refused():
