@@ -2,7 +2,6 @@
 
 import argparse
 import gzip
-import time
 from pathlib import Path
 
 import jax
@@ -14,8 +13,6 @@ from tabulate import tabulate
 from fejax import pac_bayes
 
 DELTA = 0.035
-# Settings that may be tried for each row. Every certificate pays for the choice among them.
-CANDIDATES = 4
 
 
 def read(folder, part):
@@ -36,6 +33,7 @@ def pooling(cells):
 def edges(image):
     """Oriented edges, ridges and brightness on a coarse grid: a layer with nothing to learn.
 
+    It was designed by hand, with these images in view, and no certificate pays for that choice.
     It looks at one image at a time, so it is part of the network and reveals nothing of the rest.
     """
     image = jnp.sqrt(image / 255)
@@ -64,39 +62,40 @@ def dense(*widths):
     return linen.Sequential(layers[:-1])
 
 
-LEARNT = {"prior_fraction": 0.75, "prior_steps": 3000, "num_steps": 300}
-FREE = {"prior_fraction": 0, "num_steps": 8000}
-RUNS = [
-    ("learnt on 75%", edges, (256, 10), LEARNT),
-    ("free of data", edges, (10,), FREE),
-    ("learnt on 75%", pixels, (256, 10), LEARNT),
-    ("free of data", pixels, (10,), FREE),
+# Each candidate is the widths of its dense layers, and its options for `train`.
+LEARNT = [
+    ((width, 10), {"prior_fraction": fraction, "prior_steps": 3000, "num_steps": 300})
+    for width in (64, 256)
+    for fraction in (0.5, 0.75)
+]
+FREE = [
+    (widths, {"prior_fraction": 0, "num_steps": num_steps})
+    for widths in ((10,), (32, 10))
+    for num_steps in (2000, 8000)
 ]
 
 
-def run(train, test, prior, features, widths, options):
-    start = time.perf_counter()
+def compare(train, test, features, candidates):
+    """A row for each candidate. They share δ, so all their certificates hold together."""
     extract = jax.jit(lambda images: jax.lax.map(features, images, batch_size=100))
+    x, x_test = extract(train[0]), extract(test[0])
     train_key, certify_key, test_key = jax.random.split(jax.random.key(0), 3)
-    x = extract(train[0])
-    trained = pac_bayes.train(train_key, dense(*widths), x, train[1], **options)
-    jax.block_until_ready(trained)
-    middle = time.perf_counter()
-    result = pac_bayes.certify(certify_key, trained, delta=DELTA, num_candidates=CANDIDATES)
-    jax.block_until_ready(result)
-    end = time.perf_counter()
-    return {
-        "Prior": prior,
-        "Network": f"{features.__name__}, " + "-".join(map(str, (x.shape[1], *widths))),
-        "Certificate": result.bound,
-        "Test error": np.mean(trained.predict(test_key, extract(test[0])) != test[1]),
-        "Empirical risk": result.risk,
-        "KL": f"{result.kl:.1f}",
-        "n": int(result.n),
-        "Prior's test-set bound": result.prior_bound,
-        "Train": f"{middle - start:.0f} s",
-        "Certify": f"{end - middle:.1f} s",
-    }
+    for widths, options in candidates:
+        trained = pac_bayes.train(train_key, dense(*widths), x, train[1], **options)
+        result = pac_bayes.certify(
+            certify_key, trained, delta=DELTA, num_candidates=len(candidates)
+        )
+        yield {
+            "Network": f"{features.__name__}, " + "-".join(map(str, (x.shape[1], *widths))),
+            "Prior's share": f"{options['prior_fraction']:.0%}",
+            "Steps": options["num_steps"],
+            "Certificate": result.bound,
+            "Test error": np.mean(trained.predict(test_key, x_test) != test[1]),
+            "Empirical risk": result.risk,
+            "KL": float(result.kl),
+            "n": int(result.n),
+            "Prior's test-set bound": result.prior_bound,
+        }
 
 
 def main():
@@ -104,9 +103,13 @@ def main():
     parser.add_argument("folder", type=Path, help="holds the four `*-ubyte.gz` files")
     folder = parser.parse_args().folder
     train, test = read(folder, "train"), read(folder, "t10k")
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, total δ = {DELTA}\n")
-    rows = [run(train, test, *settings) for settings in RUNS]
-    print(tabulate(rows, "keys", "github", floatfmt=".4f"))
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, δ = {DELTA} for each table")
+    print("The edge features were designed by hand.\n")
+    for features in (edges, pixels):
+        for candidates in (LEARNT, FREE):
+            rows = list(compare(train, test, features, candidates))
+            formats = [".1f" if name == "KL" else ".4f" for name in rows[0]]
+            print(tabulate(rows, "keys", "github", floatfmt=formats), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
