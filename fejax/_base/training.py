@@ -9,6 +9,7 @@ is resumed from a saved state ends where an unbroken one does.
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,18 +18,21 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs, progress
+from fejax._base import callables, inputs, labels, progress
 from fejax._base.callables import Traced, trace
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import PyTree
 from fejax._base.sharding import spread_rows
 from fejax._base.solver import Solution, Status, first_status, is_traced
 
 Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
 
-# Steps per call of the compiled kernel: enough to hide its dispatch, few enough for a live bar.
+# The most steps in a call of the compiled kernel: enough to hide its dispatch.
 _BLOCK = 128
 # A loss has levelled off if the second half of the run made less than this share of its fall.
 _LEVEL_SHARE = 0.05
+# Under vmap, other generators draw from the first key alone, so blocks would change the result.
+_GENERATOR = "threefry2x32"
 
 
 class TrainState(NamedTuple):
@@ -86,6 +90,7 @@ def as_table(name: str, data: PyTree) -> PyTree:
         inputs.require(name, numbers, np.isfinite, "is not finite. Drop or fill in that row.")
         return jnp.asarray(numbers)
 
+    (data,) = labels.same_rows(**{name: data})
     data = jax.tree.map(converted, data, is_leaf=inputs.is_list_of_numbers)
     lengths = {column.shape[:1] for column in jax.tree.leaves(data)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
@@ -94,6 +99,14 @@ def as_table(name: str, data: PyTree) -> PyTree:
             "row for each example."
         )
     return data
+
+
+def plain_key(key: Array) -> Array:
+    """A key of the one generator that training and evaluation use, from a key of any."""
+    key = inputs.as_key(key)
+    if jax.random.key_impl(key) == _GENERATOR:
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_GENERATOR)
 
 
 def init(
@@ -107,7 +120,7 @@ def init(
     # Weakly typed leaves would change type in the first step, and compile the loop twice.
     params, carry = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), (params, carry))
     # Raw key data can be pickled and saved like any other array.
-    key = jax.random.key_data(key)
+    key = jax.random.key_data(plain_key(key))
     return TrainState(params, optimizer.init(params), carry, key, jnp.int32(0), jnp.int32(0))
 
 
@@ -138,8 +151,8 @@ def train(
 ) -> Training:
     """Take ``num_steps`` steps on random batches of ``data``, behind a progress bar.
 
-    It works under ``jit`` and ``vmap``. If the data is sharded, so is each batch. No derivative
-    flows through it.
+    It works under ``jit`` and ``vmap``. If the data is sharded, so is each batch. Asking for a
+    derivative raises an error, which like the bar is headed by ``description``.
     """
     num_steps, batch_size = (
         inputs.as_count("num_steps", num_steps),
@@ -149,17 +162,21 @@ def train(
     batch = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((min(len(a), batch_size), *a.shape[1:]), a.dtype), data
     )
-    key = jax.eval_shape(jax.random.wrap_key_data, state.key)
+    key = jax.eval_shape(partial(jax.random.wrap_key_data, impl=_GENERATOR), state.key)
     update = trace("loss", partial(_update, loss, optimizer), state, key, batch)
     # Under jit, even a sum of constants is traced.
     if is_traced((update, state, data, state.num_steps + 0)):
+        update, state, data = undifferentiated(description, (update, state, data))
         state, history = _run_all(update, state, data, num_steps, batch_size)
     else:
         parts = []
-        for block in progress.blocks(num_steps, _BLOCK, description):
-            state, part = _run_block(update, state, data, len(block), batch_size)
-            parts.append(jax.device_get(part))
-        history = jax.tree.map(lambda *rows: np.concatenate(rows)[:num_steps], *parts)
+        # In a product, each weight meets each row.
+        for block in progress.paced(num_steps, update.program.width * batch_size, description):
+            for start in block[::_BLOCK]:
+                count = min(block.stop - start, _BLOCK)
+                state, part = _run_block(update, state, data, count, batch_size)
+                parts.append(jax.tree.map(itemgetter(slice(count)), jax.device_get(part)))
+        history = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
     return _summarise(state, *history)
 
 
@@ -171,7 +188,8 @@ def _update(
     batch: PyTree,
 ) -> tuple[TrainState, tuple[Array, PyTree]]:
     def of_params(params: PyTree) -> tuple[Array, tuple[PyTree, PyTree]]:
-        return loss(params, state.carry, key, batch)
+        # A line search must see the same noise at each point.
+        return loss(params, state.carry, jax.random.clone(key), batch)
 
     (value, (carry, metrics)), grad = jax.value_and_grad(of_params, has_aux=True)(state.params)
     updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
@@ -194,13 +212,14 @@ def _update(
 
 def _step_keys(key: Array, count: Array) -> Array:
     """One key for a step's rows, and one for its loss."""
-    return jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), count))
+    key = jax.random.wrap_key_data(key, impl=_GENERATOR)
+    return jax.random.split(jax.random.fold_in(key, count))
 
 
 def _draw_rows(key: Array, data: PyTree, batch_size: int) -> dict[int, Array]:
     def rows(length: int) -> Array:
         # One row from each residue class, turned by a random offset: no sort and no repeat.
-        laps = jax.random.randint(key, (batch_size + 1,), 0, length, jnp.int32)
+        laps = jax.random.randint(jax.random.clone(key), (batch_size + 1,), 0, length, jnp.int32)
         chosen = jnp.arange(batch_size) + batch_size * (laps[1:] % (length // batch_size))
         return (chosen + laps[0]) % length
 
@@ -213,7 +232,7 @@ def _take(data: PyTree, rows: dict[int, Array]) -> PyTree:
 
 @partial(callables.jit, static_argnames="batch_size")
 def _run_block(
-    update: Traced, state: TrainState, data: PyTree, count: Array, batch_size: int
+    update: Traced, state: TrainState, data: PyTree, count: Array | int, batch_size: int
 ) -> tuple[TrainState, PyTree]:
     """``count`` steps, which is traced so that a short last block does not compile again."""
     keys = jax.vmap(partial(_step_keys, state.key))(state.num_steps + jnp.arange(_BLOCK))
@@ -232,7 +251,6 @@ def _run_block(
 def _run_all(
     update: Traced, state: TrainState, data: PyTree, num_steps: int, batch_size: int
 ) -> tuple[TrainState, PyTree]:
-    update, state, data = lax.stop_gradient((update, state, data))
     counts = jnp.minimum(jnp.arange(num_steps, 0, -_BLOCK), _BLOCK)
     state, parts = lax.scan(lambda s, n: _run_block(update, s, data, n, batch_size), state, counts)
     return state, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:num_steps], parts)

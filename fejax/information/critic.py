@@ -11,10 +11,11 @@ import optax
 from flax import linen
 from jax import Array, lax
 
-from fejax._base import callables, inputs, training
+from fejax._base import callables, inputs, labels, training
 from fejax._base.callables import Traced, trace
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.networks import MLP, Network, as_network
+from fejax._base.networks import MLP, Mode, Network, State, as_network, measured
 from fejax._base.numerics import einsum
 from fejax._base.rows import split_rows
 from fejax._base.sharding import fits_on_any_mesh
@@ -76,7 +77,8 @@ def mine(
         y: The same rows of the other variable.
         critic: A Flax module, or a pair ``(apply, params)``. It maps a batch of ``x`` and one of
             ``y`` to a score for each row. The default is the product of two small networks, and
-            sees each column's normal scores; yours sees the data as it is.
+            sees each column's normal scores; yours sees the data as it is. Dropout is on only in
+            training, and batch statistics are learnt there, over all pairs, and then frozen.
         bound: "mine", "dv", "nwj", "infonce", "smile", or a function of the matrix ``f(x_i, y_j)``.
         optimizer: Any optax optimiser. The default is Adam, with a rate that falls from 0.002 to 0.
         batch_size: The rows in a step. Each ``x`` is scored with each ``y`` among them.
@@ -86,7 +88,9 @@ def mine(
     key = inputs.as_key(key)
     if not callable(bound) and bound not in _BOUNDS:
         raise ValueError(f"bound = {bound!r} is not known. Pass a function or one of {[*_BOUNDS]}.")
-    x, y = samples.as_paired(x, y, is_wide_allowed=True)
+    x, y = samples.as_paired(*labels.same_rows(x=x, y=y), is_wide_allowed=True)
+    # Normal scores are ranks, through which a derivative would pass as 0.
+    x, y = undifferentiated("mine", (x, y))
     held = round(holdout * len(x))
     if not 4 <= held <= len(x) - 2:
         raise ValueError(
@@ -96,33 +100,47 @@ def mine(
         raise ValueError("batch_size = 1 gives no mismatched pairs. Pass at least 2.")
     if critic is None:
         critic, x, y = _Separable(), samples.normal_scores(x), samples.normal_scores(y)
-    order_key, init_key, train_key = jax.random.split(key, 3)
+    order_key, init_key, train_key = jax.random.split(training.plain_key(key), 3)
     (x, y), seen = split_rows(order_key, (jnp.asarray(x), jnp.asarray(y)), held)
     network = as_network("critic", critic, init_key, x[:2], y[:2])
     of_scores = bound if callable(bound) else _BOUNDS[bound]
 
-    def loss(
-        params: PyTree, average: Any, key: Array, batch: tuple[Array, Array]
-    ) -> tuple[Array, tuple]:
-        scores = _all_pairs(network.replace(params=params), *batch, key)
+    state = network.state(x[:2], y[:2])
+
+    def loss(params: PyTree, carry: tuple, key: Array, batch: PyTree) -> tuple[Array, tuple]:
+        average, state = carry
+        current = network.replace(params=params).with_state(state)
+        if state:
+            scores, state = _as_one_batch(current, Mode.TRAIN, key, batch)
+        else:
+            scores = _all_pairs(current, Mode.TRAIN, key, batch)
         if average is None:
-            return -of_scores(scores), (None, None)
+            return -of_scores(scores), ((None, state), None)
         value, average = bounds.mine_bound(*bounds.split_pairs(scores), average)
-        return -value, (average, None)
+        return -value, ((average, state), None)
 
     if optimizer is None:
         optimizer = training.default_optimizer(2e-3, num_steps)
     average = bounds.MovingAverage() if bound == "mine" else None
     run = training.train(
-        training.init(train_key, network.params, optimizer, average),
+        training.init(train_key, network.params, optimizer, (average, state)),
         *(loss, optimizer, seen),
         num_steps=num_steps,
         batch_size=batch_size,
         description="mine",
     )
-    network = network.replace(params=run.state.params)
+    state = run.state.carry[1]
+    network = network.replace(params=run.state.params).with_state(state)
+
+    def measure(key: Array, batch: PyTree) -> State:
+        return _as_one_batch(network, Mode.MEASURE, key, batch)[1]
+
+    def of_batch(*batch: Array) -> Array:
+        return of_scores(_all_pairs(network, Mode.EVALUATE, None, batch))
+
+    network = network.with_state(measured(measure, state, train_key, seen, batch_size))
     size = min(batch_size, held // 2)
-    evaluate = trace("bound", lambda x, y: of_scores(_all_pairs(network, x, y)), x[:size], y[:size])
+    evaluate = trace("bound", of_batch, x[:size], y[:size])
     value, error = _over_batches(evaluate, x, y, run.status, size)
     result = CriticFit(
         value, error, -run.losses, network, status=run.status, num_steps=run.num_steps
@@ -130,16 +148,32 @@ def mine(
     return report("mine", result, training.advice("mine"))
 
 
-def _all_pairs(network: Network, x: Array, y: Array, key: Array | None = None) -> Array:
+def _all_pairs(network: Network, mode: Mode, key: Array | None, batch: PyTree) -> Array:
     """``f(x_i, y_j)``. Under ``vmap``, what depends on one side alone is computed once a row."""
 
     def score(x: Array, y: Array) -> Array:
-        output = network(x[None], y[None], key=key)
-        if output.size != 1:
-            raise ValueError(f"critic returns shape {output.shape} for one row. Return one score.")
-        return output.reshape(())
+        return _as_scores(network.run(mode, key, x[None], y[None])[0], 1).reshape(())
 
-    return jax.vmap(jax.vmap(score, (None, 0)), (0, None))(x, y)
+    return jax.vmap(jax.vmap(score, (None, 0)), (0, None))(*batch)
+
+
+def _as_one_batch(network: Network, mode: Mode, key: Array, batch: PyTree) -> tuple[Array, State]:
+    """`_all_pairs`, and the new state.
+
+    All pairs share their statistics: those of matched pairs alone would give the answer away.
+    """
+    x, y = batch
+    output, state = network.run(mode, key, jnp.repeat(x, len(y), 0), jnp.tile(y, (len(x), 1)))
+    return _as_scores(output, len(x)), state
+
+
+def _as_scores(output: Array, size: int) -> Array:
+    if output.size != size**2:
+        raise ValueError(
+            f"critic returns shape {output.shape} for a batch of {size**2}. Return one score for "
+            "each row."
+        )
+    return output.reshape(size, size)
 
 
 @partial(callables.jit, static_argnames="size")

@@ -16,7 +16,7 @@ from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
 from fejax._base.results import per_member
-from fejax._base.sharding import fits_on_any_mesh
+from fejax._base.sharding import fits_on_any_mesh, on_any_mesh
 from fejax._base.solver import report
 from fejax.core.divergences import entropy
 from fejax.latent import amortised
@@ -49,6 +49,7 @@ class Bottleneck(amortised.Fit):
         return self.baseline - self.distortion
 
     @per_member
+    @on_any_mesh
     def predict(self, key: Array, x: ArrayLike, num_samples: int = 32) -> Array:
         """Each row's class probabilities, or mean target, averaged over draws of its code."""
         num_samples = inputs.as_count("num_samples", num_samples)
@@ -62,8 +63,10 @@ class Bottleneck(amortised.Fit):
         return amortised.over_rows(of_row, key, self.input_units.standardise("x", x))
 
     @per_member
+    @fits_on_any_mesh
     def evaluate(self, key: Array, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """The rate and the relevance on other data: a point of the information plane, in nats."""
+        x, y = labels.same_rows(x=x, y=y)
         x, units = self.input_units.standardise("x", x), self.target_units
         if units is None:
             logits = jax.eval_shape(lambda: self.codec.decoder(self.codec.encode(x[:1]).mean))
@@ -111,6 +114,7 @@ def fit(
         num_steps: The number of steps.
     """
     key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
+    x, y = labels.same_rows(x=x, y=y)
     columns, x = labels.columns_of(x), inputs.as_rows("x", x)
     # The pixels of an image share a unit, and a rarely lit one should not be magnified.
     input_units, units, classes = Units.of(x, columns, per_column=x.ndim == 2), None, None
@@ -140,7 +144,15 @@ def fit(
     )
     log_jacobian = _log_jacobian(units)
     fields = amortised.train(
-        train_key, codec, (x, y), temperature, log_jacobian, optimizer, batch_size, num_steps, "vib"
+        train_key,
+        codec,
+        (x, y),
+        temperature,
+        log_jacobian,
+        optimizer,
+        batch_size,
+        num_steps,
+        "vib.fit",
     )
     result = Bottleneck(
         **fields, input_units=input_units, baseline=baseline, target_units=units, classes=classes

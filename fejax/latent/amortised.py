@@ -6,7 +6,7 @@ the loss is ``−log p(target | code)``, and the penalty is the code's KL to a s
 
 import dataclasses
 import math
-from functools import partial
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,13 +15,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import callables, inputs, labels, training
-from fejax._base.callables import Traced, trace
+from fejax._base import inputs, labels, networks, training
+from fejax._base.callables import trace
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
-from fejax._base.networks import MLP, Network, as_network
+from fejax._base.networks import MLP, Mode, Network, State, as_network
 from fejax._base.records import Record, static
 from fejax._base.results import per_member
-from fejax._base.rows import map_rows
+from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer
 from fejax.core.gaussian import DiagonalGaussian
 
@@ -29,6 +29,7 @@ _HIDDEN_WIDTH = 128
 _LEARNING_RATE = 5e-3
 # Relative to the data's own spread. A column that is constant would drive the noise to zero.
 _LEAST_LOG_NOISE = math.log(1e-3)
+# So few rows go through a network as one batch, which needs no compilation.
 _ROWS_AT_ONCE = 256
 
 
@@ -90,12 +91,17 @@ class Codec(Record):
     def params(self) -> PyTree:
         return self.encoder.params, self.decoder.params, self.log_noise
 
-    def with_params(self, params: PyTree) -> Self:
-        encoder, decoder = (
-            self.encoder.replace(params=params[0]),
-            self.decoder.replace(params=params[1]),
-        )
+    def with_variables(self, params: PyTree, state: tuple[State, State]) -> Self:
+        encoder = self.encoder.replace(params=params[0]).with_state(state[0])
+        decoder = self.decoder.replace(params=params[1]).with_state(state[1])
         return self.replace(encoder=encoder, decoder=decoder, log_noise=params[2])
+
+    def state(self, x: jax.ShapeDtypeStruct) -> tuple[State, State]:
+        """What each network changes when it trains on a batch like ``x``."""
+        if not jax.tree.leaves((self.encoder.frozen, self.decoder.frozen)):
+            return {}, {}
+        codes = jax.eval_shape(lambda x: self.encode(x, jax.random.key(0)).mean, x)
+        return self.encoder.state(x), self.decoder.state(codes)
 
     @property
     def noise(self) -> Array:
@@ -103,13 +109,11 @@ class Codec(Record):
 
     def encode(self, x: Array, key: Array | None = None) -> DiagonalGaussian:
         """The Gaussian over the codes of a batch."""
-        output = self.encoder(x, key=key)
-        mean, log_scale = output if isinstance(output, tuple) else jnp.split(output, 2, -1)
-        return DiagonalGaussian(mean, jnp.exp(log_scale))
+        return _as_gaussian(self.encoder(x, key=key))
 
-    def surprise(self, codes: Array, y: Array, key: Array | None = None) -> Array:
-        """``−log p(y | code)`` for each row."""
-        output = self.decoder(codes, key=key).astype(self.log_noise.dtype)
+    def surprise(self, output: Array, y: Array) -> Array:
+        """``−log p(y | code)`` for each row, from the decoder's output."""
+        output = output.astype(self.log_noise.dtype)
         if self.likelihood == "categorical":
             return optax.softmax_cross_entropy_with_integer_labels(output, y)
         output = output.reshape(y.shape)
@@ -121,13 +125,20 @@ class Codec(Record):
             )
         return terms.reshape(len(y), -1).sum(1)
 
-    def distortion_and_rate(self, key: Array, x: Array, y: Array) -> tuple[Array, Array]:
-        """The batch's mean ``E_q[−log p(y | code)]``, from one draw, and ``KL(q‖N(0, I))``."""
+    def run(self, mode: Mode, key: Array, x: Array, y: Array) -> tuple[Array, Array, PyTree]:
+        """A batch's mean ``E_q[−log p(y | code)]`` and ``KL(q‖N(0, I))``, and the new state."""
         # Folded, not split, so that the keys cost nothing unless a network uses them.
         encoder_key, decoder_key = jax.random.fold_in(key, 0), jax.random.fold_in(key, 1)
-        q = self.encode(x, encoder_key)
+        output, encoder_state = self.encoder.run(mode, encoder_key, x)
+        q = _as_gaussian(output)
         rate = q.kl_divergence(DiagonalGaussian(jnp.zeros_like(q.mean))) / len(x)
-        return jnp.mean(self.surprise(q.sample(key), y, decoder_key)), rate
+        output, decoder_state = self.decoder.run(mode, decoder_key, q.sample(key))
+        return jnp.mean(self.surprise(output, y)), rate, (encoder_state, decoder_state)
+
+
+def _as_gaussian(output: Any) -> DiagonalGaussian:
+    mean, log_scale = output if isinstance(output, tuple) else jnp.split(output, 2, -1)
+    return DiagonalGaussian(mean, jnp.exp(log_scale))
 
 
 class _Flattened(MLP):
@@ -150,7 +161,7 @@ def build(
     encoder = _Flattened((_HIDDEN_WIDTH, 2 * latent_dim)) if encoder is None else encoder
     decoder = MLP((_HIDDEN_WIDTH, output_size)) if decoder is None else decoder
     row, code = (jax.ShapeDtypeStruct((1, *s), x.dtype) for s in (x.shape[1:], (latent_dim,)))
-    networks = []
+    built = []
     for name, given, example, size, network_key in zip(
         ("encoder", "decoder"),
         (encoder, decoder),
@@ -160,14 +171,14 @@ def build(
         strict=True,
     ):
         network = as_network(name, given, network_key, example)
-        output = jax.eval_shape(lambda network, x: network(x, key=key), network, example)
+        output = jax.eval_shape(lambda net, x: net(x, key=jax.random.key(0)), network, example)
         if sum(leaf.size for leaf in jax.tree.leaves(output)) != size:
             raise ValueError(
                 f"{name} returns shape {jax.tree.map(jnp.shape, output)} for one row. It must "
                 f"return {size} numbers for each row: see the function's documentation."
             )
-        networks.append(network)
-    return Codec(networks[0], networks[1], jnp.zeros(noise_shape, x.dtype), likelihood)
+        built.append(network)
+    return Codec(built[0], built[1], jnp.zeros(noise_shape, x.dtype), likelihood)
 
 
 class Fit(Solution):
@@ -190,9 +201,10 @@ class Fit(Solution):
     history: Array
 
     @per_member
+    @on_any_mesh
     def encode(self, x: ArrayLike) -> DiagonalGaussian:
         """The Gaussian over the codes of the rows of ``x``; its ``mean`` is an embedding."""
-        return self.codec.encode(self.input_units.standardise("x", x))
+        return _as_gaussian(outputs(self.codec.encoder, self.input_units.standardise("x", x)))
 
 
 def train(
@@ -212,15 +224,16 @@ def train(
     """
     temperature = jnp.asarray(inputs.as_one_temperature(temperature), codec.log_noise.dtype)
 
-    def loss(params: PyTree, carry: None, key: Array, batch: PyTree) -> tuple[Array, Any]:
-        distortion, rate = codec.with_params(params).distortion_and_rate(key, batch[0], batch[-1])
+    def loss(params: PyTree, state: PyTree, key: Array, batch: PyTree) -> tuple[Array, Any]:
+        current = codec.with_variables(params, state)
+        distortion, rate, state = current.run(Mode.TRAIN, key, batch[0], batch[-1])
         factor = inputs.nan_unless(temperature >= 0, temperature.dtype)
-        return distortion + temperature * factor * rate, (None, None)
+        return distortion + temperature * factor * rate, (state, None)
 
     optimizer = optimizer or training.default_optimizer(_LEARNING_RATE, num_steps)
-    state = training.init(key, codec.params, optimizer)
+    key, row = training.plain_key(key), jax.ShapeDtypeStruct((1, *data[0].shape[1:]), data[0].dtype)
     run = training.train(
-        state,
+        training.init(key, codec.params, optimizer, codec.state(row)),
         loss,
         optimizer,
         data,
@@ -228,9 +241,16 @@ def train(
         batch_size=batch_size,
         description=description,
     )
-    trained = codec.with_params(run.state.params)
-    fields = _conclude(run, _figures(key, trained, data), temperature, log_jacobian)
-    return fields | {"codec": codec.with_params(fields["codec"])}
+    params, state = run.state.params, run.state.carry
+    codec = codec.with_variables(params, state)
+
+    def measure(key: Array, batch: PyTree) -> PyTree:
+        return codec.run(Mode.MEASURE, key, batch[0], batch[-1])[2]
+
+    state = networks.measured(measure, state, key, data, batch_size)
+    figures = _figures(key, codec.with_variables(params, state), data)
+    fields = _conclude(run, figures, temperature, log_jacobian)
+    return fields | {"codec": codec.with_variables(fields["codec"], state)}
 
 
 @jax.jit
@@ -261,19 +281,22 @@ def evaluate(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
 
 def _figures(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
     def of_row(key: Array, *row: Array) -> Array:
-        return jnp.stack(codec.distortion_and_rate(key, row[0][None], row[-1][None]))
+        return jnp.stack(codec.run(Mode.EVALUATE, key, row[0][None], row[-1][None])[:2])
 
     return over_rows(of_row, key, *data)
 
 
-def over_rows(fn: Any, key: Array, *data: Array, rows: int = _ROWS_AT_ONCE) -> Array:
-    """``fn(key, *row)`` for each row, with a key of its own, in batches that bound the memory."""
+def outputs(network: Network, x: Array) -> PyTree:
+    """``network(x)``, for any number of rows."""
+    if len(x) <= _ROWS_AT_ONCE:
+        return network(x)
+    rows = over_rows(lambda key, row: network(row[None]), jax.random.key(0), x)
+    return jax.tree.map(lambda a: a.reshape(len(x), *a.shape[2:]), rows)
+
+
+def over_rows(fn: Callable[..., PyTree], key: Array, *data: Array) -> PyTree:
+    """``fn(key, *row)`` for each row, with a key of its own, in blocks that bound the memory."""
     shapes = (jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in data)
-    key = inputs.as_key(key)
-    return _over_rows(trace("network", fn, key, *shapes), key, data, rows)
-
-
-@partial(callables.jit, static_argnames="rows")
-def _over_rows(fn: Traced, key: Array, data: tuple[Array, ...], rows: int) -> Array:
-    keys = jax.random.split(key, len(data[0]))
-    return map_rows(lambda row: fn(*row), (keys, *data), rows)
+    key = training.plain_key(key)
+    traced = trace("network", fn, key, *shapes)
+    return networks.over_rows("evaluate", traced, key, data, traced.program.width)

@@ -12,7 +12,7 @@ from fejax._base import inputs, labels, training
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
 from fejax._base.results import per_member
-from fejax._base.sharding import fits_on_any_mesh
+from fejax._base.sharding import fits_on_any_mesh, on_any_mesh
 from fejax._base.solver import report
 from fejax.core.free_energy import min_free_energy
 from fejax.core.gaussian import DiagonalGaussian
@@ -20,7 +20,6 @@ from fejax.latent import amortised
 from fejax.latent.amortised import Units
 
 _LIKELIHOODS = "gaussian", "diagonal_gaussian", "bernoulli"
-_DRAWS_AT_ONCE = 4096
 
 
 class Autoencoder(amortised.Fit):
@@ -35,10 +34,12 @@ class Autoencoder(amortised.Fit):
         return self.codec.noise * self.input_units.scale
 
     @per_member
+    @on_any_mesh
     def decode(self, codes: ArrayLike) -> Array:
         """The mean of the data, given each row of ``codes``."""
         codes = labels.as_new_rows("codes", codes, (self.latent_dim,), None)
-        output = self.codec.decoder(jnp.asarray(codes)).reshape(-1, *self.input_units.origin.shape)
+        output = amortised.outputs(self.codec.decoder, jnp.asarray(codes))
+        output = output.reshape(-1, *self.input_units.origin.shape)
         is_binary = self.codec.likelihood == "bernoulli"
         return jax.nn.sigmoid(output) if is_binary else self.input_units.restore(output)
 
@@ -60,6 +61,7 @@ class Autoencoder(amortised.Fit):
         return DiagonalGaussian(mean, self.noise).sample(noise_key)
 
     @per_member
+    @on_any_mesh
     def log_likelihood_bound(self, key: Array, x: ArrayLike, num_samples: int = 256) -> Array:
         """The importance-weighted bound on ``log p(x)`` of each row, in nats.
 
@@ -71,16 +73,14 @@ class Autoencoder(amortised.Fit):
             q = self.codec.encode(x[None])
             codes = q.sample(key, num_samples)
             log_ratio = q.log_prob(codes) - DiagonalGaussian(jnp.zeros_like(q.mean)).log_prob(codes)
-            surprise = self.codec.surprise(
-                codes[:, 0], jnp.broadcast_to(x, (num_samples, *x.shape))
-            )
+            targets = jnp.broadcast_to(x, (num_samples, *x.shape))
+            surprise = self.codec.surprise(self.codec.decoder(codes[:, 0]), targets)
             return -min_free_energy(surprise + log_ratio) - math.log(num_samples)
 
         units = self.input_units
         x = labels.as_new_rows("x", x, units.origin.shape, units.columns)
         x = units.standardise("x", _in_support("x", x, self.codec.likelihood))
-        bound = amortised.over_rows(of_row, key, x, rows=max(_DRAWS_AT_ONCE // num_samples, 1))
-        return bound - jnp.log(units.scale).sum()
+        return amortised.over_rows(of_row, key, x) - jnp.log(units.scale).sum()
 
 
 @fits_on_any_mesh
@@ -100,7 +100,8 @@ def fit(
     """Minimise the mean of ``E_q[−log p(x | z)] + T·KL(q(z | x)‖N(0, I))`` over both networks.
 
     A network is a Flax linen or NNX module, or a pair ``(apply, params)``, that takes a batch. With
-    a Gaussian likelihood it sees the data centred and scaled.
+    a Gaussian likelihood it sees the data centred and scaled. Dropout is on only in training, and
+    batch statistics are learnt there and then frozen. The fit has no derivative.
 
     Args:
         key: A PRNG key.
@@ -134,7 +135,15 @@ def fit(
     )
     log_jacobian = jnp.log(units.scale).sum()
     fields = amortised.train(
-        train_key, codec, (x,), temperature, log_jacobian, optimizer, batch_size, num_steps, "vae"
+        train_key,
+        codec,
+        (x,),
+        temperature,
+        log_jacobian,
+        optimizer,
+        batch_size,
+        num_steps,
+        "vae.fit",
     )
     result = Autoencoder(**fields, input_units=units, latent_dim=latent_dim)
     return report("vae.fit", result, training.advice("vae.fit"))

@@ -1,19 +1,17 @@
 """A bound on the 0-1 risk of a trained network, with every part that goes into it."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from fejax._base import callables, inputs
-from fejax._base.callables import Traced
+from fejax._base import inputs, training
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.results import Result
+from fejax._base.results import Result, per_member
 from fejax._base.sharding import fits_on_any_mesh
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.pac_bayes import sampling
-from fejax.pac_bayes.arguments import as_one_delta, rounded_up
+from fejax.pac_bayes.arguments import as_one_delta, safe_gaussian_kl
 from fejax.pac_bayes.bounds import holdout_bound, kl_bound
 from fejax.pac_bayes.networks import NetworkPosterior
 
@@ -75,7 +73,8 @@ def certify(
 
     Args:
         key: A PRNG key.
-        trained: The result of `train`.
+        trained: The result of `train`, or a sweep of them. Errors are counted, so the certificate
+            has no derivative in it.
         delta: The whole probability of failure. The Monte Carlo estimate gets half.
         num_passes: More passes shrink the Monte Carlo correction, as their square root.
         num_candidates: How many certificates you will choose among: of networks, settings or
@@ -95,36 +94,43 @@ def certify(
     if not all(isinstance(q, DiagonalGaussian) for q in (trained.posterior, trained.prior)):
         raise ValueError("trained has a posterior or prior of another kind. Use DiagonalGaussian.")
     return _certify(
-        sampling.trace_one_example(trained.network, trained.data[0]),
-        inputs.as_key(key),
-        trained.replace(network=None, classes=None, columns=None),
+        undifferentiated("certify", trained),
+        training.plain_key(key),
         as_one_delta(delta),
         inputs.as_count("num_passes", num_passes),
         inputs.as_count("num_candidates", num_candidates),
     )
 
 
-@partial(callables.jit, static_argnames="num_passes")
+@per_member
 def _certify(
-    forward: Traced,
-    key: Array,
+    trained: NetworkPosterior, key: Array, delta: Array, num_passes: int, num_candidates: int
+) -> Certificate:
+    forward = sampling.trace_one_example(trained.network, trained.data[0])
+    errors = sampling.count_errors(
+        forward,
+        jax.random.fold_in(key, _STREAM),
+        trained.posterior,
+        trained.prior.mean,
+        trained.data,
+        num_passes,
+    )
+    trained = trained.replace(network=None, classes=None, columns=None)
+    return _conclude(trained, errors, delta, float(num_passes), num_candidates)
+
+
+@jax.jit
+def _conclude(
     trained: NetworkPosterior,
+    errors: tuple[Array, Array],
     delta: Array,
-    num_passes: int,
+    num_passes: Array,
     num_candidates: Array,
 ) -> Certificate:
-    posterior, prior, (x, labels) = trained.posterior, trained.prior, trained.data
-    kl = posterior.kl_divergence(prior)
-    # Each weight's term is a difference of two that are about as large as its square root.
-    kl = rounded_up(kl, jnp.sqrt(kl * posterior.flat_mean()[0].size))
-
-    def error_rate(weights: object, key: Array) -> Array:
-        return jnp.sum(sampling.predict(forward, key, weights, x) != labels).astype(kl.dtype) / n
-
-    n, num_draws = len(x), float(len(x) * num_passes)
-    keys = jax.random.split(jax.random.fold_in(key, _STREAM), num_passes + 1)
-    risk = jnp.minimum(lax.map(partial(error_rate, posterior), keys[1:]).mean(), 1)
-    prior_risk = jnp.minimum(error_rate(prior.mean, keys[0]), 1)
+    kl, n = safe_gaussian_kl(trained.posterior, trained.prior), len(errors[0])
+    num_draws = n * num_passes
+    risk = jnp.minimum(errors[0].sum(dtype=kl.dtype) / num_draws, 1)
+    prior_risk = jnp.minimum(errors[1].sum().astype(kl.dtype) / n, 1)
     share = delta / num_candidates * inputs.nan_unless(delta < 1, kl.dtype)
     risk_bound = holdout_bound(risk, num_draws, share / 2)
     return Certificate(

@@ -13,10 +13,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from fejax._base import inputs, training
-from fejax._base.callables import Traced
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of
-from fejax._base.networks import Network, as_network
+from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of, same_rows
+from fejax._base.networks import Mode, Network, State, as_network, measured
 from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.rows import split_rows
@@ -42,7 +41,7 @@ class NetworkPosterior(Solution):
         log_num_priors: The logarithm of the number of priors in that choice. The bound pays it.
         rows: The indices of the examples that the bound is on.
         history: The bound at each step, from the errors in a batch. It certifies nothing.
-        network: The network at the posterior's mean.
+        network: The network at the posterior's mean, with the prior's batch statistics.
         data: The inputs and labels at ``rows``, so that `certify` cannot be given others.
         classes: The name of each class, if the labels were names.
         columns: The names of a data frame's columns.
@@ -59,6 +58,7 @@ class NetworkPosterior(Solution):
     columns: Labels = static(repr=False)
 
     @per_member
+    @on_any_mesh
     def predict(self, key: Array, x: ArrayLike) -> Array:
         """The classifier that `certify` bounds: each row's label under its own draw of weights.
 
@@ -66,7 +66,7 @@ class NetworkPosterior(Solution):
         """
         x = _as_inputs(as_new_rows("x", x, self.data[0].shape[1:], self.columns, inputs.as_data))
         forward = sampling.trace_one_example(self.network, x)
-        return sampling.predict(forward, inputs.as_key(key), self.posterior, x)
+        return sampling.predict(forward, key, self.posterior, x)
 
 
 class _Whitened(NamedTuple):
@@ -103,6 +103,9 @@ def train(
     posterior, and they alone enter the bound. The 0-1 loss has no gradient, so the steps follow
     that of the probability of a wrong label under the softmax.
 
+    Only while the prior trains is dropout on, and are batch statistics learnt. So a network that
+    has statistics to learn needs a ``prior_fraction`` above 0. The result has no derivative.
+
     Args:
         key: A PRNG key.
         network: A linen module, an NNX module, or ``(apply, params)``. It maps a batch to logits,
@@ -122,7 +125,8 @@ def train(
         prior_steps: The prior's steps.
         batch_size: The rows in a step.
     """
-    key, columns = inputs.as_key(key), columns_of(x)
+    key, columns = training.plain_key(key), columns_of(x)
+    x, labels = same_rows(x=x, labels=labels)
     labels, classes = as_codes("labels", labels)
     x, labels = training.as_table("x and labels", (_as_inputs(x), _as_labels(labels)))
     num_prior = _prior_size(prior_fraction, len(x))
@@ -135,6 +139,13 @@ def train(
     row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
     model = as_network("network", network, init_key, row)
     model = model.replace(params=_as_weights(model.params))
+    state = model.state(row)
+    if state and not num_prior:
+        raise ValueError(
+            "network learns batch statistics, which may come only from the prior's examples, and "
+            "prior_fraction = 0 leaves none. Pass a share above 0, use LayerNorm, or keep "
+            "statistics from other data with `use_running_average=True`."
+        )
     forward = sampling.trace_one_example(model, x)
     (num_classes,) = forward.outputs.shape
     prior_data, data, rows, has_labels = _split(split_key, x, labels, num_prior, num_classes)
@@ -148,25 +159,21 @@ def train(
     status = first_status((~has_labels, Status.INVALID), default=Status.CONVERGED)
     report("train", Solution(status=status, num_steps=status), {Status.INVALID: bad_labels})
 
-    def run(key: Array, first: PyTree, loss: Any, optimizer: Any, data: Any, steps: int) -> Any:
-        state = training.init(key, first, optimizer, carry=0.0)
-        return training.train(
-            state,
-            loss,
-            optimizer,
-            data,
-            num_steps=steps,
-            batch_size=batch_size,
-            description="train",
-        )
-
+    run = partial(training.train, batch_size=batch_size, description="pac_bayes.train")
     centre = model.params
     if num_prior:
         prior_steps = inputs.as_count("prior_steps", prior_steps)
         prior_optimizer = prior_optimizer or training.default_optimizer(3e-3, prior_steps)
-        loss = partial(_cross_entropy, forward)
-        learnt = run(prior_key, centre, loss, prior_optimizer, prior_data, prior_steps)
+        start = training.init(prior_key, centre, prior_optimizer, state)
+        loss = partial(_cross_entropy, model)
+        learnt = run(start, loss, prior_optimizer, prior_data, num_steps=prior_steps)
         centre = learnt.state.params
+        if state:
+            model = model.replace(params=centre).with_state(learnt.state.carry)
+            measure = partial(_measure, model)
+            state = measured(measure, learnt.state.carry, prior_key, prior_data[0], batch_size)
+            model = model.with_state(state)
+            forward = sampling.trace_one_example(model, x)
         # Any prior gives a valid bound, so one whose loss is still falling is no fault.
         status = jnp.where(has_answer(learnt.status), status, learnt.status)
     base, first = _start(centre, prior_scale, is_learnt=num_prior > 0)
@@ -182,7 +189,8 @@ def train(
         return value, (count + 1, None)
 
     optimizer = optimizer or training.default_optimizer(0.002 if num_prior else 0.03, num_steps)
-    result = run(posterior_key, first, objective, optimizer, data, num_steps)
+    start = training.init(posterior_key, first, optimizer, carry=0.0)
+    result = run(start, objective, optimizer, data, num_steps=num_steps)
     result = result.replace(status=jnp.maximum(result.status, status))
     report("train", result, training.advice("train"))
     posterior, prior = _conclude(base, result)
@@ -243,9 +251,15 @@ def _split(key: Array, x: Array, labels: Array, num_prior: int, num_classes: int
     return first[:2], rest[:2], rest[2], is_valid
 
 
-def _cross_entropy(forward: Traced, params: PyTree, carry: Any, key: Array, batch: Any) -> tuple:
-    logits = sampling.fixed_logits(forward, key, params, batch[0])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), (carry, None)
+def _cross_entropy(model: Network, params: PyTree, state: State, key: Array, batch: Any) -> tuple:
+    x, labels = batch
+    output, state = model.replace(params=params).with_state(state).run(Mode.TRAIN, key, x)
+    logits = sampling.as_logits(output, len(x))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), (state, None)
+
+
+def _measure(model: Network, key: Array, x: Array) -> State:
+    return model.run(Mode.MEASURE, key, x)[1]
 
 
 def _error_rate(logits: Array, labels: Array, power: ArrayLike) -> Array:

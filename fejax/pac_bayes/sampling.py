@@ -15,37 +15,35 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
-from fejax._base import callables, programs
-from fejax._base.blocks import block_rows
+from fejax._base import programs, training
 from fejax._base.callables import Traced, trace
-from fejax._base.networks import Network
+from fejax._base.networks import Network, over_rows
 from fejax._base.numerics import positive_or_one
-from fejax._base.rows import map_rows
 from fejax.core.gaussian import DiagonalGaussian
+
+
+def as_logits(output: Any, num_rows: int) -> Array:
+    """A network's output, with one column for each class."""
+    shape = getattr(output, "shape", None)
+    if shape is None or len(shape) not in (1, 2) or shape[0] != num_rows:
+        raise ValueError(
+            f"network returns shape {jax.tree.map(jnp.shape, output)} for a batch of {num_rows}. "
+            "Return logits of shape (rows, classes), or (rows,) for two classes."
+        )
+    output = output.reshape(num_rows, -1).astype(jnp.promote_types(output.dtype, jnp.float32))
+    return output if output.shape[1] > 1 else jnp.pad(output, ((0, 0), (1, 0)))
 
 
 def trace_one_example(network: Network, x: Array) -> Traced:
     """``(params, key, row) -> logits``. Alone in its batch, an example cannot affect another."""
 
     def logits(params: Any, key: Array, row: Array) -> Array:
-        output = network.replace(params=params)(row[None], key=key)
-        shape = getattr(output, "shape", None)
-        if shape is None or len(shape) not in (1, 2) or shape[0] != 1:
-            raise ValueError(
-                f"network returns shape {jax.tree.map(jnp.shape, output)} for a batch of 1 row. "
-                "Return logits of shape (rows, classes), or (rows,) for two classes."
-            )
-        output = output.reshape(-1).astype(jnp.promote_types(output.dtype, jnp.float32))
-        return output if output.size > 1 else jnp.pad(output, (1, 0))
+        return as_logits(network.replace(params=params)(row[None], key=key), 1)[0]
 
     row = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
-    return trace("network", logits, network.params, jax.random.key(0), row)
-
-
-def fixed_logits(forward: Traced, key: Array, params: Any, x: Array) -> Array:
-    """The logits of each row at one value of the weights. ``key`` feeds layers such as dropout."""
-    return jax.vmap(forward, (None, 0, 0))(params, jax.random.split(key, len(x)), x)
+    return trace("network", logits, network.params, training.plain_key(jax.random.key(0)), row)
 
 
 def batch_logits(forward: Traced, key: Array, q: DiagonalGaussian, x: Array) -> Array:
@@ -54,24 +52,53 @@ def batch_logits(forward: Traced, key: Array, q: DiagonalGaussian, x: Array) -> 
     return jax.vmap(lambda own, row: _draw(forward, q, keys[0], own, row))(keys[1:], x)
 
 
-@callables.jit
-def predict(forward: Traced, key: Array, weights: DiagonalGaussian | Any, x: Array) -> Array:
-    """The label of each row, under fixed weights or under its own draw from a Gaussian.
+def predict(forward: Traced, key: Array, q: DiagonalGaussian, x: Array) -> Array:
+    """The label of each row, under its own draw from ``q``."""
+    label = Partial(_label, forward, q)
+    return over_rows("predict", label, training.plain_key(key), (x,), _width(forward))
 
-    It is −1, which is always wrong, if a logit is NaN.
-    """
 
-    def label(example: tuple[Array, Array]) -> Array:
-        is_random = isinstance(weights, DiagonalGaussian)
-        logits = (
-            _draw(forward, weights, None, *example) if is_random else forward(weights, *example)
-        )
-        return jnp.where(jnp.isnan(logits).any(), -1, logits.argmax())
+def count_errors(
+    forward: Traced, key: Array, q: DiagonalGaussian, fixed: Any, data: tuple, num_passes: int
+) -> tuple[Array, Array]:
+    """How often each example is mislabelled in so many draws from ``q``, and at fixed weights."""
+    errors = Partial(_errors, forward, q, fixed, num_passes)
+    # Passes take no memory, but a block of them must still end soon.
+    return over_rows("certify", errors, key, data, _width(forward) * num_passes)
 
+
+def _errors(
+    forward: Traced,
+    q: DiagonalGaussian,
+    fixed: Any,
+    num_passes: Array,
+    key: Array,
+    row: Array,
+    label: Array,
+) -> tuple[Array, Array]:
+    def add_pass(i: Array, count: Array) -> Array:
+        return count + (_label(forward, q, jax.random.fold_in(key, i + 1), row) != label)
+
+    is_wrong = _most_likely(forward(fixed, jax.random.fold_in(key, 0), row)) != label
+    return lax.fori_loop(0, num_passes, add_pass, jnp.zeros_like(label, jnp.int32)), is_wrong
+
+
+def _label(forward: Traced, q: DiagonalGaussian, key: Array, row: Array) -> Array:
+    return _most_likely(_draw(forward, q, None, key, row))
+
+
+def _most_likely(logits: Array) -> Array:
+    """It is −1, which is always wrong, if a logit is NaN."""
+    return jnp.where(jnp.isnan(logits).any(), -1, logits.argmax())
+
+
+def _width(forward: Traced) -> int:
+    """What one example needs: its widest activation, itself, and the noise of its draw."""
     jaxpr = forward.program.jaxpr
     products = _single_products(jaxpr)
-    rows = block_rows(sum(var.aval.size for var in jaxpr.invars if var not in products.values()))
-    return map_rows(label, (jax.random.split(key, len(x)), x), rows)
+    drawn = [var for var in jaxpr.invars if var not in products.values()]
+    drawn += [jaxpr.eqns[index].outvars[0] for index in products]
+    return forward.program.width + sum(var.aval.size for var in drawn)
 
 
 def _draw(

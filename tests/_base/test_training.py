@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from fejax import Status
-from fejax._base import training
+from fejax._base import progress, training
 
 KEY = jax.random.key(0)
 DATA = np.random.default_rng(0).normal(3.0, 1.0, 100).astype(np.float32)
@@ -87,6 +87,37 @@ def test_batches_hold_distinct_aligned_rows_that_are_equally_likely():
     assert (short == np.arange(3)).all()
     np.testing.assert_allclose(np.bincount(rows.ravel()) / 4000, 4 / 10, atol=0.03)
     np.testing.assert_allclose(np.bincount(other.ravel()) / 4000, 4 / 7, atol=0.03)
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd, lambda f: jax.grad(jax.jit(f))])
+def test_a_derivative_of_training_raises(differentiate):
+    with pytest.raises(TypeError, match="test has no derivative"):
+        differentiate(lambda shift: run(data=DATA + shift).state.params)(0.0)
+
+
+def test_a_result_may_be_a_constant_of_a_differentiated_function():
+    slope = jax.grad(lambda a: a * run(data=DATA + jax.lax.stop_gradient(a)).state.params)(0.0)
+    assert slope == pytest.approx(DATA.mean(), abs=0.03)
+
+
+def test_an_rbg_key_trains_and_is_not_reused():
+    with jax.debug_key_reuse(True):
+        state = training.init(jax.random.key(0, impl="rbg"), 0.0, ADAM, carry=0)
+        assert run(state=state).state.params == pytest.approx(DATA.mean(), abs=0.03)
+
+
+def test_slow_steps_are_taken_one_at_a_time_with_the_same_result(monkeypatch):
+    expected, counts, run_block = run(num_steps=20), [], training._run_block
+
+    def counted(update, state, data, count, batch_size):
+        counts.append(count)
+        return run_block(update, state, data, count, batch_size)
+
+    monkeypatch.setattr(training, "_run_block", counted)
+    monkeypatch.setattr(progress, "_BLOCK_SECONDS", 0)
+    monkeypatch.setattr(progress, "_BLOCK_WORK", 2**10)
+    np.testing.assert_array_equal(run(num_steps=20).losses, expected.losses)
+    assert counts == [1] * 20
 
 
 def test_bad_settings_are_named():

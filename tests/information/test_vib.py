@@ -1,10 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from flax import linen
 
 from fejax.information import vib
+from tests._base import modules
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -39,6 +41,17 @@ def test_a_code_of_separate_classes_keeps_their_entropy_on_new_data():
     assert np.mean(model.predict(KEY, X[512:]).argmax(1) == LABELS[512:]) > 0.98
     with pytest.raises(ValueError, match="not a class from 0 to 2"):
         model.evaluate(KEY, X, LABELS + 1)
+
+
+@pytest.mark.slow
+@modules.both_libraries
+def test_networks_with_state_keep_the_classes_under_any_key_and_order_of_labelled_rows(library):
+    x, y = pd.DataFrame(X), pd.Series(LABELS).sample(frac=1, random_state=0)
+    networks = {"encoder": modules.mlp(library, 2, 4), "decoder": modules.mlp(library, 2, 3)}
+    with jax.debug_key_reuse(True):
+        model = vib.fit(jax.random.key(0, impl="rbg"), x, y, 2, **networks, num_steps=1000)
+    assert model.relevance > np.log(3) - 0.1
+    assert model.evaluate(KEY, x, y)[1] > np.log(3) - 0.1
 
 
 def test_nnx_modules_train_and_are_left_unchanged():

@@ -10,6 +10,7 @@ from scipy import special, stats
 from sklearn.decomposition import PCA
 
 from fejax.latent import vae
+from tests._base import modules
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -76,6 +77,38 @@ def test_plain_functions_and_a_noise_for_each_column_fit_independent_columns():
     model = vae.fit(KEY, data, 1, likelihood="diagonal_gaussian", encoder=encoder, decoder=decoder)
     exact = -stats.norm.logpdf(data, data.mean(0), data.std(0)).sum(1).mean()
     assert model.free_energy == pytest.approx(exact, abs=1e-3)
+
+
+@modules.both_libraries
+def test_networks_with_state_are_evaluated_as_they_were_trained(library):
+    encoder, decoder = modules.mlp(library, 6, 4), modules.mlp(library, 2, 6)
+    model = vae.fit(KEY, DATA, 2, encoder=encoder, decoder=decoder, num_steps=1000)
+    # The data is Gaussian, so probabilistic PCA is all but the best model.
+    assert -model.free_energy == pytest.approx(PCA(2).fit(DATA).score(DATA), abs=0.7)
+    assert model.free_energy < model.history[-100:].mean()
+    np.testing.assert_allclose(model.reconstruct(DATA[:1]), model.reconstruct(DATA)[:1], atol=1e-5)
+
+
+def test_methods_take_rows_that_are_sharded_on_an_explicit_mesh(linear):
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
+    rows = jax.device_put(np.float32(DATA), jax.NamedSharding(mesh, jax.P("rows")))
+    np.testing.assert_allclose(linear.reconstruct(rows), linear.reconstruct(DATA), atol=1e-4)
+
+
+def test_memory_is_not_that_of_every_row_s_activations():
+    wide = linen.Sequential([linen.Dense(2**15), linen.relu, linen.Dense(4)])
+    rows = jax.ShapeDtypeStruct((100_000, 6), jnp.float32)
+
+    def uses(x):
+        model = vae.fit(KEY, x, 2, encoder=wide, num_steps=1)
+        return model.free_energy, model.encode(x).mean
+
+    assert jax.jit(uses).lower(rows).compile().memory_analysis().temp_size_in_bytes < 2**29
+
+
+def test_a_derivative_of_the_fit_raises():
+    with pytest.raises(TypeError, match=r"vae\.fit has no derivative"):
+        jax.grad(lambda t: vae.fit(KEY, DATA, 2, t, **LINEAR).free_energy)(1.0)
 
 
 def test_a_bad_row_on_the_device_is_reported():

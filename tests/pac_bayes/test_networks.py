@@ -9,8 +9,10 @@ from flax import linen
 from scipy.stats import norm
 
 from fejax import DiagonalGaussian, Status, pac_bayes
+from fejax._base import blocks
 from fejax._base.networks import as_network
 from fejax.pac_bayes import networks, sampling
+from tests._base import modules
 from tests.pac_bayes import exact
 
 KEY = jax.random.key(0)
@@ -118,7 +120,8 @@ def test_a_result_pickles_and_an_undefined_output_is_an_error(learnt):
 
 def test_a_data_frame_and_named_classes_give_the_same_classifier(learnt):
     frame, names = pd.DataFrame(X, columns=["u", "v"]), np.array(["no", "yes"])[LABELS]
-    named = pac_bayes.train(KEY, LINEAR, frame, pd.Categorical(names), **SHORT)
+    shuffled = pd.Series(pd.Categorical(names)).sample(frac=1, random_state=0)
+    named = pac_bayes.train(KEY, LINEAR, frame, shuffled, **SHORT)
     assert named.classes == ("no", "yes")
     np.testing.assert_array_equal(named.predict(KEY, frame[["v", "u"]]), learnt.predict(KEY, X))
 
@@ -169,6 +172,65 @@ def test_flax_modules_are_certified(make):
     x, labels = clusters(N)
     error = np.mean(trained.predict(jax.random.PRNGKey(0), x) != labels)
     assert error < pac_bayes.certify(KEY, trained, delta=DELTA).bound < 0.4
+
+
+@modules.both_libraries
+def test_batch_statistics_come_from_the_prior_s_examples_alone(library):
+    x, network = 50 * X + 500, modules.mlp(library, 2, 2)
+    options = SHORT | {"prior_steps": 200}
+    trained = pac_bayes.train(KEY, network, x, LABELS, **options)
+    certificate = pac_bayes.certify(KEY, trained, delta=DELTA)
+    # The best classifier errs at a rate of 0.079.
+    assert certificate.prior_risk < 0.12
+    assert np.mean(trained.predict(KEY, x) != LABELS) < certificate.bound < 0.35
+    x[np.asarray(trained.rows)] = 50 * clusters(300)[0] + 500
+    other = pac_bayes.train(KEY, network, x, LABELS, **options)
+    states = (result.network.state(x) for result in (trained, other))
+    np.testing.assert_array_equal(*map(jax.tree.leaves, states))
+    with pytest.raises(ValueError, match="only from the prior's examples"):
+        pac_bayes.train(KEY, network, x, LABELS, prior_fraction=0)
+
+
+def test_accelerator_blocks_allow_for_activations(monkeypatch):
+    monkeypatch.setattr(blocks, "on_cpu", lambda: False)
+    layers = [linen.Conv(32, (3, 3)), linen.relu, lambda x: x.mean((1, 2)), linen.Dense(10)]
+    x = jax.ShapeDtypeStruct((60_000, 28, 28, 1), jnp.float32)
+    labels = np.zeros(60_000)
+    trained = jax.eval_shape(
+        lambda x: pac_bayes.train(KEY, linen.Sequential(layers), x, labels, prior_fraction=0), x
+    )
+    compiled = jax.jit(lambda t: pac_bayes.certify(KEY, t, delta=DELTA)).lower(trained).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**30
+
+
+def test_a_sweep_is_certified_and_called_member_by_member(learnt):
+    mean = jax.tree.map(jnp.negative, learnt.posterior.mean)
+    opposite = learnt.replace(
+        posterior=learnt.posterior.replace(mean=mean), network=learnt.network.replace(params=mean)
+    )
+    sweep = jax.tree.map(lambda *leaves: jnp.stack(leaves), learnt, opposite)
+    np.testing.assert_allclose(sweep.network(X), [-X @ mean, X @ mean], atol=1e-5)
+    risks = [pac_bayes.certify(KEY, member, delta=DELTA).risk for member in (learnt, opposite)]
+    np.testing.assert_allclose(pac_bayes.certify(KEY, sweep, delta=DELTA).risk, risks)
+
+
+def test_rbg_keys_work_and_no_key_is_reused():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+    with jax.debug_key_reuse(True):
+        trained = pac_bayes.train(keys[0], LINEAR, X, LABELS, **SHORT)
+        bound = pac_bayes.certify(keys[1], trained, delta=DELTA, num_passes=2).bound
+        assert np.mean(trained.predict(keys[2], X) != LABELS) < bound < 0.27
+
+
+def test_derivatives_of_training_and_of_counted_errors_raise(learnt):
+    def bound(scale):
+        posterior = learnt.posterior.replace(scale=scale)
+        return pac_bayes.certify(KEY, learnt.replace(posterior=posterior), delta=DELTA).bound
+
+    with pytest.raises(TypeError, match="certify has no derivative"):
+        jax.grad(bound)(jnp.ones(2))
+    with pytest.raises(TypeError, match="train has no derivative"):
+        jax.grad(lambda x: pac_bayes.train(KEY, LINEAR, x, LABELS, **SHORT).history[-1])(X)
 
 
 def test_under_vmap_only_the_member_with_bad_labels_is_invalid():
