@@ -95,8 +95,8 @@ def _most_likely(logits: Array) -> Array:
 def _width(forward: Traced) -> int:
     """What one example needs: its widest activation, itself, and the noise of its draw."""
     jaxpr = forward.program.jaxpr
-    products = _single_products(jaxpr)
-    drawn = [var for var in jaxpr.invars if var not in products.values()]
+    products = _single_products(forward)
+    drawn = [var for var in _inputs(forward) if var not in products.values()]
     drawn += [jaxpr.eqns[index].outvars[0] for index in products]
     return forward.program.width + sum(var.aval.size for var in drawn)
 
@@ -106,11 +106,11 @@ def _draw(
 ) -> Array:
     """``forward`` on one row, at weights drawn from ``q``."""
     jaxpr = forward.program.jaxpr
-    products = _single_products(jaxpr)
+    products = _single_products(forward)
     own_key, network_key = jax.random.split(key)
-    values = dict(zip(jaxpr.constvars, forward.constants, strict=True))
-    values.update(zip(jaxpr.invars, [*jax.tree.leaves(q.mean), network_key, row], strict=True))
-    stddevs = dict(zip(_weights(jaxpr), _stddevs(q), strict=True))
+    given = *forward.constants, *jax.tree.leaves(q.mean), network_key, row
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+    stddevs = dict(zip(_inputs(forward)[:-2], _stddevs(q), strict=True))
     whole = [var for var in stddevs if var not in products.values()]
     outputs = [jaxpr.eqns[index].outvars[0] for index in products]
     if shared_key is None:
@@ -134,9 +134,10 @@ def _draw(
     return read(jaxpr.outvars[0])
 
 
-def _weights(jaxpr: Any) -> list[Any]:
-    """Every input but the key and the row."""
-    return jaxpr.invars[:-2]
+def _inputs(forward: Traced) -> list[Any]:
+    """The weights, the key and the row. Newer JAX lists the constants among the inputs too."""
+    jaxpr = forward.program.jaxpr
+    return [*jaxpr.constvars, *jaxpr.invars][len(forward.constants) :]
 
 
 def _stddevs(q: DiagonalGaussian) -> list[Array]:
@@ -145,11 +146,12 @@ def _stddevs(q: DiagonalGaussian) -> list[Array]:
     return [jnp.broadcast_to(scale, mean.shape).astype(mean.dtype) for scale, mean in pairs]
 
 
-def _single_products(jaxpr: Any) -> dict[int, Any]:
+def _single_products(forward: Traced) -> dict[int, Any]:
     """The weights whose one use is a product with one vector, by the index of that equation."""
+    jaxpr = forward.program.jaxpr
     atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
     uses = Counter(atom for atom in atoms if isinstance(atom, core.Var))
-    weights = {var for var in _weights(jaxpr) if uses[var] == 1}
+    weights = {var for var in _inputs(forward)[:-2] if uses[var] == 1}
     products = {}
     for index, equation in enumerate(jaxpr.eqns):
         if equation.primitive is not core.primitives.dot_general_p:

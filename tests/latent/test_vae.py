@@ -95,6 +95,7 @@ def test_methods_take_rows_that_are_sharded_on_an_explicit_mesh(linear):
     np.testing.assert_allclose(linear.reconstruct(rows), linear.reconstruct(DATA), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_memory_is_not_that_of_every_row_s_activations():
     wide = linen.Sequential([linen.Dense(2**15), linen.relu, linen.Dense(4)])
     rows = jax.ShapeDtypeStruct((100_000, 6), jnp.float32)

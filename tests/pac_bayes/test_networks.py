@@ -146,7 +146,7 @@ def test_predictions_are_distributed_as_under_whole_draws_of_the_weights(apply, 
     scale = {name: np.float32(rng.uniform(0.1, 1, shape)) for name, shape in shapes.items()}
     q, x = DiagonalGaussian(mean, scale), np.tile(np.float32([1.0, 0.7]), (size, 1))
     forward = sampling.trace_one_example(as_network("network", (apply, mean), KEY), x)
-    assert len(sampling._single_products(forward.program.jaxpr)) == num_products
+    assert len(sampling._single_products(forward)) == num_products
     draws = {name: rng.normal(mean[name], scale[name], (size, *shapes[name])) for name in shapes}
     whole = np.asarray(jax.jit(jax.vmap(apply, (0, None)))(draws, x[:1])).argmax(-1).ravel()
     found = sampling.predict(forward, KEY, q, x)
@@ -214,6 +214,7 @@ def test_a_sweep_is_certified_and_called_member_by_member(learnt):
     np.testing.assert_allclose(pac_bayes.certify(KEY, sweep, delta=DELTA).risk, risks)
 
 
+@pytest.mark.slow
 def test_rbg_keys_work_and_no_key_is_reused():
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
     with jax.debug_key_reuse(True):
