@@ -77,7 +77,7 @@ def _refused(name: str, x: Array) -> Array:
 
 @partial(_refused.defjvp, symbolic_zeros=True)
 def _refused_jvp(name: str, primals: tuple, tangents: tuple) -> tuple[Array, Any]:
-    if is_perturbed(tangents) and jnp.issubdtype(primals[0].dtype, jnp.inexact):
+    if is_perturbed(tangents) and jnp.issubdtype(jnp.result_type(*primals), jnp.inexact):
         raise TypeError(
             f"{name} has no derivative. To use its result as a constant, pass its arguments "
             "through `jax.lax.stop_gradient`."

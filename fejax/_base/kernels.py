@@ -25,13 +25,14 @@ def jit(fn: Callable[..., Any], **options: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         axes = differs_by_device(traced)
-        if not axes and jax.config.jax_numpy_rank_promotion == "allow":
+        if not axes and jax.numpy_rank_promotion.value == "allow":
             return fn(*args, **kwargs)
         settings = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
 
         @broadcasting
         def call(arrays: dict[int, Any]) -> Any:
-            args, kwargs = structure.unflatten([arrays.get(i, x) for i, x in enumerate(settings)])
+            filled = [arrays.get(i, setting) for i, setting in enumerate(settings)]
+            args, kwargs = jax.tree.unflatten(structure, filled)
             return fn(*args, **kwargs)
 
         return _per_device(call, traced, axes) if axes else _with_rules_broadcasting(call, traced)
@@ -82,7 +83,7 @@ def differs_by_device(tree: Any) -> frozenset:
 
 def _per_device(fn: Callable[[Any], Any], arrays: Any, axes: frozenset) -> Any:
     """``fn`` with no check of what differs by device. No kernel has a collective that needs one."""
-    vary = partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else lax.pvary
+    vary = partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else lax.pvary  # type: ignore[attr-defined]
 
     def varying(leaf: Any) -> Any:
         missing = () if leaf.dtype == jax.dtypes.float0 else tuple(axes - _varying_axes(leaf))

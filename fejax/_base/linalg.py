@@ -140,4 +140,5 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 # Jitted, so that a user's function that calls them is the same program each time it is traced.
-cholesky, qr, eigh, eigvalsh = map(kernels.jit, (_cholesky, _qr, _eigh, _eigvalsh))
+cholesky, qr = kernels.jit(_cholesky), kernels.jit(_qr)
+eigh, eigvalsh = kernels.jit(_eigh), kernels.jit(_eigvalsh)

@@ -1,17 +1,16 @@
 """Results, which may be sweeps: one result whose arrays have a member in each leading position."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import wraps
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fejax._base.kernels import Function, broadcasting
 from fejax._base.records import Record
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _MOST_ROWS_SHOWN = 12
 
@@ -53,13 +52,14 @@ class Result(Record):
         return _table(self) if is_readable and self.sweep_shape else super().__repr__()
 
 
-def per_member(method: Method) -> Method:
+def per_member(method: Function) -> Function:
     """Make a method give a sweep one answer for each member, as ``result[i]`` would.
 
     Members share the arguments, a key too, except that one which is itself a sweep is paired up.
     """
 
     @wraps(method)
+    @broadcasting
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.sweep_shape:
             return method(self, *args, **kwargs)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fejax._base import kernels
 from fejax._base.inputs import PyTree
 from fejax._base.sharding import by_shard, num_shards
 
@@ -36,7 +37,7 @@ def map_batches(fn: Callable[[PyTree], PyTree], data: PyTree, batch_size: int) -
     return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:length], results)
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(kernels.jit, static_argnames="count")
 def split_rows(key: Array, data: PyTree, count: int) -> list[PyTree]:
     """``count`` random rows, and the others, each in a random order on its device.
 

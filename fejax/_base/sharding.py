@@ -7,7 +7,7 @@ Kernels are written for one device, and XLA partitions them. That needs automati
 import math
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from fejax._base.inputs import PyTree, is_list_of_numbers
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from fejax._base.kernels import Function, broadcasting
 
 
 def _arrays(tree: PyTree) -> list[Array]:
@@ -45,6 +44,7 @@ def on_any_mesh(
     """
 
     @wraps(fn)
+    @broadcasting
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         mesh = _mesh((args, kwargs))
         if not mesh.explicit_axes:
@@ -70,6 +70,8 @@ def _moved(tree: PyTree, mesh: AbstractMesh, layout: Callable[[Array], tuple]) -
     def move(leaf: Any) -> Any:
         if not (isinstance(leaf, jax.core.Tracer) or is_spread(leaf)):
             return leaf
+        if not isinstance(leaf, jax.core.Tracer) and len(leaf.sharding.device_set) == 1:
+            return jax.device_get(leaf)  # Made from host data alone, so only its type has the mesh.
         wanted = layout(leaf)
         spec = (None if name in wanted[:i] else name for i, name in enumerate(wanted))
         return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*spec)))

@@ -18,7 +18,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs, labels, progress
+from fejax._base import callables, inputs, kernels, labels, progress
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import PyTree
@@ -256,7 +256,7 @@ def _run_all(
     return state, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:num_steps], parts)
 
 
-@jax.jit
+@kernels.jit
 def _summarise(state: TrainState, losses: Array, metrics: PyTree) -> Training:
     window = max(len(losses) // 10, 1)
     finite = jnp.where(jnp.isfinite(losses), losses, jnp.nan)

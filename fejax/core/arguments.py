@@ -9,7 +9,8 @@ from jax import Array
 
 from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.sharding import Function, on_any_mesh, spec_of
+from fejax._base.kernels import Function
+from fejax._base.sharding import on_any_mesh, spec_of
 
 
 class Arguments(NamedTuple):
@@ -153,7 +154,7 @@ def along(name: str, weights: Numbers, shape: tuple[int, ...], axis: int) -> Num
 
 def kernel(fn: Function, static: tuple[str, ...] = ()) -> Function:
     """Compile ``fn(arguments, axis, ...)``. Its results are sharded as the arguments are."""
-    return kernels.jit(on_any_mesh(fn, layouts=_layouts), static_argnames=("axis", *static))  # type: ignore[return-value]
+    return kernels.jit(on_any_mesh(fn, layouts=_layouts), static_argnames=("axis", *static))
 
 
 def _layouts(given: Arguments, axis: int, *_: Any) -> list[tuple]:

@@ -95,7 +95,8 @@ def elbo_of_draws(
 ) -> Array:
     """The ELBO from both log densities at draws from ``q``, which lie along the last axis.
 
-    The sampled entropy cancels the noise of the log joint as ``q`` nears the posterior.
+    The sampled entropy cancels the noise of the log joint as ``q`` nears the posterior. Where
+    the mean of ``log_q`` is known, as minus an entropy or as a KL to a prior, that can stand in.
     """
     terms = log_joint - jnp.expand_dims(temperature, -1) * log_q
     if not importance_weighted:

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import inputs, labels, training
+from fejax._base import inputs, kernels, labels, training
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
 from fejax._base.results import per_member
@@ -160,7 +160,7 @@ def fit(
     return report("vib.fit", result, training.advice("vib.fit"))
 
 
-@partial(jax.jit, static_argnames="num_classes")
+@partial(kernels.jit, static_argnames="num_classes")
 def _class_entropy(y: Array, num_classes: int) -> Array:
     return entropy(jnp.bincount(y, length=num_classes) / len(y))
 

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import inputs, labels, networks, training
+from fejax._base import inputs, kernels, labels, networks, training
 from fejax._base.callables import trace
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
 from fejax._base.networks import MLP, Mode, Network, State, as_network
@@ -23,6 +23,7 @@ from fejax._base.records import Record, static
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer
+from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import DiagonalGaussian
 
 _HIDDEN_WIDTH = 128
@@ -228,7 +229,7 @@ def train(
         current = codec.with_variables(params, state)
         distortion, rate, state = current.run(Mode.TRAIN, key, batch[0], batch[-1])
         factor = inputs.nan_unless(temperature >= 0, temperature.dtype)
-        return distortion + temperature * factor * rate, (state, None)
+        return -elbo_of_draws(-distortion[None], rate, temperature * factor), (state, None)
 
     optimizer = optimizer or training.default_optimizer(_LEARNING_RATE, num_steps)
     key, row = training.plain_key(key), jax.ShapeDtypeStruct((1, *data[0].shape[1:]), data[0].dtype)
@@ -253,7 +254,7 @@ def train(
     return fields | {"codec": codec.with_variables(fields["codec"], state)}
 
 
-@jax.jit
+@kernels.jit
 def _conclude(
     run: training.Training, figures: Array, temperature: Array, log_jacobian: Array
 ) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh, on_any_mesh
 from fejax._base.solver import report
-from fejax.core.free_energy import min_free_energy
+from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.latent import amortised
 from fejax.latent.amortised import Units
@@ -75,7 +75,7 @@ class Autoencoder(amortised.Fit):
             log_ratio = q.log_prob(codes) - DiagonalGaussian(jnp.zeros_like(q.mean)).log_prob(codes)
             targets = jnp.broadcast_to(x, (num_samples, *x.shape))
             surprise = self.codec.surprise(self.codec.decoder(codes[:, 0]), targets)
-            return -min_free_energy(surprise + log_ratio) - math.log(num_samples)
+            return elbo_of_draws(-surprise, log_ratio, importance_weighted=True)
 
         units = self.input_units
         x = labels.as_new_rows("x", x, units.origin.shape, units.columns)

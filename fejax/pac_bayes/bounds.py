@@ -7,12 +7,11 @@ error is small, and `_evaluate` adds more than that.
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax.pac_bayes import elementary
@@ -253,12 +252,12 @@ def _bound(
     )
 
 
-@jax.jit
+@kernels.jit
 def _surprise(delta: Array) -> Array:
     return -elementary.log(delta.astype(inputs.float_dtype(delta)))
 
 
-@partial(jax.jit, static_argnames=("formula", "loss_range"))
+@partial(kernels.jit, static_argnames=("formula", "loss_range"))
 def _evaluate(
     formula: Callable[..., Array],
     risk: Array,

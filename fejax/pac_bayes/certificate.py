@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base import inputs, training
+from fejax._base import inputs, kernels, training
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import Result, per_member
@@ -119,7 +119,7 @@ def _certify(
     return _conclude(trained, errors, delta, float(num_passes), num_candidates)
 
 
-@jax.jit
+@kernels.jit
 def _conclude(
     trained: NetworkPosterior,
     errors: tuple[Array, Array],

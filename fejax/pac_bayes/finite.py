@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from fejax._base import callables, inputs, labels
+from fejax._base import callables, inputs, kernels, labels
 from fejax._base.blocks import block_rows, blocked_sum
 from fejax._base.callables import trace_scalar
 from fejax._base.derivatives import implicit_root
@@ -151,7 +151,7 @@ def _checked(
     return risks, len(losses), arguments.as_prior(prior, losses.shape[1], columns), loss_range
 
 
-@partial(jax.jit, static_argnames="loss_range")
+@partial(kernels.jit, static_argnames="loss_range")
 def _unit_risks(losses: Array, loss_range: Range) -> Array:
     dtype, (low, high) = inputs.float_dtype(losses), loss_range
     # The origin may be rounded up as it is cut to the losses' type.
@@ -187,7 +187,7 @@ def _certified(
     return GibbsPosterior(posterior, value, temperature, risk, kl, n, delta, span)
 
 
-_sweep = jax.jit(partial(_certified, kl_bound), static_argnums=5)
+_sweep = kernels.jit(partial(_certified, kl_bound), static_argnums=5)
 
 
 @partial(callables.jit, static_argnames="loss_range")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.blocks import in_even_parts
 from fejax._base.inputs import ArrayLike
 from fejax.pac_bayes import elementary
@@ -44,7 +44,7 @@ def kl_inverse(risk: ArrayLike, budget: ArrayLike, *, lower: bool = False) -> Ar
     return _kl_inverse(risk, inputs.as_non_negative("budget", budget), bool(lower))
 
 
-@partial(jax.jit, static_argnames="lower")
+@partial(kernels.jit, static_argnames="lower")
 def _kl_inverse(risk: Array, budget: Array, lower: bool) -> Array:
     inputs.broadcast_shape("Pass one of each.", risk=np.shape(risk), budget=np.shape(budget))
     dtype = inputs.float_dtype(risk, budget)

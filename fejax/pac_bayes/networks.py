@@ -12,7 +12,7 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import inputs, training
+from fejax._base import inputs, kernels, training
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of, same_rows
 from fejax._base.networks import Mode, Network, State, as_network, measured
@@ -242,7 +242,7 @@ def _prior_size(fraction: float, size: int) -> int:
     return count
 
 
-@partial(jax.jit, static_argnames=("num_prior", "num_classes"))
+@partial(kernels.jit, static_argnames=("num_prior", "num_classes"))
 def _split(key: Array, x: Array, labels: Array, num_prior: int, num_classes: int) -> tuple:
     """The prior's examples, the bound's examples and their rows, and whether labels are valid."""
     classes = labels.astype(jnp.int32)
@@ -271,7 +271,7 @@ def _error_rate(logits: Array, labels: Array, power: ArrayLike) -> Array:
     return rate.astype(smooth.dtype) + (smooth - lax.stop_gradient(smooth))
 
 
-@partial(jax.jit, static_argnames="is_learnt")
+@partial(kernels.jit, static_argnames="is_learnt")
 def _start(
     centre: PyTree, scale: Array | None, is_learnt: bool
 ) -> tuple[DiagonalGaussian, _Whitened]:
@@ -312,7 +312,7 @@ def _kl(q: _Whitened) -> Array:
     return jnp.sum(q.shift**2 + jnp.expm1(2 * q.log_ratio) - 2 * q.log_ratio) / 2
 
 
-@jax.jit
+@kernels.jit
 def _conclude(base: DiagonalGaussian, run: training.Training) -> tuple[DiagonalGaussian, ...]:
     posterior, prior = _gaussians(base, run.state.params)
     is_valid = has_answer(run.status)

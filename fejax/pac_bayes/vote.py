@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels, progress
+from fejax._base import inputs, kernels, labels, progress
 from fejax._base.blocks import block_rows, blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul
@@ -145,7 +145,7 @@ class _Problem(NamedTuple):
         return tandem_bound(risk, kl, self.n, self.delta) + cost
 
 
-@jax.jit
+@kernels.jit
 def _fit(
     losses: Array, held_out: Array | None, prior: Array, delta: Array, max_steps: int
 ) -> MajorityVote:
@@ -167,7 +167,7 @@ def _fit_in_blocks(
     return _conclude(problem, best)
 
 
-@jax.jit
+@kernels.jit
 def _add_counts(
     both_wrong: Array, shared: Array, losses: Array, held_out: Array | None, prior: Array
 ) -> tuple[Array, Array]:
@@ -176,7 +176,7 @@ def _add_counts(
     return both_wrong + _pair_counts(losses, held_out, dtype), shared + more
 
 
-@jax.jit
+@kernels.jit
 def _pose(both_wrong: Array, shared: Array, prior: Array, delta: Array) -> _Problem:
     dtype = both_wrong.dtype
     prior = (prior / prior.sum()).astype(dtype) * inputs.nan_unless(jnp.all(prior >= 0), dtype)
@@ -185,19 +185,19 @@ def _pose(both_wrong: Array, shared: Array, prior: Array, delta: Array) -> _Prob
     return _Problem(both_wrong / jnp.maximum(shared, 1), prior, n, delta)
 
 
-@jax.jit
+@kernels.jit
 def _start(problem: _Problem) -> simplex.MinimizeState:
     return simplex.init(problem.objective, problem.prior)
 
 
-@jax.jit
+@kernels.jit
 def _advance(
     problem: _Problem, state: simplex.MinimizeState, max_steps: Array
 ) -> simplex.MinimizeState:
     return iterate(partial(simplex.step, fun=problem.objective), state, max_steps)
 
 
-@jax.jit
+@kernels.jit
 def _conclude(problem: _Problem, best: simplex.Minimum) -> MajorityVote:
     _, prior, n, delta = problem
     posterior = problem.voting(best.params) * inputs.nan_unless(has_answer(best.status), n.dtype)

@@ -97,9 +97,8 @@ def test_init_and_step_reach_the_same_answer():
 def test_unfinished_runs_warn():
     with pytest.warns(fejax.ConvergenceWarning, match="max_steps"):
         assert not optim.minimize(distance, UNIFORM, args=(VECTOR, 1.0), max_steps=0).converged
+    loss = np.linspace(0, 3, 3000)  # Among this many gradients, rounding leaves two that differ.
     with pytest.warns(fejax.ConvergenceWarning, match="precision"):
-        # Among this many gradients, rounding always leaves two that differ.
-        loss = np.linspace(0, 3, 3000)
         optim.minimize(fejax.free_energy, np.ones(3000) / 3000, args=(loss, 1.0), tol=0)
 
 

@@ -175,3 +175,11 @@ def test_a_square_loss_keeps_its_own_layout_on_an_explicit_mesh(spec):
         for axis in (0, 1):
             minimum = fejax.min_free_energy(loss, axis=axis)
             assert tuple(jax.typeof(minimum).sharding.spec) == (spec[1 - axis],)
+
+
+@pytest.mark.filterwarnings("ignore::fejax.ConvergenceWarning")
+def test_sharded_rows_may_have_their_labels_on_the_host():
+    def rate(x):
+        return information.vib.fit(jax.random.key(0), x, STATES, 1, num_steps=5).rate
+
+    assert_same(rate(by_rows(POINTS, AxisType.Explicit)), rate(POINTS))
