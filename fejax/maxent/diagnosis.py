@@ -102,7 +102,8 @@ def infeasible(problem: Problem, labels: Any) -> str:
 def _span(problem: Problem, j: int) -> tuple[Array, Array]:
     """The least and the greatest value of a feature, over the states that can have weight."""
     column = problem.features.scores(1.0 * (jnp.arange(problem.features.shape[1]) == j))
-    inside = None if problem.prior is None else problem.penalty.support(problem.prior)
+    dual = Dual.of(problem)
+    inside = dual.penalty.support(dual.base.reference)
     return column.min(where=inside, initial=jnp.inf), column.max(where=inside, initial=-jnp.inf)
 
 

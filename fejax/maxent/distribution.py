@@ -74,6 +74,7 @@ class Distribution(Solution):
 
         ``prior`` is on the scale of the normalised prior: ``1/n`` if that was uniform.
         """
+        prior = labels.on_rows("prior", prior, labels.rows_of(features))
         return _weight(self.penalty, self.score(features), inputs.as_non_negative("prior", prior))
 
 
@@ -112,7 +113,7 @@ def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution
         "probs": probs,
         "multipliers": multipliers,
         "log_partition": jnp.sum(multipliers * (origin + centre)) + state.offset - minimum,
-        "divergence": penalty.total(probs, dual.base.prior, -1)[0],
+        "divergence": dual.divergence(probs),
         "residual": (mean - nearest) / scale,
         "ess": 1 / jnp.sum(probs**2),
     }
@@ -127,7 +128,7 @@ def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution
 
 
 def _scores(dual: Dual, multipliers: Array, known: Array) -> Array:
-    return with_derivatives_of(lambda dual, x: dual.features.scores(x), known, dual, multipliers)
+    return with_derivatives_of(Dual.scores, known, dual, multipliers)
 
 
 def _mean(dual: Dual, probs: Array) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base import inputs
+from fejax._base.derivatives import clip_rounding
 from fejax._base.numerics import positive_or_one, weigh
 from fejax._base.records import Record
 from fejax.core import duality
@@ -36,6 +37,8 @@ class Dual(Record):
 
     Attributes:
         base: The core's problem with a loss of zero; it holds the normalised prior.
+        tilt: For KL, a prior that came as logarithms is this term of every score, where it cannot
+            underflow. That of ``base`` is then even, on the states that are not removed.
         has_room: Whether the bounds allow weights that sum to 1.
     """
 
@@ -46,6 +49,7 @@ class Dual(Record):
     slack: Array | None
     penalty: Penalty
     base: core.Problem
+    tilt: Array | None
     has_room: Array
     tol: Array | None
 
@@ -61,13 +65,14 @@ class Dual(Record):
 
         lower, upper = vector(problem.lower), vector(problem.upper)
         penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), problem.penalty)
-        prior = None if problem.prior is None else jnp.asarray(problem.prior, dtype)
+        prior, tilt = _prior_and_tilt(problem, dtype)
         base = core.pose(jnp.zeros(num_states, dtype), jnp.ones(()), prior, -1, penalty.support)
         is_valid = penalty.is_valid() & jnp.all((lower <= upper) & (lower < jnp.inf))
 
         centre = lower
         if problem.is_loose:
-            mean = features.sum(vector(base.reference, num_states))
+            start = base.reference if tilt is None else problem.weights
+            mean = features.sum(vector(start, num_states))
             centre = jnp.clip(mean, lower, upper)
             if problem.slack is not None:
                 centre = jnp.where(problem.slack > 0, mean, centre)
@@ -96,6 +101,7 @@ class Dual(Record):
             None if problem.slack is None else vector(problem.slack) * features.scale,
             penalty,
             base.replace(is_valid=base.is_valid & is_valid),
+            tilt,
             has_room,
             problem.tol,
         )
@@ -104,6 +110,21 @@ class Dual(Record):
     def stiffness(self) -> Array:
         """The curvature that slack adds to each multiplier."""
         return jnp.zeros_like(self.lower) if self.slack is None else self.slack**2
+
+    @property
+    def first_scores(self) -> Array:
+        """The scores at ``λ = 0``."""
+        return self.base.loss if self.tilt is None else self.tilt
+
+    def scores(self, multipliers: Array) -> Array:
+        """The scores at any ``λ``."""
+        scores = self.features.scores(multipliers)
+        return scores if self.tilt is None else scores + self.tilt
+
+    def divergence(self, probs: Array) -> Array:
+        """``D(probs)``."""
+        total = self.penalty.total(probs, self.base.prior, -1)[0]
+        return total if self.tilt is None else clip_rounding(total - jnp.sum(probs * self.tilt))
 
     def packed(self) -> "Dual":
         """The form that the solver iterates on."""
@@ -165,3 +186,12 @@ class Dual(Record):
         if isinstance(self.penalty, Bounded):
             highest = jnp.minimum(highest, self.penalty.highest_mean(scores, threshold))
         return needed - highest
+
+
+def _prior_and_tilt(problem: Problem, dtype: Any) -> tuple[Array | None, Array | None]:
+    if problem.log_prior is None or not isinstance(problem.penalty, KL):
+        return None if problem.weights is None else jnp.asarray(problem.weights, dtype), None
+    log_prior = jax.nn.log_softmax(jnp.asarray(problem.log_prior, dtype))
+    is_kept = log_prior > core.lowest_score(dtype)
+    even = is_kept * inputs.nan_unless(~jnp.isnan(log_prior), dtype)
+    return even, jnp.where(is_kept, log_prior + jnp.log(even.sum()), 0)

@@ -23,6 +23,7 @@ def fit(
     targets: ArrayLike | Interval,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
     penalty: Penalty = KL(),
     slack: ArrayLike | None = None,
     bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -40,6 +41,8 @@ def fit(
             never made dense.
         targets: The ``d`` means, or an `Interval` for each.
         prior: Non-negative weights of the states; uniform by default.
+        log_prior: Their logarithms, in place of ``prior``; ``-inf`` is a weight of zero. With KL
+            they may span any range.
         penalty: ``D``. `Euclidean` and `ChiSquare` give linear calibration weights.
         slack: In each feature's units. Where it is positive, the constraint gives way to the cost
             ``½ (residual / slack)²``.
@@ -56,7 +59,16 @@ def fit(
         >>> print(dice.probs)
         [0.0544 0.0788 0.1142 0.1654 0.2398 0.3475]
     """
-    problem = pose(features, targets, prior, penalty=penalty, slack=slack, bounds=bounds, tol=tol)
+    problem = pose(
+        features,
+        targets,
+        prior,
+        log_prior=log_prior,
+        penalty=penalty,
+        slack=slack,
+        bounds=bounds,
+        tol=tol,
+    )
     columns = labels.columns_of(features)
     explain = {
         Status.INVALID: partial(diagnosis.invalid, problem),

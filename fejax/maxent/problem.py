@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
@@ -14,6 +15,9 @@ from fejax.core.free_energy import checked_penalty
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.maxent.features import SAMPLE_ROWS, Features, SparseFeatures
+
+# Smaller weights are kept as logarithms: once normalised, they would underflow float32.
+_LEAST_WEIGHT = 1e-25
 
 
 class Interval(Record):
@@ -34,6 +38,7 @@ class Problem(Record):
     Attributes:
         rounded_about: The size of ``origin``, if the targets were rounded before it was removed.
         is_loose: Whether a mean may end away from its target, through slack or an interval.
+        log_prior: The logarithms of the prior's weights, in place of ``prior``.
     """
 
     features: Features
@@ -47,6 +52,15 @@ class Problem(Record):
     bounds: tuple[Array, Array] | None
     tol: Array | None
     is_loose: bool = static()
+    log_prior: Array | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"log_prior": None} | state)
+
+    @property
+    def weights(self) -> Array | None:
+        """The prior's weights, however they were given. Small ones may have underflowed."""
+        return self.prior if self.log_prior is None else jax.nn.softmax(self.log_prior)
 
 
 def pose(
@@ -54,6 +68,7 @@ def pose(
     targets: ArrayLike | Interval,
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
     penalty: Penalty = KL(),
     slack: ArrayLike | None = None,
     bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -63,6 +78,7 @@ def pose(
     columns = labels.columns_of(features)
     matrix, origin = as_features(features)
     num_states, num_features = matrix.shape
+    index = row_labels(features, prior, log_prior, bounds)
 
     def per_feature(name: str, value: ArrayLike, may_be_scalar: bool = True) -> Numbers:
         value = inputs.as_array(name, labels.in_order(name, value, columns))
@@ -76,8 +92,7 @@ def pose(
     else:
         lower = upper = per_feature("targets", targets, may_be_scalar=num_features == 1)
         inputs.require("targets", lower, np.isfinite, "is not finite. Use an Interval for a bound.")
-    if prior is not None:
-        prior = _sized("prior", inputs.as_weights("prior", prior), num_states, "row", False)
+    prior, log_prior = _as_prior(prior, log_prior, num_states, index)
     if slack is not None:
         slack = per_feature("slack", slack)
         advice = "is not allowed. Pass finite numbers that are at least 0."
@@ -92,10 +107,44 @@ def pose(
         prior,
         checked_penalty(penalty),
         slack,
-        None if bounds is None else _as_bounds(bounds, num_states),
+        None if bounds is None else _as_bounds(bounds, num_states, index),
         None if tol is None else inputs.as_non_negative("tol", tol),
         is_loose=isinstance(targets, Interval) or slack is not None,
+        log_prior=log_prior,
     )
+
+
+def row_labels(*values: Any) -> Any:
+    """The index of the first pandas object among the values, or in a pair of them."""
+    pairs = (v if isinstance(v, (tuple, list)) and len(v) == 2 else [v] for v in values)
+    indexes = (labels.rows_of(value) for pair in pairs for value in pair)
+    return next((index for index in indexes if index is not None), None)
+
+
+def _as_prior(prior: Any, log_prior: Any, num_states: int, index: Any) -> tuple[Any, Any]:
+    """The weights and their logarithms, of which at most one is not None."""
+    if log_prior is None:
+        if prior is None:
+            return None, None
+        prior = inputs.as_weights("prior", labels.on_rows("prior", prior, index))
+        prior = _sized("prior", prior, num_states, "row", False)
+        if not (
+            inputs.on_host(prior) and np.any((prior > 0) & (prior < np.float32(_LEAST_WEIGHT)))
+        ):
+            return prior, None
+        with np.errstate(divide="ignore"):
+            return None, np.log(prior)
+    if prior is not None:
+        raise ValueError("prior and log_prior were both given. Pass only one of them.")
+    log_prior = inputs.as_array("log_prior", labels.on_rows("log_prior", log_prior, index))
+    log_prior = _sized("log_prior", log_prior, num_states, "row", False)
+    if not inputs.on_host(log_prior):
+        return None, log_prior
+    advice = "is not the logarithm of a weight. Pass real numbers, or -inf for a weight of zero."
+    inputs.require("log_prior", log_prior, lambda v: v < np.inf, advice)
+    if log_prior.max() == -np.inf:
+        raise ValueError("log_prior is -inf everywhere. Make some weight positive.")
+    return None, log_prior - log_prior.max()
 
 
 def as_features(features: Any) -> tuple[Features, Any]:
@@ -147,13 +196,15 @@ def _require_order(name: str, lower: Numbers, upper: Numbers) -> None:
         inputs.require(f"{name}.lower", lower, lambda v: (v <= upper) & (v < np.inf), advice)
 
 
-def _as_bounds(bounds: Any, num_states: int) -> tuple[Numbers, Numbers]:
+def _as_bounds(bounds: Any, num_states: int, index: Any) -> tuple[Numbers, Numbers]:
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
         raise ValueError("bounds must be a pair (lower, upper). Pass None for an end that is free.")
     lower, upper = (
         _sized(
             "bounds",
-            inputs.as_non_negative("bounds", free if end is None else end),
+            inputs.as_non_negative(
+                "bounds", free if end is None else labels.on_rows("bounds", end, index)
+            ),
             num_states,
             "row",
             True,

@@ -40,6 +40,7 @@ def rake(
     margins: Sequence[Any] | Mapping[Any, Any],
     prior: ArrayLike | None = None,
     *,
+    log_prior: ArrayLike | None = None,
     penalty: Penalty = KL(),
     slack: ArrayLike | None = None,
     bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -71,7 +72,16 @@ def rake(
         raise ValueError(f"codes has columns of shapes {shapes}. Pass one code per respondent.")
     _require_one_total(names, amounts)
     features, targets, total = _indicators(coded, amounts)
-    problem = pose(features, targets, prior, penalty=penalty, slack=slack, bounds=bounds, tol=tol)
+    problem = pose(
+        features,
+        targets,
+        prior,
+        log_prior=log_prior,
+        penalty=penalty,
+        slack=slack,
+        bounds=bounds,
+        tol=tol,
+    )
 
     def infeasible() -> str:
         groups = np.repeat(np.arange(len(names)), list(map(len, amounts)))

@@ -26,7 +26,7 @@ class State(Solution):
 
     Attributes:
         multipliers: ``λ``.
-        scores: ``λ·z − offset``, updated by increments so that it can be finer than ``λ``.
+        scores: ``λ·z + tilt − offset``, updated by increments so that it can be finer than ``λ``.
         offset: Keeps the scores small near the threshold, where sparse weights need their digits.
         weights: The distribution that has these scores.
         mean: Its mean of ``z``.
@@ -66,7 +66,7 @@ def _error(dual: Dual, multipliers: Array, mean: Array, spread: Array) -> Array:
 
 def init(dual: Dual) -> State:
     """Start from the prior."""
-    multipliers, scores = jnp.zeros_like(dual.lower), dual.base.loss
+    multipliers, scores = jnp.zeros_like(dual.lower), dual.first_scores
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
     error = _error(dual, multipliers, mean, spread)
@@ -125,7 +125,9 @@ def step(dual: Dual, state: State) -> State:
     shift = state.weights.threshold
     multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
-    multipliers, scores, offset = (jnp.where(state.must_restart, 0, x) for x in moved)
+    multipliers, scores, offset = map(
+        partial(jnp.where, state.must_restart), (0, dual.first_scores, 0), moved
+    )
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
     # On the boundary the spread vanishes with the residual, so it has a floor.
@@ -140,7 +142,8 @@ def step(dual: Dual, state: State) -> State:
         margin = jnp.maximum(tol / 2, 4 * eps) * jnp.sum(jnp.abs(multipliers) * spread)
         return dual.shortfall(multipliers, scores, threshold) > margin
 
-    is_infeasible = disproves(multipliers, scores + offset, weights.threshold + offset)
+    untilted = scores + offset if dual.tilt is None else dual.features.scores(multipliers)
+    is_infeasible = disproves(multipliers, untilted, weights.threshold + offset)
     is_infeasible = (
         ~is_done
         & ~state.must_restart
