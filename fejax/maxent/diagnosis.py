@@ -24,18 +24,9 @@ NO_ROOM = (
     "most 1 and the upper ones to at least 1."
 )
 OTHER_ARGUMENTS = (
-    "a target, prior weight, slack or bound is NaN, negative where it may not be, or out of order."
+    "a target, prior weight, slack or bound is NaN, negative where it may not be, or out of order, "
+    "or a bound on a probability exceeds 1."
 )
-
-
-@jax.jit
-@fits_on_any_mesh
-def _attempt(problem: Problem, is_kept: Array) -> tuple[Array, Array]:
-    """Whether some of the targets are infeasible, and each one's part in the proof."""
-    dual = Dual.of(problem)
-    lower, upper = jnp.where(is_kept, dual.lower, -jnp.inf), jnp.where(is_kept, dual.upper, jnp.inf)
-    state = solver.run(dual.replace(lower=lower, upper=upper), _MAX_STEPS)
-    return state.status == Status.INFEASIBLE.value, jnp.abs(state.multipliers) * state.first_spread
 
 
 def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
@@ -47,10 +38,15 @@ def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
     """
     problem = lax.stop_gradient(problem)
 
-    def is_infeasible(kept: Sequence[int]) -> bool:
-        return bool(_attempt(problem, np.isin(groups, kept))[0])
+    def attempt(kept: Any) -> solver.State:
+        return solver.paced("finding the conflict", problem, _MAX_STEPS, np.isin(groups, kept))
 
-    _, blame = _attempt(problem, np.ones(len(groups), bool))
+    def is_infeasible(kept: Sequence[int]) -> bool:
+        return int(attempt(kept).status) == Status.INFEASIBLE
+
+    # Each target's part in the proof.
+    proof = attempt(groups)
+    blame = np.abs(proof.multipliers) * np.asarray(proof.first_spread)
     suspects = list(np.argsort(-np.bincount(groups, blame), kind="stable"))
     count = 0
     while count < len(suspects) and not is_infeasible(suspects[:count]):
@@ -105,6 +101,16 @@ def _span(problem: Problem, j: int) -> tuple[Array, Array]:
     dual = Dual.of(problem)
     inside = dual.penalty.support(dual.base.reference)
     return column.min(where=inside, initial=jnp.inf), column.max(where=inside, initial=-jnp.inf)
+
+
+@jax.jit
+@fits_on_any_mesh
+def is_absent(problem: Problem) -> Array:
+    """Which indicators have a positive target, no slack, and no state that can have weight."""
+    dual, features = Dual.of(problem), problem.features
+    inside = jnp.broadcast_to(dual.penalty.support(dual.base.reference), features.shape[0])
+    is_needed = (problem.lower > 0) & (dual.stiffness == 0)
+    return is_needed & (features.sum(inside.astype(dual.lower.dtype)) == 0)
 
 
 @jax.jit

@@ -21,7 +21,7 @@ from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.maxent.bounded import Bounded
 from fejax.maxent.features import Features
-from fejax.maxent.problem import Problem
+from fejax.maxent.problem import Problem, is_probability_bound
 
 
 class Weights(NamedTuple):
@@ -36,6 +36,7 @@ class Dual(Record):
     """A `Problem` in the units of ``z``, with every optional part filled in.
 
     Attributes:
+        rounding: How far below and above them the targets may be met, if they conflict.
         base: The core's problem with a loss of zero; it holds the normalised prior.
         tilt: For KL, a prior that came as logarithms is this term of every score, where it cannot
             underflow. That of ``base`` is then even, on the states that are not removed.
@@ -45,7 +46,7 @@ class Dual(Record):
     features: Features
     lower: Array
     upper: Array
-    rounding: Array
+    rounding: tuple[Array, Array]
     slack: Array | None
     penalty: Penalty
     base: core.Problem
@@ -83,21 +84,25 @@ class Dual(Record):
         has_room = jnp.bool(True)
         if problem.bounds is not None:
             inside = penalty.support(base.reference)
-            low, high = (vector(end, num_states) * inside for end in problem.bounds)
-            penalty = Bounded(penalty, low, jnp.minimum(high, 1))
+            low, high = (vector(end, num_states) for end in problem.bounds)
+            is_valid &= is_probability_bound(high).all()
+            low, high = low * inside, jnp.where(high > 1, 1, high) * inside
+            penalty = Bounded(penalty, low, high)
             margin = 16 * jnp.finfo(dtype).eps
             has_room = (low.sum() <= 1 + margin) & (high.sum() >= 1 - margin)
-            is_valid &= jnp.all((low >= 0) & (low <= high))
+            is_valid &= jnp.all((low >= 0) & ((low <= high) | (low > 1)))
 
         def scaled(end: Array) -> Array:
             return weigh(features.scale, end - centre)
 
         size = jnp.abs(centre) + (0 if problem.rounded_about is None else problem.rounded_about)
+        rounding = 2 * jnp.finfo(dtype).eps * size
+        below, above = (rounding + vector(more) for more in problem.leeway or (0, 0))
         return cls(
             features,
             scaled(lower),
             scaled(upper),
-            2 * jnp.finfo(dtype).eps * size * features.scale,
+            lax.stop_gradient((below * features.scale, above * features.scale)),
             None if problem.slack is None else vector(problem.slack) * features.scale,
             penalty,
             base.replace(is_valid=base.is_valid & is_valid),
@@ -132,8 +137,8 @@ class Dual(Record):
 
     def widened(self, by: Array) -> "Dual":
         """With each target moved outward by ``by`` times its rounding."""
-        margin = by * self.rounding
-        return self.replace(lower=self.lower - margin, upper=self.upper + margin)
+        below, above = self.rounding
+        return self.replace(lower=self.lower - by * below, upper=self.upper + by * above)
 
     def free_energy(self, scores: Array) -> core.Problem:
         """The core's problem with the loss ``−scores``."""

@@ -5,6 +5,7 @@ neither the features' origin nor their units reach the arithmetic.
 """
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, Self
 
 import jax
@@ -12,9 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.blocks import block_rows, blocked_sum, on_cpu
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record, static
+from fejax._base.sharding import by_shard
 
 # A matrix of up to this many entries is worth a centred, transposed copy, which stays in cache.
 _LARGEST_COPY = 2**20
@@ -22,6 +25,7 @@ _LARGEST_COPY = 2**20
 SAMPLE_ROWS = 512
 # A product adds its terms in order, with an error that grows as their number does.
 _LONGEST_SUM = 1024
+_PRODUCTS_PER_STEP = 16
 
 Elementwise = Callable[[Array], Array]
 
@@ -42,6 +46,11 @@ class Features(Record):
         """The numbers of states and of features."""
         return self.values.shape
 
+    @property
+    def work(self) -> int:
+        """About how many values a Newton step computes from the matrix."""
+        return self.values.size * (1 + min(self.shape[1], 512) // 64)
+
     def centred_on(self, centre: Array) -> Self:
         """The same features about ``centre``, scaled to a size near 1."""
         sample = self.every(-(-self.shape[0] // SAMPLE_ROWS)).values
@@ -61,6 +70,25 @@ class Features(Record):
 
     def scores(self, multipliers: Array) -> Array:
         """``z @ multipliers``."""
+        if self.values.size <= _LARGEST_COPY or not on_cpu():
+            return self._fused_scores(multipliers)
+        # On a CPU, XLA does not always fuse the sum, and then copies the matrix.
+        scores = by_shard(partial(self._scores_by_block, multipliers), self.values)
+        return with_derivatives_of(Features._fused_scores, scores.ravel(), self, multipliers)
+
+    def _scores_by_block(self, multipliers: Array, values: Array) -> Array:
+        rows = min(block_rows(4 * self.shape[1]), len(values))
+
+        def fill(scores: Array, start: Array) -> tuple[Array, None]:
+            # Slices are clamped, so the last block overlaps the one before it.
+            block = lax.dynamic_slice_in_dim(values, start, rows) - self.centre
+            block = matmul(block, self.scale * multipliers)
+            return lax.dynamic_update_slice_in_dim(scores, block, start, 0), None
+
+        empty = jnp.zeros_like(values[:, 0], multipliers.dtype)
+        return lax.scan(fill, empty, jnp.arange(0, len(values), rows))[0]
+
+    def _fused_scores(self, multipliers: Array) -> Array:
         # Were the centre constant, XLA would lift a centred copy of the matrix out of the loop.
         centre = self.centre + 0 * lax.stop_gradient(multipliers)
         return jnp.sum((self.values - centre) * (self.scale * multipliers), -1)
@@ -134,6 +162,10 @@ class SparseFeatures(Features):
     def shape(self) -> tuple[int, ...]:
         return self.size
 
+    @property
+    def work(self) -> int:
+        return _PRODUCTS_PER_STEP * self.values.size
+
     def centred_on(self, centre: Array) -> Self:
         largest = jax.ops.segment_max(jnp.abs(self.values), self.columns, self.shape[1])
         size = lax.stop_gradient(jnp.maximum(largest, jnp.abs(centre)))
@@ -146,33 +178,81 @@ class SparseFeatures(Features):
     def scores(self, multipliers: Array) -> Array:
         multipliers = multipliers * self.scale
         terms = self.values * _take(multipliers, self.columns)
-        total = jax.ops.segment_sum(terms, self.rows, self.shape[0])
-        return total - jnp.sum(self.centre * multipliers)
+        return self._by_state(terms) - jnp.sum(self.centre * multipliers)
 
     def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
         centre = jnp.broadcast_to(self.centre, self.shape[1])
         if fn is identity:
-            total = self._by_column(_take(weights, self.rows) * self.values)
+            total = self._by_column(self._at_entries(weights) * self.values)
             return (total - centre * weights.sum()) * self.scale
         entries = fn(self.values - _take(centre, self.columns)) - _take(fn(centre), self.columns)
-        total = self._by_column(_take(weights, self.rows) * entries)
+        total = self._by_column(self._at_entries(weights) * entries)
         return (total + fn(centre) * weights.sum()) * fn(self.scale)
 
     def mean_and_spread(self, probs: Array) -> list[Array]:
-        # A scatter adds in order, so it is given multiples of a unit that add without rounding.
-        terms = _take(probs, self.rows) * self.values
-        magnitude = self._by_column(jnp.abs(terms))
-        limits, (_, exponent) = jnp.finfo(terms.dtype), jnp.frexp(magnitude)
-        unit = jnp.maximum(jnp.ldexp(4 * limits.eps, exponent), limits.tiny)
-        multiples = terms / _take(unit, self.columns)
-        whole = jnp.round(multiples)
-        total = self._by_column(whole) * unit + self._by_column(multiples - whole) * unit
+        terms = self._at_entries(probs, is_exact=True) * self.values
+        total, magnitude = _segment_sums(terms, self.columns, self.shape[1], is_exact=True)
         # The centre is taken off after the sum, so rounding is relative to both.
         mean, spread = total - self.centre * probs.sum(), magnitude + jnp.abs(self.centre)
         return [mean * self.scale, spread * self.scale]
 
+    def _at_entries(self, weights: Array, is_exact: bool = False) -> Array:
+        """The weight that each entry bears."""
+        return _take(weights, self.rows)
+
+    def _by_state(self, terms: Array) -> Array:
+        return jax.ops.segment_sum(terms, self.rows, self.shape[0])
+
     def _by_column(self, terms: Array) -> Array:
-        return jax.ops.segment_sum(terms, self.columns, self.shape[1])
+        return _segment_sums(terms, self.columns, self.shape[1])[0]
+
+
+class Tabulated(SparseFeatures):
+    """Each state lies in one cell of each of a few tables, and has the features of those cells.
+
+    The sparse matrix has a row for each cell, so the states are read once for each table.
+
+    Attributes:
+        cells: For each table, each state's cell. Cells are numbered across all tables.
+        num_cells: Their number.
+    """
+
+    cells: tuple[Array, ...] = ()
+    num_cells: int = static(default=0)
+
+    @property
+    def work(self) -> int:
+        return super().work + _PRODUCTS_PER_STEP * len(self.cells) * self.shape[0]
+
+    def _at_entries(self, weights: Array, is_exact: bool = False) -> Array:
+        sums = (_segment_sums(weights, cells, self.num_cells, is_exact)[0] for cells in self.cells)
+        return _take(reduce(jnp.add, sums), self.rows)
+
+    def _by_state(self, terms: Array) -> Array:
+        by_cell = jax.ops.segment_sum(terms, self.rows, self.num_cells)
+        return reduce(jnp.add, (_take(by_cell, cells) for cells in self.cells))
+
+
+def _segment_sums(terms: Array, segments: Array, size: int, is_exact: bool = False) -> list[Array]:
+    """The sum in each segment, and if it is to be exact also that of the magnitudes.
+
+    A scatter adds in order, with an error that grows with the number of terms. So it takes a block
+    at a time, and for an exact sum it takes integer multiples of a small unit.
+    """
+
+    def block(terms: Array, segments: Array) -> list[Array]:
+        add = partial(jax.ops.segment_sum, segment_ids=segments, num_segments=size)
+        if not is_exact:
+            return [add(terms)]
+        magnitude, limits = add(jnp.abs(terms)), jnp.finfo(terms.dtype)
+        unit = jnp.maximum(magnitude * 2.0 ** (2 - limits.bits), limits.tiny)
+        multiples = terms / _take(unit, segments)
+        whole = jnp.round(multiples)
+        total = add(whole.astype(f"int{limits.bits}")).astype(terms.dtype) + add(multiples - whole)
+        return [total * unit, magnitude]
+
+    rows = max(4 * _LONGEST_SUM, 8 * size) if on_cpu() else block_rows(_LONGEST_SUM // 4)
+    return blocked_sum(block, terms, segments, rows=max(rows, size))
 
 
 def _take(values: Array, indices: Array) -> Array:

@@ -46,7 +46,7 @@ def fit(
         penalty: ``D``. `Euclidean` and `ChiSquare` give linear calibration weights.
         slack: In each feature's units. Where it is positive, the constraint gives way to the cost
             ``½ (residual / slack)²``.
-        bounds: The least and the greatest probability: numbers, one per state, or None.
+        bounds: The least and the greatest probability: numbers up to 1, one per state, or None.
         tol: The residual to reach, relative to the mean distance of each feature from its target.
             By default it is at most 1e-5 in float32, and usually under 1e-6.
         max_steps: The limit on Newton steps.
@@ -74,14 +74,20 @@ def fit(
         Status.INVALID: partial(diagnosis.invalid, problem),
         Status.INFEASIBLE: partial(diagnosis.infeasible, problem, columns),
     }
-    fitted = report("maxent.fit", solve(problem, max_steps), explain)
+    fitted = report("maxent.fit", solve("maxent.fit", problem, max_steps), explain)
     return fitted if columns is None else fitted.replace(columns=columns)
+
+
+def solve(name: str, problem: Problem, max_steps: int) -> Distribution:
+    """`fit` without its checks and messages."""
+    if solver.is_brief(problem, max_steps):
+        return _solve(problem, max_steps)
+    return result(solver.paced(name, problem, max_steps), problem)
 
 
 @jax.jit
 @on_any_mesh
-def solve(problem: Problem, max_steps: int) -> Distribution:
-    """`fit` without its checks and messages."""
+def _solve(problem: Problem, max_steps: int) -> Distribution:
     dual = Dual.of(problem)
     return summarise(problem, dual, solver.run(dual, max_steps))
 

@@ -39,6 +39,7 @@ class Problem(Record):
         rounded_about: The size of ``origin``, if the targets were rounded before it was removed.
         is_loose: Whether a mean may end away from its target, through slack or an interval.
         log_prior: The logarithms of the prior's weights, in place of ``prior``.
+        leeway: How far below and above them rounded targets may be met, if they conflict.
     """
 
     features: Features
@@ -53,9 +54,10 @@ class Problem(Record):
     tol: Array | None
     is_loose: bool = static()
     log_prior: Array | None = None
+    leeway: tuple[Array, Array] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"log_prior": None} | state)
+        vars(self).update({"log_prior": None, "leeway": None} | state)
 
     @property
     def weights(self) -> Array | None:
@@ -107,7 +109,7 @@ def pose(
         prior,
         checked_penalty(penalty),
         slack,
-        None if bounds is None else _as_bounds(bounds, num_states, index),
+        None if bounds is None else _as_probabilities(bounds, num_states, index),
         None if tol is None else inputs.as_non_negative("tol", tol),
         is_loose=isinstance(targets, Interval) or slack is not None,
         log_prior=log_prior,
@@ -196,20 +198,33 @@ def _require_order(name: str, lower: Numbers, upper: Numbers) -> None:
         inputs.require(f"{name}.lower", lower, lambda v: (v <= upper) & (v < np.inf), advice)
 
 
-def _as_bounds(bounds: Any, num_states: int, index: Any) -> tuple[Numbers, Numbers]:
+def as_bounds(name: str, bounds: Any, num_states: int, index: Any) -> tuple[Numbers, Numbers]:
+    """A lower and an upper end, each a number or one for each state."""
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
-        raise ValueError("bounds must be a pair (lower, upper). Pass None for an end that is free.")
-    lower, upper = (
-        _sized(
-            "bounds",
-            inputs.as_non_negative(
-                "bounds", free if end is None else labels.on_rows("bounds", end, index)
-            ),
-            num_states,
-            "row",
-            True,
+        raise ValueError(
+            f"{name} must be a pair (lower, upper). Pass None for an end that is free."
         )
-        for end, free in zip(bounds, (0.0, 1.0), strict=True)
-    )
-    _require_order("bounds", lower, upper)
+
+    def checked(end: Any, free: float) -> Numbers:
+        end = free if end is None else labels.on_rows(name, end, index)
+        return _sized(name, inputs.as_non_negative(name, end), num_states, "row", True)
+
+    lower, upper = map(checked, bounds, (0.0, np.inf))
+    _require_order(name, lower, upper)
     return lower, upper
+
+
+def is_probability_bound(end: Numbers) -> Any:
+    """A finite bound above 1 would bound nothing, so it was meant in some other unit."""
+    return (end <= 1) | (end == np.inf)
+
+
+def _as_probabilities(bounds: Any, num_states: int, index: Any) -> tuple[Numbers, Numbers]:
+    bounds = as_bounds("bounds", bounds, num_states, index)
+    advice = (
+        "bounds a probability, and no probability exceeds 1. Divide it by the total weight, or "
+        "give `rake` weight_bounds or ratio_bounds."
+    )
+    for name, end in zip(("bounds.lower", "bounds.upper"), bounds, strict=True):
+        inputs.require(name, end, is_probability_bound, advice)
+    return bounds

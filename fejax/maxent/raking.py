@@ -1,6 +1,8 @@
 """Raking: survey weights that match known margins."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,23 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.solver import Status, report
+from fejax._base.numerics import weigh
+from fejax._base.sharding import on_any_mesh
+from fejax._base.solver import Status, is_traced, report
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.maxent import diagnosis
 from fejax.maxent.distribution import Distribution
-from fejax.maxent.features import SparseFeatures
+from fejax.maxent.features import Tabulated
 from fejax.maxent.fitting import solve
-from fejax.maxent.problem import pose
+from fejax.maxent.margins import Margins, reconciled
+from fejax.maxent.problem import Problem, as_bounds, is_probability_bound, pose, row_labels
+
+_MOST_CELLS = 512
+# Labels become Python objects to be looked up, so they are taken a block at a time.
+_CODED_AT_ONCE = 2**16
+_NO_ROOM = (
+    "The bounds are infeasible: no weights within them sum to the margins' total. weight_bounds "
+    "must allow the mean weight, ratio_bounds must allow 1, and each respondent needs some weight "
+    "that all bounds allow."
+)
 
 
 class Raking(Distribution):
     """The result of `rake`. Its features are the indicators of every category, in order.
 
     Attributes:
-        total: What each margin sums to.
+        total: What the weights sum to: the margins' common total.
     """
 
     total: Array
@@ -44,6 +58,8 @@ def rake(
     penalty: Penalty = KL(),
     slack: ArrayLike | None = None,
     bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    weight_bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    ratio_bounds: tuple[ArrayLike | None, ArrayLike | None] | None = None,
     tol: ArrayLike | None = None,
     max_steps: int = 200,
 ) -> Raking:
@@ -55,9 +71,13 @@ def rake(
         codes: Each respondent's categories: an array of shape ``(n, variables)``, or a data frame
             or a dict of columns.
         margins: One for each column, in a list or by the column's name. A margin holds counts or
-            shares, all with the same total: an array indexed by the codes 0, 1, ..., or a dict or
-            pandas Series by category.
+            shares: an array indexed by the codes 0, 1, ..., a dict or pandas Series by category,
+            or a frame of categories and amounts. Their totals may differ by their rounding.
         prior: The design weights.
+        weight_bounds: The least and the greatest of the `Raking.weights`, in the margins' units:
+            numbers, one per respondent, or None.
+        ratio_bounds: Likewise for each weight over its design weight, once the design weights
+            are scaled to the margins' total.
 
     Example:
         >>> survey = {"sex": ["f", "m", "m", "m"], "urban": [1, 0, 1, 1]}
@@ -65,16 +85,27 @@ def rake(
         [50. 20. 15. 15.]
     """
     names, columns = _columns(codes, margins)
+    index = row_labels(*columns, prior, log_prior, bounds, weight_bounds, ratio_bounds)
     given = list(margins.values() if isinstance(margins, Mapping) else margins)
-    coded, amounts = zip(*map(_coded, names, columns, given), strict=True)
+    categories, amounts = zip(*map(_as_margin, names, given), strict=True)
+    published = reconciled(amounts)
+    _require_one_total(names, published)
+    coded = [
+        _coded(name, labels.on_rows(f"codes[{name!r}]", column, index), *margin)
+        for name, column, *margin in zip(names, columns, categories, amounts, strict=True)
+    ]
     if len({np.shape(column) for column in coded}) > 1 or np.ndim(coded[0]) != 1:
         shapes = dict(zip(names, map(np.shape, coded), strict=True))
         raise ValueError(f"codes has columns of shapes {shapes}. Pass one code per respondent.")
-    _require_one_total(names, amounts)
-    features, targets, total = _indicators(coded, amounts)
+    sizes = tuple(map(len, amounts))
+    total = jnp.asarray(published.total, inputs.float_dtype(*amounts))
+    features = _indicators(coded, sizes, total.dtype)
+    prior = labels.on_rows("prior", prior, index)
+    log_prior = labels.on_rows("log_prior", log_prior, index)
+    bounds = None if bounds is None else as_bounds("bounds", bounds, len(coded[0]), index)
     problem = pose(
         features,
-        targets,
+        published.shares,
         prior,
         log_prior=log_prior,
         penalty=penalty,
@@ -82,29 +113,45 @@ def rake(
         bounds=bounds,
         tol=tol,
     )
+    problem = problem.replace(leeway=published.leeway)
+    if weight_bounds is not None or ratio_bounds is not None:
+        limits = (
+            None if pair is None else as_bounds(name, pair, len(coded[0]), index)
+            for name, pair in {"weight_bounds": weight_bounds, "ratio_bounds": ratio_bounds}.items()
+        )
+        problem = problem.replace(bounds=_all_bounds(problem, total, *limits))
 
     def infeasible() -> str:
-        groups = np.repeat(np.arange(len(names)), list(map(len, amounts)))
+        groups = np.repeat(np.arange(len(names)), sizes)
+        for group, absent in enumerate(np.split(diagnosis.is_absent(problem), np.cumsum(sizes))):
+            if absent.any():
+                named = [(categories[group] or range(len(absent)))[i] for i in absent.nonzero()[0]]
+                return (
+                    f"It is infeasible to match margins[{names[group]!r}]: no respondent with a "
+                    f"design weight is in {diagnosis.listed([*map(repr, named)])}. Merge each such "
+                    "category with another, or pass slack."
+                )
         at_fault = [f"margins[{names[i]!r}]" for i in diagnosis.conflict(problem, groups)]
         if not at_fault:
-            return diagnosis.NO_ROOM
+            return diagnosis.NO_ROOM if weight_bounds is ratio_bounds is None else _NO_ROOM
         return (
             f"It is infeasible to match {diagnosis.listed(at_fault)}"
-            f"{'' if bounds is None else ' within the bounds'}: some category, or combination of "
-            "categories, that is needed has too few respondents. Merge categories, or pass slack."
+            f"{'' if problem.bounds is None else ' within the bounds'}: some category, or "
+            "combination of categories, has too few respondents or too many. Merge categories, or "
+            "pass slack."
         )
 
     def invalid() -> str:
         return f"A code is outside its margin, or {diagnosis.OTHER_ARGUMENTS}"
 
-    result = Raking(**vars(solve(problem, max_steps)), total=total)
+    result = Raking(**vars(solve("rake", problem, max_steps)), total=total)
     return report("rake", result, {Status.INFEASIBLE: infeasible, Status.INVALID: invalid})
 
 
 def _columns(codes: Any, margins: Any) -> tuple[list[Any], list[Any]]:
     """The name and the codes of each margin's variable."""
     if hasattr(codes, "columns") or isinstance(codes, Mapping):
-        table = {name: codes[name] for name in codes}
+        table = {name: codes[name] for name in getattr(codes, "columns", codes)}
     else:
         codes = codes if isinstance(codes, Array) else np.asarray(codes)
         table = dict(enumerate(codes.T if codes.ndim > 1 else [codes]))
@@ -118,56 +165,110 @@ def _columns(codes: Any, margins: Any) -> tuple[list[Any], list[Any]]:
     return names, [table[name] for name in names]
 
 
-def _coded(name: Any, column: Any, margin: Any) -> tuple[Numbers, Numbers]:
-    """A column as positions in its margin, and the margin's amounts."""
-    if hasattr(margin, "keys"):
-        labels = list(margin.keys())
-        position = {label: float(i) for i, label in enumerate(labels)}
-        try:
-            column = [position[label] for label in np.asarray(column, object).tolist()]
-        except KeyError as error:
-            raise ValueError(
-                f"codes[{name!r}] holds {error}, but margins[{name!r}] has only {labels}. Add that "
-                "category, or recode those rows."
-            ) from None
-        margin = [margin[label] for label in labels]
+def _as_margin(name: Any, margin: Any) -> tuple[list[Any] | None, Numbers]:
+    """A margin's categories, if they are not 0, 1, ..., and its amounts."""
+    categories = None
+    if len(getattr(margin, "columns", ())) == 2:
+        categories, margin = (margin[column].to_list() for column in margin.columns)
+    elif hasattr(margin, "keys"):
+        categories = list(margin.keys())
+        margin = [amount for _, amount in margin.items()]
     margin = inputs.as_non_negative(f"margins[{name!r}]", margin)
-    if np.ndim(margin) != 1:
-        raise ValueError(f"margins[{name!r}] has shape {np.shape(margin)}. Pass one per category.")
+    if (
+        np.ndim(margin) != 1
+        or not len(margin)
+        or len(set(categories or ())) < len(categories or ())
+    ):
+        raise ValueError(
+            f"margins[{name!r}] has shape {np.shape(margin)}. Pass one amount for each category, "
+            "and each category once."
+        )
+    return categories, margin
+
+
+def _require_one_total(names: Sequence[Any], margins: Margins) -> None:
+    if not is_traced(margins.agree) and not margins.agree:
+        totals = np.asarray(jax.lax.stop_gradient(margins.totals)).tolist()
+        raise ValueError(
+            f"margins have the totals {dict(zip(names, totals, strict=True))}, which is "
+            "infeasible: they must be positive, and equal to within their rounding. Correct them, "
+            "or divide each margin by its sum."
+        )
+
+
+def _coded(name: Any, column: Any, categories: list[Any] | None, margin: Numbers) -> Any:
+    """A column as positions in its margin."""
+    if categories is not None:
+        return _positions(name, column, categories)
     column = inputs.as_array(f"codes[{name!r}]", column)
     advice = f"is not a code from 0 to {len(margin) - 1}. Recode it, or pass the margin as a dict."
     inputs.require(f"codes[{name!r}]", column, lambda c: _is_code(c, len(margin)), advice)
-    return column, margin
+    return np.asarray(column, np.int32) if inputs.on_host(column) else column
+
+
+def _positions(name: Any, column: Any, categories: list[Any]) -> np.ndarray:
+    position = {category: i for i, category in enumerate(categories)}
+    rows, positions = getattr(column, "iloc", column), np.empty(len(column), np.int32)
+    for start in range(0, len(column), _CODED_AT_ONCE):
+        block = slice(start, start + _CODED_AT_ONCE)
+        try:
+            positions[block] = [position[item] for item in np.asarray(rows[block], object).tolist()]
+        except KeyError as error:
+            raise ValueError(
+                f"codes[{name!r}] holds {error}, but margins[{name!r}] has only "
+                f"{inputs.listed(categories)}. Add that category, or recode those rows."
+            ) from None
+    return positions
 
 
 def _is_code(codes: Any, num_categories: Any) -> Any:
     return (codes >= 0) & (codes < num_categories) & (codes.round() == codes)
 
 
-def _require_one_total(names: Sequence[Any], margins: Sequence[Numbers]) -> None:
-    pairs = zip(names, margins, strict=True)
-    totals = {name: float(margin.sum()) for name, margin in pairs if inputs.on_host(margin)}
-    if totals and not 0 < max(totals.values()) <= min(totals.values()) * (1 + 1e-6) < np.inf:
-        raise ValueError(
-            f"margins have the totals {totals}, which is infeasible: they must be positive and "
-            "equal. Correct them, or divide each margin by its sum."
-        )
+@partial(jax.jit, static_argnums=(1, 2))
+@on_any_mesh
+def _indicators(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> Tabulated:
+    """The indicators of all categories, with neighbouring variables crossed in small tables."""
+    num_states, first_columns = len(codes[0]), np.cumsum([0, *sizes])
+    tables: list[list[int]] = [[0]]
+    for variable in range(1, len(sizes)):
+        if math.prod(sizes[i] for i in [*tables[-1], variable]) > min(_MOST_CELLS, num_states):
+            tables.append([])
+        tables[-1].append(variable)
+
+    codes = [column.astype(int) if column.dtype == bool else column for column in codes]
+    cells, rows, columns, num_cells = [], [], [], 0
+    for table in tables:
+        shape, own = [sizes[i] for i in table], [codes[i].astype(jnp.int32) for i in table]
+        cells.append(num_cells + jnp.ravel_multi_index(own, shape, mode="clip"))
+        for variable, categories in zip(table, np.indices(shape), strict=True):
+            rows.append(num_cells + np.arange(categories.size))
+            columns.append(first_columns[variable] + categories.ravel())
+        num_cells += math.prod(shape)
+    are_codes = jnp.array([_is_code(*pair).all() for pair in zip(codes, sizes, strict=True)])
+    return Tabulated(
+        jnp.full(sum(map(len, rows)), inputs.nan_unless(are_codes.all(), dtype)),
+        rows=np.concatenate(rows),
+        columns=np.concatenate(columns),
+        size=(num_states, sum(sizes)),
+        cells=tuple(cells),
+        num_cells=num_cells,
+    )
 
 
 @jax.jit
-def _indicators(
-    columns: Sequence[Array], margins: Sequence[Array]
-) -> tuple[SparseFeatures, Array, Array]:
-    sizes, num_states = [len(margin) for margin in margins], len(columns[0])
-    codes = jnp.stack([column.astype(float) for column in columns], -1)
-    targets = jnp.concatenate(margins).astype(inputs.float_dtype(*margins))
-    total = targets[: sizes[0]].sum()
-    features = SparseFeatures(
-        inputs.nan_unless(_is_code(codes, np.array(sizes)), targets.dtype).ravel(),
-        rows=jnp.repeat(jnp.arange(num_states), len(sizes)),
-        columns=(
-            jnp.clip(codes, 0, np.array(sizes) - 1).astype(int) + np.cumsum([0, *sizes[:-1]])
-        ).ravel(),
-        size=(num_states, sum(sizes)),
-    )
-    return features, targets / total, total
+@on_any_mesh
+def _all_bounds(problem: Problem, total: Array, weights: Any, ratios: Any) -> tuple[Array, Array]:
+    """The bounds on the probabilities that all three kinds leave."""
+    lower, upper = problem.bounds or (0.0, jnp.inf)
+    is_valid = is_probability_bound(upper) & (lower <= upper)
+    design = jnp.ones(problem.features.shape[0]) if problem.weights is None else problem.weights
+    for ends, unit in [(weights, 1 / total), (ratios, design / design.sum())]:
+        if ends is not None:
+            low, high = (weigh(unit, jnp.asarray(end, total.dtype)) for end in ends)
+            is_valid &= (ends[0] >= 0) & (ends[0] <= ends[1])
+            # No upper end means none, also where a design weight is zero.
+            high = jnp.where(ends[1] == jnp.inf, 1, jnp.minimum(high, 1))
+            lower, upper = jnp.maximum(lower, low), jnp.minimum(upper, high)
+    # Kinds that contradict each other leave no room, unless the respondent is removed.
+    return jnp.where(lower > upper, 2, lower) * inputs.nan_unless(is_valid, total.dtype), upper

@@ -1,15 +1,20 @@
 """Damped Newton steps on the dual."""
 
 from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.roots import find_root
-from fejax._base.solver import Solution, Status, first_status, iterate
+from fejax._base.sharding import on_any_mesh
+from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
+from fejax.core.penalties import KL
 from fejax.maxent import newton
 from fejax.maxent.dual import Dual, Weights
 from fejax.maxent.features import SparseFeatures
+from fejax.maxent.problem import Problem
 
 # Steps are searched for between e^-60 times Newton's and this multiple of it.
 _LOG_SHORTEST, _LONGEST = -60.0, 16.0
@@ -19,6 +24,8 @@ _SLOPE_LEFT = 0.1
 _FIRST_STEPS = 5
 # After this many steps, the targets are taken to be out of reach by a rounding, and are widened.
 _PATIENCE = 30
+# A core computes this many values in about a second.
+_MOST_WORK = 2**29
 
 
 class State(Solution):
@@ -106,7 +113,8 @@ def step(dual: Dual, state: State) -> State:
 
     size, eps = jnp.minimum(state.error, 1), jnp.finfo(gradient.dtype).eps
     # Sparse products are rough, and indicators are collinear: multipliers must not drift far.
-    least_damping = 256 * eps if isinstance(dual.features, SparseFeatures) else eps**1.25
+    is_sparse = isinstance(dual.features, SparseFeatures)
+    least_damping = 256 * eps if is_sparse else eps**1.25
     model = newton.model(
         dual,
         state.weights.slopes,
@@ -151,6 +159,8 @@ def step(dual: Dual, state: State) -> State:
     )
     # Targets that were computed from the features may contradict them by a rounding.
     must_restart = is_infeasible & ~state.is_widened
+    # The tolerance of sparse features already covers the rounding of floats.
+    is_overdue = (state.num_steps >= _PATIENCE) & (not is_sparse)
     status = first_status(
         (is_done, Status.CONVERGED), (is_infeasible & state.is_widened, Status.INFEASIBLE)
     )
@@ -165,7 +175,7 @@ def step(dual: Dual, state: State) -> State:
         state.is_hard | (has_slowed & ((error < 0.1) | (state.num_steps >= _FIRST_STEPS))),
         # A long step along a flat direction overshoots the others, which a plain one mends.
         ~has_slowed | ~state.may_extend,
-        state.is_widened | must_restart | (state.num_steps >= _PATIENCE),
+        state.is_widened | must_restart | is_overdue,
         must_restart,
         status=status,
         num_steps=state.num_steps + 1,
@@ -176,6 +186,43 @@ def run(dual: Dual, max_steps: int) -> State:
     """The last iterate. It has no derivatives."""
     dual = lax.stop_gradient(dual).packed()
     return iterate(partial(step, dual), init(dual), max_steps)
+
+
+def is_brief(problem: Problem, max_steps: int) -> bool:
+    """Whether all the steps may run in one kernel, which Ctrl-C cannot stop."""
+    return is_traced((problem, max_steps)) or _work(problem) * max_steps <= _MOST_WORK
+
+
+def _work(problem: Problem) -> int:
+    """About how many values a step computes. Without a closed form, weights need a search."""
+    is_closed = isinstance(problem.penalty, KL) and problem.bounds is None
+    return problem.features.work + problem.features.shape[0] * (16 if is_closed else 128)
+
+
+def paced(name: str, problem: Problem, max_steps: int, is_kept: Any = None) -> State:
+    """`run` in blocks, with a bar. ``is_kept`` marks the targets to match, if not all."""
+    advance = partial(_advance, problem, is_kept)
+    return pursue(name, advance, _begin(problem, is_kept), max_steps, _work(problem))
+
+
+def _some_targets(problem: Problem, is_kept: Array | None) -> Dual:
+    dual = Dual.of(problem).packed()
+    if is_kept is None:
+        return dual
+    lower, upper = jnp.where(is_kept, dual.lower, -jnp.inf), jnp.where(is_kept, dual.upper, jnp.inf)
+    return dual.replace(lower=lower, upper=upper)
+
+
+@jax.jit
+@on_any_mesh
+def _begin(problem: Problem, is_kept: Array | None) -> State:
+    return init(_some_targets(problem, is_kept))
+
+
+@jax.jit
+@on_any_mesh
+def _advance(problem: Problem, is_kept: Array | None, state: State, max_steps: int) -> State:
+    return iterate(partial(step, _some_targets(problem, is_kept)), state, max_steps)
 
 
 def _search(

@@ -348,3 +348,28 @@ def test_new_points_are_matched_to_the_fitted_columns_by_name():
     ratios = np.log(exact_fit(FEATURES, TARGETS, PRIOR)[0] / PRIOR * PRIOR.sum())
     assert_allclose(fit.score(frame.iloc[:, ::-1]), ratios, atol=1e-4)
     assert_allclose(fit.score(frame.iloc[0, ::-1]), ratios[:1], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_bootstrap_of_fifty_features_returns():
+    rng = np.random.default_rng(0)
+    features, counts = rng.normal(size=(1000, 50)), rng.multinomial(1000, np.full(1000, 1e-3), 200)
+    fits = jax.vmap(lambda prior: maxent.fit(features, np.full(50, 0.05), prior))(counts)
+    assert_allclose(np.asarray(fits.probs, float) @ features, 0.05, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_bootstrap_of_both_groups_gives_lalondes_standard_error():
+    data = pytest.importorskip("causaldata")
+    groups = data.cps_mixtape.load_pandas().data, data.nsw_mixtape.load_pandas().data[:185]
+    controls, treated = (group[[*COVARIATES, "re78"]].to_numpy(float) for group in groups)
+
+    def effect(control_counts, treated_counts):
+        means = jnp.average(treated, 0, treated_counts)
+        balanced = maxent.fit(controls[:, :-1], means[:-1], control_counts)
+        return means[-1] - jnp.average(controls[:, -1], 0, balanced.probs)
+
+    rng = np.random.default_rng(0)
+    counts = [rng.multinomial(n, np.full(n, 1 / n), 400) for n in map(len, groups)]
+    # The delta method in float64 gives 645, of which the controls alone explain 241.
+    assert_allclose(jax.vmap(effect)(*counts).std(), 645, rtol=0.1)
