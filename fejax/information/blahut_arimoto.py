@@ -1,20 +1,40 @@
-"""The Blahut-Arimoto iteration, and the loop that runs it."""
+"""The Blahut-Arimoto iteration, the loop that runs it, and the derivatives of its fixed point."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
 
 from fejax._base import inputs
 from fejax._base.blocks import on_cpu
-from fejax._base.numerics import matmul
-from fejax._base.solver import Solution, Status, first_status, has_answer, iterate
+from fejax._base.derivatives import sparse_jvp
+from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.solver import (
+    Solution,
+    Status,
+    first_status,
+    has_answer,
+    is_traced,
+    iterate,
+    pursue,
+)
 from fejax.core.free_energy import gibbs
 
 # A multiplicative update could never revive a probability that had underflowed to 0.
 FLOOR = 1e-20
+_MOST_ENTRIES = 2**28
+_MAX_CG_STEPS = 2000
+# However small the table, a step costs about as much as this many entries.
+_OVERHEAD = 64
+
+Update: TypeAlias = Callable[[Array, Any], tuple[Array, Array]]
+"""From an iterate and a problem's arrays, the next iterate and the error of this one."""
 
 
 class State(Solution):
@@ -31,23 +51,137 @@ def step(
     return matmul(source, encoder), encoder
 
 
+class Outcome(NamedTuple):
+    """A result, and the state from which a kernel can go on to improve it."""
+
+    state: State
+    result: Any
+
+    @property
+    def status(self) -> Array:
+        """That of every member."""
+        return self.state.status
+
+
+def run(
+    name: str,
+    kernel: Callable[..., Outcome],
+    arrays: tuple,
+    max_steps: int,
+    batch: tuple[int, ...],
+    like: jax.ShapeDtypeStruct,
+    size: int,
+) -> Any:
+    """The result of ``kernel(*arrays, state, max_steps)``, in blocks if it is called directly.
+
+    ``batch`` is the shape of the sweep. Each member has an iterate ``like`` this, and its steps
+    work on a table of this ``size``.
+    """
+    blank = State(
+        np.broadcast_to(np.zeros((), like.dtype), batch + like.shape),
+        status=np.full(batch, Status.RUNNING, np.int32),
+        num_steps=np.zeros(batch, np.int32),
+    )
+    if is_traced(arrays):
+        return kernel(*arrays, blank, max_steps).result
+
+    def advance(outcome: Outcome, limit: int) -> Outcome:
+        return kernel(*arrays, outcome.state, limit)
+
+    work = math.prod(batch) * (size + _OVERHEAD)
+    return pursue(name, advance, Outcome(blank, None), max_steps, work).result
+
+
+def require_room(name: str, shape: tuple[int, ...], advice: str) -> None:
+    """Refuse encoders that would fill the memory."""
+    if math.prod(shape) > _MOST_ENTRIES:
+        raise ValueError(
+            f"{name} would hold encoders of shape {shape}, which is more than {_MOST_ENTRIES:,} "
+            f"entries. {advice}"
+        )
+
+
 def solve(
-    update: Callable[[Any], tuple[Any, Array]], start: Any, tol: Array, max_steps: int
+    update: Update, problem: Any, start: Array, state: State, tol: Array, max_steps: int
 ) -> State:
-    """Apply ``update``, which also returns an error, until that is within ``tol``."""
+    """Go on from ``state``, or from ``start`` if that is blank, to an error within ``tol``."""
 
     def advance(state: State) -> State:
-        new, error = update(state.iterate)
+        new, error = update(state.iterate, problem)
         status = first_status((jnp.isnan(error), Status.INVALID), (error <= tol, Status.CONVERGED))
         return State(new, status=status, num_steps=state.num_steps + 1)
 
-    return iterate(advance, State(start, status=first_status(), num_steps=jnp.int32(0)), max_steps)
+    state = state.replace(iterate=jnp.where(state.num_steps == 0, start, state.iterate))
+    return iterate(advance, state, max_steps)
 
 
-def sweep(fn: Callable[[Array], Any], values: Array) -> Any:
-    """One at a time on a CPU, where ``vmap`` would make every member wait for the slowest."""
-    results = lax.map(fn, values.ravel()) if on_cpu() else jax.vmap(fn)(values.ravel())
-    return jax.tree.map(lambda a: a.reshape(values.shape + a.shape[1:]), results)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def fixed_point(update: Update, point: Array, problem: Any, weights: Array, error: Array) -> Array:
+    """Probabilities that ``update`` leaves as they are, as a function of the problem.
+
+    ``update`` alternates two minimisations, so its Jacobian ``J`` is symmetric in the Fisher
+    metric ``weights / point``, with eigenvalues in ``[0, 1]``. Conjugate gradients then solve
+    ``(1 − J)·d(point) = ∂update/∂problem·d(problem)``. ``error`` is how far an
+    unfinished iteration may have put an eigenvalue above 1.
+    """
+    return point
+
+
+@partial(fixed_point.defjvp, symbolic_zeros=True)
+def _fixed_point_jvp(update: Update, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    point, problem, eps = fixed_point(update, *primals), primals[1], jnp.finfo(primals[0].dtype).eps
+    known, _, weights, error = lax.stop_gradient(primals)
+    # What has died out, or has no weight, follows the rest and does not act on it.
+    is_free = (known > eps**1.5) & (weights > 0)
+    scale = jnp.sqrt(jnp.where(is_free, known / positive_or_one(weights), 0))
+    inverse = is_free / positive_or_one(scale)
+
+    def response(move: Array) -> Array:
+        return jax.jvp(lambda point: update(point, problem)[0], (point,), (scale * move,))[1]
+
+    def times(move: Array) -> Array:
+        return (1 + error + 16 * eps) * move - inverse * response(move)
+
+    def solve(times: Callable[[Array], Array], b: Array) -> Array:
+        # When it is cold, the squares of `b` itself would underflow.
+        size = positive_or_one(jnp.abs(b).max())
+        move = cg(times, b / size, tol=16 * eps, maxiter=_MAX_CG_STEPS)[0]
+        is_solved = jnp.abs(times(move) - b / size).max() <= 1e-2 + 16 * eps * jnp.abs(move).max()
+        return move * size * inputs.nan_unless(is_solved, b.dtype)
+
+    push = sparse_jvp(lambda problem: update(point, problem)[0], (problem,), (tangents[1],))
+    return point, push + response(lax.custom_linear_solve(times, inverse * push, solve, solve))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def optimal_value(objective: Callable[[Array, Any], Array], point: Array, problem: Any) -> Array:
+    """``objective`` at its optimal point, which by the envelope theorem may be held fixed."""
+    return objective(point, problem)
+
+
+@partial(optimal_value.defjvp, symbolic_zeros=True)
+def _optimal_value_jvp(objective: Any, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    change = sparse_jvp(partial(objective, primals[0]), primals[1:], tangents[1:])
+    return optimal_value(objective, *primals), change
+
+
+def sweep(fn: Callable[..., State], state: State, *values: Array) -> State:
+    """``fn(state, *values)`` for each member, without derivatives.
+
+    They go one at a time on a CPU, where ``vmap`` would make every member wait for the slowest.
+    """
+    batch = state.status.shape
+    members = state, *(jnp.broadcast_to(lax.stop_gradient(value), batch) for value in values)
+    flat = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), members)
+    states = lax.map(lambda member: fn(*member), flat) if on_cpu() else jax.vmap(fn)(*flat)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), states)
+
+
+def for_each(fn: Callable[[State, Array], Any], state: State, temperature: Array) -> Any:
+    """``fn`` at every temperature. In a loop, JAX would lose the rules of second derivatives."""
+    for _ in temperature.shape:
+        fn = jax.vmap(fn)
+    return fn(state, temperature)
 
 
 def finished(kind: Any, state: State, *fields: Array) -> Any:

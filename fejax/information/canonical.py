@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from fejax._base import linalg
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax.information.linear import whitening
@@ -44,7 +45,7 @@ def fit(x: Array, y: Array) -> Canonical:
     x, y = x - mean_x, y - mean_y
     white_x, white_y = whitening(x), whitening(y)
     cross = matmul(matmul(x, white_x).T, matmul(y, white_y)) / len(x)
-    left, correlations, right = jnp.linalg.svd(cross, full_matrices=False)
+    left, correlations, right = linalg.svd(cross)
     # The edge of the spectrum of independent variables.
     is_kept = correlations > min((x.shape[1] ** 0.5 + y.shape[1] ** 0.5) / len(x) ** 0.5, 0.99)
 

@@ -12,6 +12,7 @@ from fejax._base.solver import Solution, report
 from fejax.core.divergences import kl_divergence
 from fejax.core.free_energy import gibbs
 from fejax.information import blahut_arimoto, tables
+from fejax.information.blahut_arimoto import FLOOR, Outcome, State
 
 
 class Capacity(Solution):
@@ -54,31 +55,43 @@ def channel_capacity(
         advice = "is not 1. Pass p(y | x), with one row for each input x."
         inputs.require("channel.sum(1)", channel.sum(1), lambda t: abs(t - 1) <= 1e-3, advice)
     channel, tol = inputs.as_distribution("channel", channel), inputs.as_non_negative("tol", tol)
-    return report("channel_capacity", _channel_capacity(channel, tol, max_steps))
+    like = jax.ShapeDtypeStruct((2, len(channel)), inputs.float_dtype(channel))
+    result = blahut_arimoto.run(
+        "channel_capacity", _channel_capacity, (channel, tol), max_steps, (), like, channel.size
+    )
+    return report("channel_capacity", result)
+
+
+def _gains(source: Array, channel: Array) -> Array:
+    return kl_divergence(channel, jnp.maximum(matmul(source, channel), FLOOR**1.5))
+
+
+def _information(source: Array, channel: Array) -> Array:
+    return matmul(source, _gains(source, channel))
+
+
+def _update(source: Array, channel: Array) -> tuple[Array, Array]:
+    gain = _gains(source, channel)
+    # The source is the encoder of a single symbol, whose distortion is minus the gain.
+    return jnp.maximum(gibbs(-gain, 1.0, source), FLOOR), gain.max() - matmul(source, gain)
 
 
 @jax.jit
-def _channel_capacity(channel: Array, tol: Array, max_steps: int) -> Capacity:
+def _channel_capacity(channel: Array, tol: Array, state: State, max_steps: int) -> Outcome:
     dtype = inputs.float_dtype(channel)
     is_valid = inputs.is_distribution(channel, -1).all() & (channel.sum(1) > 0).all()
     channel = tables.rows_normalised(channel.astype(dtype)) * inputs.nan_unless(is_valid, dtype)
 
-    def gains(channel: Array, source: Array) -> Array:
-        return kl_divergence(
-            channel, jnp.maximum(matmul(source, channel), blahut_arimoto.FLOOR**1.5)
-        )
+    def update(pair: Array, channel: Array) -> tuple[Array, Array]:
+        # The error is that of the older source, so both are kept.
+        new, error = _update(pair[1], channel)
+        return jnp.stack([pair[1], new]), error
 
-    def update(current: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-        source = current[1]
-        gain = gains(lax.stop_gradient(channel), source)
-        # The source is the encoder of a single symbol, whose distortion is minus the gain.
-        new = jnp.maximum(gibbs(-gain, 1.0, source), blahut_arimoto.FLOOR)
-        return (source, new), gain.max() - matmul(source, gain)
-
-    uniform = jnp.full(len(channel), 1 / len(channel), dtype)
-    state = blahut_arimoto.solve(update, (uniform, uniform), tol, max_steps)
+    uniform, constant = jnp.asarray(1 / len(channel), dtype), lax.stop_gradient(channel)
+    state = blahut_arimoto.solve(update, constant, uniform, state, tol, max_steps)
     source = state.iterate[0]
-    gain = gains(channel, source)
-    return blahut_arimoto.finished(
-        Capacity, state, matmul(source, gain), lax.stop_gradient(gain.max()), source
-    )
+    gain = _gains(source, constant)
+    gap = jnp.maximum(gain.max() - matmul(source, gain), 0)
+    source = blahut_arimoto.fixed_point(_update, source, channel, jnp.ones((), dtype), gap)
+    lower = blahut_arimoto.optimal_value(_information, source, channel)
+    return Outcome(state, blahut_arimoto.finished(Capacity, state, lower, lower + gap, source))

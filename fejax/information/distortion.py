@@ -12,6 +12,7 @@ from fejax._base.solver import Solution, Status, first_status, report
 from fejax.core.free_energy import min_free_energy
 from fejax.core.problem import as_loss
 from fejax.information import blahut_arimoto, tables
+from fejax.information.blahut_arimoto import FLOOR, Outcome, State
 
 
 class RateDistortion(Solution):
@@ -61,45 +62,69 @@ def rate_distortion(
             f"source has shape {np.shape(source)} and distortion {np.shape(distortion)}. Pass a "
             "vector, and a matrix with one row for each of its entries."
         )
-    result = _rate_distortion(
-        source,
-        as_loss("distortion", distortion),
-        inputs.as_non_negative("temperature", temperature),
-        inputs.as_non_negative("tol", tol),
+    temperature = inputs.as_non_negative("temperature", temperature)
+    batch, advice = np.shape(temperature), "Pass fewer temperatures at a time, or a coarser grid."
+    blahut_arimoto.require_room("rate_distortion", batch + distortion.shape, advice)
+    result = blahut_arimoto.run(
+        "rate_distortion",
+        _rate_distortion,
+        (
+            source,
+            as_loss("distortion", distortion),
+            temperature,
+            inputs.as_non_negative("tol", tol),
+        ),
         max_steps,
+        batch,
+        jax.ShapeDtypeStruct(distortion.shape[1:], inputs.float_dtype(source, distortion)),
+        distortion.size,
     )
     message = "distortion is infinite along a whole row. Give each x some z that it may take."
     return report("rate_distortion", result, {Status.INFEASIBLE: lambda: message})
 
 
+def _update(marginal: Array, problem: tuple) -> tuple[Array, Array]:
+    new = blahut_arimoto.step(marginal, *problem)[0]
+    # Blahut's bound: no marginal lowers the free energy by more than T times this.
+    return jnp.maximum(new, FLOOR), jnp.log(jnp.max(new / marginal))
+
+
+def _free_energy(marginal: Array, problem: tuple) -> Array:
+    source, distortion, temperature = problem
+    return weigh(source, min_free_energy(distortion, temperature, marginal)).sum()
+
+
 @jax.jit
 def _rate_distortion(
-    source: Array, distortion: Array, temperature: Array, tol: Array, max_steps: int
-) -> RateDistortion:
+    source: Array, distortion: Array, temperature: Array, tol: Array, state: State, max_steps: int
+) -> Outcome:
     dtype = inputs.float_dtype(source, distortion)
     source = source.astype(dtype) / source.sum() * inputs.nan_unless((source >= 0).all(), dtype)
     distortion = distortion.astype(dtype)
     is_infeasible = jnp.any((distortion == jnp.inf).all(1) & (source > 0))
+    constants = lax.stop_gradient((source, distortion))
 
-    def solve(temperature: Array) -> RateDistortion:
-        problem = lax.stop_gradient((source, distortion, temperature))
-
-        def update(marginal: Array) -> tuple[Array, Array]:
-            new = blahut_arimoto.step(marginal, *problem)[0]
-            # Blahut's bound: no marginal lowers the free energy by more than T times this.
-            return jnp.maximum(new, blahut_arimoto.FLOOR), jnp.log(jnp.max(new / marginal))
-
-        state = blahut_arimoto.solve(
-            update, jnp.full_like(distortion[0], 1 / distortion.shape[1]), tol, max_steps
-        )
-        state = state.replace(
+    def solve(state: State, temperature: Array) -> State:
+        problem = *constants, temperature
+        uniform = jnp.asarray(1 / distortion.shape[1], dtype)
+        state = blahut_arimoto.solve(_update, problem, uniform, state, tol, max_steps)
+        return state.replace(
             status=first_status((is_infeasible, Status.INFEASIBLE), default=state.status)
         )
-        encoder = blahut_arimoto.step(state.iterate, *problem)[1]
-        rate = tables.mutual_information(problem[0][:, None] * encoder)
-        mean = weigh(problem[0][:, None] * encoder, problem[1]).sum()
-        free_energy = weigh(source, min_free_energy(distortion, temperature, state.iterate)).sum()
-        gap = jnp.maximum(update(state.iterate)[1], 0)
-        return blahut_arimoto.finished(RateDistortion, state, rate, mean, free_energy, gap, encoder)
 
-    return blahut_arimoto.sweep(solve, jnp.asarray(temperature, dtype))
+    def result(state: State, temperature: Array) -> RateDistortion:
+        problem = source, distortion, temperature
+        # At the optimum the gap is 0 for every problem, so it has no slope.
+        gap = jnp.maximum(_update(state.iterate, lax.stop_gradient(problem))[1], 0)
+        one = jnp.ones((), dtype)
+        marginal = blahut_arimoto.fixed_point(_update, state.iterate, problem, one, gap)
+        encoder = blahut_arimoto.step(marginal, *problem)[1]
+        rate = tables.rate(source, encoder)
+        mean = weigh(source[:, None] * encoder, distortion).sum()
+        free_energy = blahut_arimoto.optimal_value(_free_energy, marginal, problem)
+        fields = rate, mean, free_energy, gap, encoder
+        return blahut_arimoto.finished(RateDistortion, state, *fields)
+
+    temperature = jnp.asarray(temperature, dtype)
+    state = blahut_arimoto.sweep(solve, state, temperature)
+    return Outcome(state, blahut_arimoto.for_each(result, state, temperature))

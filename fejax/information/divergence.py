@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, labels, linalg
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax._base.solver import is_traced
@@ -43,7 +44,9 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
     key, columns = inputs.as_key(key), labels.columns_of(samples_p)
     if labels.columns_of(samples_q):
         samples_q = labels.in_order("samples_q", samples_q, columns)
-    p, q = samples.as_samples(samples_p=samples_p, samples_q=samples_q)
+    p, q = undifferentiated(
+        "estimate_kl", samples.as_samples(samples_p=samples_p, samples_q=samples_q)
+    )
     if p.shape[1] != q.shape[1]:
         raise ValueError(
             f"samples_p has {p.shape[1]} columns and samples_q has {q.shape[1]}. Pass the same "
@@ -156,7 +159,10 @@ def _logistic(summaries: Array, splines: Array, num_p: int, num_q: int) -> Array
         wrong = jax.nn.sigmoid(-matmul(signed, weights) - signs * prior_odds)
         hessian = matmul(signed.T * (wrong * (1 - wrong)), signed) + jnp.diag(ridge)
         gradient = matmul(wrong, signed) - ridge * weights
-        trials = weights + lengths * jnp.linalg.solve(hessian, gradient)
+        # Collinear splines leave only the ridge, which the product's rounding could outweigh.
+        rounding = 4 * jnp.finfo(raw.dtype).eps * len(hessian) ** 0.5 * jnp.diagonal(hessian)
+        root = linalg.cholesky(hessian + jnp.diag(rounding))
+        trials = weights + lengths * linalg.solve_cholesky(root, gradient)
         fits = jax.nn.log_sigmoid(matmul(trials, signed.T) + signs * prior_odds).sum(1)
         return trials[estimate.best(fits - matmul(trials**2, ridge) / 2)]
 

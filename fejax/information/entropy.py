@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 
 from fejax._base import inputs
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax.information import counts, estimate, folds, linear, mixtures, samples
@@ -35,7 +36,7 @@ def estimate_entropy(key: Array, x: ArrayLike) -> Estimate:
         key: A PRNG key.
         x: Independent draws, shape ``(rows, columns)`` or ``(rows,)``.
     """
-    key, (x,) = inputs.as_key(key), samples.as_samples(x=x)
+    key, (x,) = inputs.as_key(key), undifferentiated("estimate_entropy", samples.as_samples(x=x))
     plain, log_spread = samples.standardised(x)
     normal = samples.normal_scores(x)
     views = Views(jnp.asarray(plain, normal.dtype), normal)
@@ -78,7 +79,7 @@ def _fitted(
     untied = samples.from_ranks(jnp.argsort(order, 0).astype(own.dtype) + 1)
     unmixing = linear.sharpened(x.plain, linear.unmixing(x.plain))
     sources = matmul(x.plain, unmixing)
-    of_sources = surprisals(sources)[0].sum(1) + log_spread - jnp.linalg.slogdet(unmixing)[1]
+    of_sources = surprisals(sources)[0].sum(1) + log_spread - linear.log_determinant(unmixing)
     frames = jnp.stack([untied, samples.normal_scores(sources), x.plain], 1)
     scores, thickness = folds.cross_fit(_log_densities, frames)
     logs, shortfalls = folds.joined(scores, len(own))
@@ -118,4 +119,4 @@ def _elliptical(data: Array) -> Array:
     log_radius = jnp.log(jnp.linalg.norm(matmul(data - centre, white), axis=1))
     log_area = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2)
     radial = surprisals(log_radius[:, None])[0][:, 0]
-    return radial + size * log_radius + log_area - jnp.linalg.slogdet(white)[1]
+    return radial + size * log_radius + log_area - linear.log_determinant(white)

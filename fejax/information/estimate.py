@@ -45,8 +45,8 @@ class Estimate(Result):
 def kernel(estimator: Callable[..., Estimate]) -> Callable[..., Estimate]:
     """Compile an estimator, which ``vmap`` then runs on one sample at a time on a CPU.
 
-    jaxlib 0.10 splits a batch of LAPACK calls over XLA's threads and blocks one of them to wait,
-    so as many such calls as there are cores deadlock. No estimator may make a batch of its own.
+    A true batch would be no faster, would multiply the memory, and would fit every model even to
+    samples that need only be counted.
     """
 
     @wraps(estimator)

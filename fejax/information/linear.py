@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fejax._base import linalg
 from fejax._base.numerics import einsum, matmul, positive_or_one
 from fejax.core.gaussian import FullGaussian
 from fejax.information.folds import MOST_FITTED_ROWS
@@ -18,15 +19,20 @@ def gaussian(data: Array) -> FullGaussian:
     # A covariance matrix would square away the digits of a close dependence.
     floor = 8 * jnp.finfo(data.dtype).eps * jnp.eye(data.shape[1], dtype=data.dtype)
     mean = data.mean(0)
-    root = jnp.linalg.qr(jnp.vstack([(data - mean) / len(data) ** 0.5, floor]), "r")
+    root = linalg.qr(jnp.vstack([(data - mean) / len(data) ** 0.5, floor]))[1]
     return FullGaussian(mean, root.T * jnp.sign(jnp.diagonal(root)))
+
+
+def log_determinant(matrix: Array) -> Array:
+    """``log |det matrix|``, whatever the units of its rows."""
+    return jnp.log(jnp.abs(jnp.diagonal(linalg.qr(matrix.T)[1]))).sum()
 
 
 def whitening(centred: Array) -> Array:
     """A matrix that decorrelates the columns, and drops those that are redundant."""
     scale = positive_or_one(jnp.sqrt(jnp.mean(centred**2, 0)))
     unit = centred / scale
-    variances, axes = jnp.linalg.eigh(matmul(unit.T, unit) / len(unit))
+    variances, axes = linalg.eigh(matmul(unit.T, unit) / len(unit))
     is_kept = variances > 16 * jnp.finfo(unit.dtype).eps * variances[-1]
     return matmul(axes * jnp.where(is_kept, lax.rsqrt(variances), 0), axes.T) / scale[:, None]
 
@@ -58,7 +64,7 @@ def unmixing(data: Array) -> Array:
     def step(count: int, rotation: Array) -> Array:
         squashed = jnp.tanh(matmul(z, rotation))
         moved = matmul(z.T, squashed) / len(z) - rotation * jnp.mean(1 - squashed**2, 0)
-        left, _, right = jnp.linalg.svd(moved)
+        left, _, right = linalg.svd(moved)
         return matmul(left, right)
 
     return matmul(white, lax.fori_loop(0, 30, step, jnp.eye(z.shape[1], dtype=z.dtype)))

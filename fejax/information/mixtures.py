@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fejax._base import linalg
 from fejax._base.blocks import block_rows
 from fejax._base.numerics import matmul
 from fejax._base.records import Record
@@ -27,7 +28,7 @@ class Density(Record):
 
     def marginal(self, columns: Array) -> "Density":
         """The density of some of the columns."""
-        basis, root = jnp.linalg.qr(self.frame.scale_tril[columns].T)
+        basis, root = linalg.qr(self.frame.scale_tril[columns].T)
         whole = self.mixture.components
         means, scales = matmul(whole.means, basis), matmul(basis.T, whole.scales)
         least = jnp.full_like(means, _RIDGE / 2)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.scipy.special import ndtr, ndtri
 
 from fejax._base import inputs
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax.information import (
@@ -63,7 +64,8 @@ def estimate_mutual_information(key: Array, x: ArrayLike, y: ArrayLike) -> Estim
         x: Independent draws, shape ``(rows, columns)`` or ``(rows,)``. Columns may be discrete.
         y: The same rows of the other variable.
     """
-    key, (x, y) = inputs.as_key(key), samples.as_paired(x, y)
+    key = inputs.as_key(key)
+    x, y = undifferentiated("estimate_mutual_information", samples.as_paired(x, y))
     result = _estimate(key, samples.views(x), samples.views(y))
     reason = "the dependence is too strong to check, and may be infinite"
     return estimate.announced("estimate_mutual_information", result, reason)

@@ -1,16 +1,20 @@
 """The information bottleneck of a known joint table."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, weigh
 from fejax._base.solver import Solution, report
 from fejax.information import blahut_arimoto, tables
+from fejax.information.blahut_arimoto import FLOOR, Outcome, State
+
+# Like `FLOOR`, but its reciprocal has a finite square, which second derivatives need.
+_LEAST_SHARE = 1e-18
 
 
 class Bottleneck(Solution):
@@ -57,32 +61,66 @@ def bottleneck(
     key, joint = inputs.as_key(key), tables.as_joint(joint)
     if joint.ndim != 2:
         raise ValueError(f"joint has shape {joint.shape}. Pass one table, or use `jax.vmap`.")
-    result = _bottleneck(
-        key,
-        joint,
-        inputs.as_non_negative("temperature", temperature),
-        inputs.as_non_negative("tol", tol),
+    temperature = inputs.as_non_negative("temperature", temperature)
+    batch = *np.shape(temperature), inputs.as_count("num_starts", num_starts)
+    shape = len(joint), len(joint) if num_codes is None else inputs.as_count("num_codes", num_codes)
+    advice = "Pass a smaller num_codes, or fewer temperatures or starts."
+    blahut_arimoto.require_room("bottleneck", batch + shape, advice)
+    result = blahut_arimoto.run(
+        "bottleneck",
+        _bottleneck,
+        (key, joint, temperature, inputs.as_non_negative("tol", tol)),
         max_steps,
-        len(joint) if num_codes is None else inputs.as_count("num_codes", num_codes),
-        inputs.as_count("num_starts", num_starts),
+        batch,
+        jax.ShapeDtypeStruct(shape, inputs.float_dtype(joint)),
+        shape[0] * shape[1] * (1 + joint.shape[1] // 16),
     )
     return report("bottleneck", result)
 
 
-@partial(jax.jit, static_argnames=("num_codes", "num_starts"))
+def _update(encoder: Array, problem: tuple) -> tuple[Array, Array]:
+    joint, source, conditional, temperature = problem
+    codes = jnp.maximum(matmul(encoder.T, joint), _LEAST_SHARE)
+    marginal = codes.sum(1)
+    log_decoder = jnp.log(codes / marginal[:, None])
+    # KL(p(y | x)‖q(y | z)), less a term in x alone.
+    distortion = -matmul(conditional, log_decoder.T)
+    new = blahut_arimoto.step(marginal, source, distortion, temperature)[1]
+    # About KL(new‖old). Unlike a difference of objectives, it is not lost in rounding.
+    return new, matmul(source, (new - encoder) ** 2 / (new + encoder + FLOOR)).sum()
+
+
+def _normalised_update(encoder: Array, problem: tuple) -> tuple[Array, Array]:
+    """`_update`, which ignores a change in a row's sum, so that its Jacobian is symmetric."""
+    return _update(tables.rows_normalised(encoder), problem)
+
+
+def _rate_and_relevance(encoder: Array, problem: tuple) -> tuple[Array, Array]:
+    joint, source, *_ = problem
+    given_y = matmul(tables.rows_normalised(joint.T), encoder)
+    return tables.rate(source, encoder), tables.rate(joint.sum(0), given_y)
+
+
+def _free_energy(encoder: Array, problem: tuple) -> Array:
+    (rate, relevance), temperature = _rate_and_relevance(encoder, problem), problem[-1]
+    return jnp.where(jnp.isinf(temperature), 0, weigh(rate, temperature) - relevance)
+
+
+def _only_where_seen(joint: Array) -> Array:
+    """An empty row or column has no conditional, so no linear rule says what filling it does."""
+    is_seen = (joint.sum(1, keepdims=True) > 0) & (joint.sum(0, keepdims=True) > 0)
+    return joint * inputs.nan_unless(is_seen, joint.dtype)
+
+
+@jax.jit
 def _bottleneck(
-    key: Array,
-    joint: Array,
-    temperature: Array,
-    tol: Array,
-    max_steps: int,
-    num_codes: int,
-    num_starts: int,
-) -> Bottleneck:
-    dtype = inputs.float_dtype(joint)
-    joint = joint.astype(dtype) / joint.sum() * inputs.nan_unless((joint >= 0).all(), dtype)
-    table = lax.stop_gradient(joint)
-    source, conditional = table.sum(1), tables.rows_normalised(table)
+    key: Array, joint: Array, temperature: Array, tol: Array, state: State, max_steps: int
+) -> Outcome:
+    dtype, (num_starts, _, num_codes) = inputs.float_dtype(joint), state.iterate.shape[-3:]
+    joint = joint.astype(dtype)
+    joint = with_derivatives_of(_only_where_seen, joint, joint)
+    joint = joint / joint.sum() * inputs.nan_unless((joint >= 0).all(), dtype)
+    source, conditional = joint.sum(1), tables.rows_normalised(joint)
 
     def start(index: Array) -> Array:
         # Codes merge easily but split slowly, so every start is nearly hard. The first is sharpest.
@@ -91,34 +129,26 @@ def _bottleneck(
         noise = tables.rows_normalised(jax.random.exponential(noise_key, own.shape, dtype) ** 4)
         return tables.rows_normalised(own.astype(dtype) + jnp.where(index == 0, 1e-3, 1) * noise)
 
-    def descend(temperature: Array, encoder: Array) -> blahut_arimoto.State:
-        def update(encoder: Array) -> tuple[Array, Array]:
-            codes = jnp.maximum(matmul(encoder.T, table), blahut_arimoto.FLOOR)
-            marginal = codes.sum(1)
-            log_decoder = jnp.log(codes / marginal[:, None])
-            # KL(p(y | x)‖q(y | z)), less a term in x alone.
-            distortion = -matmul(conditional, log_decoder.T)
-            new = blahut_arimoto.step(marginal, source, distortion, temperature)[1]
-            # About KL(new‖old). Unlike a difference of objectives, it is not lost in rounding.
-            return new, matmul(
-                source, (new - encoder) ** 2 / (new + encoder + blahut_arimoto.FLOOR)
-            ).sum()
-
-        return blahut_arimoto.solve(update, encoder, tol, max_steps)
-
     starts = jax.vmap(start)(jnp.arange(num_starts))
+    constants = lax.stop_gradient((joint, source, conditional))
 
-    def solve(temperature: Array) -> Bottleneck:
-        def from_start(index: Array) -> Bottleneck:
-            state = descend(lax.stop_gradient(temperature), starts[index])
-            encoder = state.iterate
-            rate = tables.mutual_information(joint.sum(1)[:, None] * encoder)
-            relevance = tables.mutual_information(matmul(encoder.T, joint))
-            free_energy = jnp.where(jnp.isinf(temperature), 0, weigh(rate, temperature) - relevance)
-            fixed = lax.stop_gradient((rate, relevance))
-            return blahut_arimoto.finished(Bottleneck, state, *fixed, free_energy, encoder)
+    def solve(state: State, temperature: Array, index: Array) -> State:
+        problem = *constants, temperature
+        return blahut_arimoto.solve(_update, problem, starts[index], state, tol, max_steps)
 
-        results = blahut_arimoto.sweep(from_start, jnp.arange(num_starts))
-        return jax.tree.map(lambda a: a[jnp.argmin(results.free_energy)], results)
+    def result(states: State, temperature: Array) -> Bottleneck:
+        problem = joint, source, conditional, temperature
+        constant = lax.stop_gradient(problem)
+        values = jax.vmap(_free_energy, (0, None))(states.iterate, constant)
+        best = jax.tree.map(lambda a: a[jnp.argmin(values)], states)
+        error = jnp.sqrt(_update(best.iterate, constant)[1])
+        encoder = blahut_arimoto.fixed_point(
+            _normalised_update, best.iterate, problem, source[:, None], error
+        )
+        free_energy = blahut_arimoto.optimal_value(_free_energy, encoder, problem)
+        fields = *_rate_and_relevance(encoder, problem), free_energy, encoder
+        return blahut_arimoto.finished(Bottleneck, best, *fields)
 
-    return blahut_arimoto.sweep(solve, jnp.asarray(temperature, dtype))
+    temperature = jnp.asarray(temperature, dtype)
+    state = blahut_arimoto.sweep(solve, state, temperature[..., None], jnp.arange(num_starts))
+    return Outcome(state, blahut_arimoto.for_each(result, state, temperature))

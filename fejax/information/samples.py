@@ -12,7 +12,7 @@ import scipy.stats
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record
 from fejax.information import counts
@@ -78,6 +78,7 @@ def _coded(value: ArrayLike, codes: dict[int, dict[str, int]]) -> ArrayLike:
 
 def as_paired(x: ArrayLike, y: ArrayLike, *, is_wide_allowed: bool = False) -> list[Numbers]:
     """Two samples with the same rows."""
+    y = labels.on_rows("y", y, labels.rows_of(x))
     (x,) = as_samples(x=x, is_wide_allowed=is_wide_allowed)
     (y,) = as_samples(y=y, is_wide_allowed=is_wide_allowed)
     if len(x) != len(y):

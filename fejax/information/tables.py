@@ -7,7 +7,7 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import matmul, positive_or_one
 from fejax.core.divergences import kl_divergence
 
 
@@ -34,6 +34,17 @@ def as_joint(joint: ArrayLike) -> Array:
 def rows_normalised(table: Array) -> Array:
     """Each row over its sum. A row of zeros stays so."""
     return table / positive_or_one(table.sum(-1, keepdims=True))
+
+
+def rate(source: Array, encoder: Array) -> Array:
+    """``I(X; Z)``. Unlike that of the joint table, it has a slope where ``source`` is zero."""
+    marginal = matmul(source, encoder)
+    # Smaller probabilities add nothing, and their reciprocals would overflow second derivatives.
+    least = float(jnp.finfo(encoder.dtype).tiny) ** 0.45
+    divergences = kl_divergence(
+        jnp.where(encoder < least, 0, encoder), jnp.maximum(marginal, least)
+    )
+    return matmul(source, divergences)
 
 
 @jax.jit

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from scipy.special import expit
+from scipy.special import expit, softmax
 from scipy.stats import entropy
 
 import fejax
+from fejax._base import progress
 from fejax.information import bottleneck, channel_capacity, mutual_information, rate_distortion
+from tests.reference import central_difference
 
 KEY, BIT = jax.random.key(0), np.log(2)
 HAMMING = 1 - np.eye(2)
@@ -111,3 +113,76 @@ def test_a_labelled_source_is_matched_to_the_rows_of_the_distortion():
     source = pd.Series({"rare": 0.1, "common": 0.9})
     distortion = pd.DataFrame([[1.0, 2.0], [5.0, 3.0]], ["common", "rare"])
     assert rate_distortion(source, distortion, 0.0).distortion == pytest.approx(0.9 * 1 + 0.1 * 3)
+
+
+def test_a_bit_has_the_slopes_and_curvatures_of_its_closed_form():
+    def ours(x):
+        # The third symbol is never worth using, and the fourth repeats the second.
+        result = rate_distortion(jnp.array([x[0], 1 - x[0]]), np.c_[HAMMING, [2, 2], [1, 0]], x[1])
+        return jnp.array([result.rate, result.distortion, result.free_energy])
+
+    def exact(x):
+        mean = min(expit(-1 / x[1]), 1 - x[0])
+        rate = entropy([x[0], 1 - x[0]]) - entropy([mean, 1 - mean])
+        return np.array([rate, mean, mean + x[1] * rate])
+
+    slopes, curvatures = jax.jit(jax.jacrev(ours)), jax.jit(jax.hessian(ours))
+    for point in np.array([[0.5, 0.5], [0.7, 0.5], [0.7, 0.02], [0.9, 2]]):
+        np.testing.assert_allclose(slopes(point), central_difference(exact, point), atol=2e-3)
+        expected = central_difference(lambda x: central_difference(exact, x, 1e-4), point, 1e-4)
+        np.testing.assert_allclose(curvatures(point), expected, rtol=1e-2, atol=1e-2)
+
+
+def fields(result):
+    return jnp.hstack([a.ravel() for a in jax.tree.leaves(result) if a.dtype.kind == "f"])
+
+
+TABLE = softmax(2 * np.random.default_rng(0).normal(size=(4, 3)), 1)
+SOLVERS = {
+    "rate_distortion": lambda a, t: rate_distortion(a[:, 0], 1 - a, t, tol=1e-14),
+    "capacity": lambda a, t: channel_capacity(a / a.sum(1, keepdims=True), tol=1e-14),
+    "bottleneck": lambda a, t: bottleneck(KEY, a, t, num_codes=2, num_starts=1, tol=1e-28),
+}
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SOLVERS)
+def test_every_field_has_the_two_derivatives_of_its_differences(name):
+    def values(x):
+        return fields(SOLVERS[name](x[:-1].reshape(4, 3), x[-1]))
+
+    point, direction = np.append(TABLE, 0.3), np.linspace(-0.1, 0.1, 13)
+    fn = jax.jit(lambda x: jnp.hstack(jax.jvp(values, (x,), (direction,))))
+    expected = central_difference(fn, point)
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(jax.jit(jax.jacrev(fn))(point), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_an_empty_row_has_no_slope_in_the_bottleneck_and_leaves_the_others_theirs():
+    slopes = jax.jit(jax.grad(lambda a: bottleneck(KEY, a, 0.4, tol=1e-11).rate))
+    padded = slopes(np.vstack([NOISY_BIT, [0, 0]]))
+    assert np.isnan(padded[2]).all()
+    np.testing.assert_allclose(padded[:2], slopes(NOISY_BIT), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: rate_distortion([0.7, 0.3], HAMMING, [0.1, 0.9]),
+        lambda: channel_capacity([[1, 0], [0.5, 0.5]]),
+        lambda: bottleneck(KEY, NOISY_BIT, 1 / np.array([1.5, 2, 2.5, 3])),
+    ],
+)
+def test_a_run_in_blocks_ends_where_a_whole_one_does(call, monkeypatch):
+    whole = call()
+    monkeypatch.setattr(progress, "_BLOCK_WORK", 1)
+    np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(r))) for r in (call(), whole)))
+    assert whole.num_steps.max() > 1
+
+
+def test_encoders_that_would_fill_the_memory_are_refused():
+    with pytest.raises(ValueError, match="smaller num_codes"):
+        bottleneck(KEY, np.ones((20_000, 2)), 0.5)
+    with pytest.raises(ValueError, match="fewer temperatures"):
+        rate_distortion(np.ones(1000), np.eye(1000), np.ones(1000))

@@ -195,3 +195,11 @@ def test_bad_input_is_named(call, message):
 def test_float64_resolves_a_column_that_float32_would_round():
     x = jnp.asarray(1e6 + 1e-4 * rng().normal(size=10_000))
     assert estimate_entropy(KEY, x).value == pytest.approx(stats.norm(0, 1e-4).entropy(), abs=0.03)
+
+
+def test_the_rows_of_labelled_samples_are_paired_by_label():
+    x = pd.Series(np.arange(2000) % 4)
+    estimate = estimate_mutual_information(KEY, x, (x // 2).sample(frac=1, random_state=0))
+    assert estimate.value == pytest.approx(np.log(2), abs=0.01)
+    with pytest.raises(ValueError, match="y has the row labels"):
+        estimate_mutual_information(KEY, x, x.set_axis(x.index + 1))

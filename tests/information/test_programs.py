@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -53,3 +54,18 @@ def test_the_solvers_and_their_gradients_have_exact_products_on_a_gpu(monkeypatc
 def test_float64_is_kept(name):
     result = jax.eval_shape(ESTIMATORS[name], jnp.zeros((600, 4)))
     assert result.value.dtype == result.standard_error.dtype == np.float64
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_an_estimate_refuses_to_be_differentiated(name):
+    with pytest.raises(TypeError, match=r"estimate_\w+ has no derivative"):
+        jax.grad(lambda x: ESTIMATORS[name](x).value)(jnp.zeros((600, 4)))
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_rbg_keys_work_and_no_key_is_used_twice(name):
+    estimator = getattr(information, f"estimate_{name.replace('info', 'mutual_info')}")
+    samples = [jnp.zeros((600, 2))] * (1 if name == "entropy" else 2)
+    with jax.debug_key_reuse(True):
+        result = jax.eval_shape(estimator, jax.random.key(0, impl="rbg"), *samples)
+    assert result.value.shape == ()
