@@ -177,7 +177,7 @@ class SparseFeatures(Features):
 
     def scores(self, multipliers: Array) -> Array:
         multipliers = multipliers * self.scale
-        terms = self.values * _take(multipliers, self.columns)
+        terms = self.values * _shared(multipliers, self.columns)
         return self._by_state(terms) - jnp.sum(self.centre * multipliers)
 
     def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
@@ -230,7 +230,7 @@ class Tabulated(SparseFeatures):
 
     def _by_state(self, terms: Array) -> Array:
         by_cell = jax.ops.segment_sum(terms, self.rows, self.num_cells)
-        return reduce(jnp.add, (_take(by_cell, cells) for cells in self.cells))
+        return reduce(jnp.add, (_shared(by_cell, cells) for cells in self.cells))
 
 
 def _segment_sums(terms: Array, segments: Array, size: int, is_exact: bool = False) -> list[Array]:
@@ -251,8 +251,24 @@ def _segment_sums(terms: Array, segments: Array, size: int, is_exact: bool = Fal
         total = add(whole.astype(f"int{limits.bits}")).astype(terms.dtype) + add(multiples - whole)
         return [total * unit, magnitude]
 
-    rows = max(4 * _LONGEST_SUM, 8 * size) if on_cpu() else block_rows(_LONGEST_SUM // 4)
-    return blocked_sum(block, terms, segments, rows=max(rows, size))
+    rows = _scattered_at_once(size) if on_cpu() else max(block_rows(_LONGEST_SUM // 4), size)
+    return blocked_sum(block, terms, segments, rows=rows)
+
+
+def _scattered_at_once(size: int) -> int:
+    return max(4 * _LONGEST_SUM, 8 * size)
+
+
+def _shared(values: Array, indices: Array) -> Array:
+    """`_take`, where many indices are alike, so that its gradient is a long scatter."""
+
+    def from_copies(values: Array, indices: Array) -> Array:
+        rows = _scattered_at_once(len(values))
+        copies = jnp.tile(values, -(-len(indices) // rows))
+        own = jnp.clip(indices, 0, len(values) - 1)
+        return _take(copies, jnp.arange(len(indices)) // rows * len(values) + own)
+
+    return with_derivatives_of(from_copies, _take(values, indices), values, indices)
 
 
 def _take(values: Array, indices: Array) -> Array:

@@ -103,6 +103,15 @@ def test_many_equal_weights_are_summed_without_losing_digits(size):
     assert_allclose(result.weights[np.array([0, -1])] * size, [2, 8 / 9], rtol=2e-6)
 
 
+@pytest.mark.slow
+def test_a_gradient_over_many_rows_keeps_its_digits():
+    def mean(share, codes):
+        return jnp.sum(maxent.rake(codes, [jnp.array([1 - share, share])]).probs * (1 + codes))
+
+    codes = 1 * (np.arange(10**6) >= 10**5)
+    assert_allclose(jax.jit(jax.grad(mean))(0.8, codes), 1, rtol=2e-4)
+
+
 def test_a_sparse_matrix_keeps_its_digits_too():
     size = 500_000
     entries = np.ones(size), (np.arange(size), 1 * (np.arange(size) >= size // 10))
