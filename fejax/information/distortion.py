@@ -9,8 +9,8 @@ from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax._base.solver import Solution, Status, first_status, report
+from fejax.core.arguments import as_loss
 from fejax.core.free_energy import min_free_energy
-from fejax.core.problem import as_loss
 from fejax.information import blahut_arimoto, tables
 from fejax.information.blahut_arimoto import FLOOR, Outcome, State
 

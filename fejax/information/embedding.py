@@ -49,7 +49,7 @@ def ceiling(num_rows: int) -> float:
 
 
 def fitted_terms(
-    key: Array, linear: Canonical, train: tuple[Array, Array], test: tuple[Array, Array]
+    linear: Canonical, train: tuple[Array, Array], test: tuple[Array, Array]
 ) -> tuple[Array, list[Array]]:
     """Each test row's term of the InfoNCE bound, and how much the critic uses each column."""
     # Without the networks, these inputs give the Gaussian critic of `linear`.
@@ -85,7 +85,8 @@ def fitted_terms(
     def step(state: training.TrainState, rows: Array) -> tuple[training.TrainState, None]:
         return training.step(state, loss, optimizer, [a[rows] for a in seen])[0], None
 
-    state = training.init(key, start, optimizer)
+    # The loss draws nothing, so any key will do.
+    state = training.init(jax.random.key(0), start, optimizer)
     params = unravel(lax.scan(step, state, _batches(rng, num_rows, num_steps))[0].params)
     usage = [
         jnp.linalg.norm(_usage(tower)[:-1].reshape(-1, side.shape[1]), axis=0)

@@ -95,7 +95,7 @@ def _estimate(key: Array, x: Views, y: Views) -> Estimate:
 def _candidates(key: Array, x: Views, y: Views) -> _Candidates:
     dtype, num_rows = inputs.float_dtype(x.normal, y.normal), len(x.normal)
     data = tuple(folds.map_pair(partial(_frames, dtype=dtype), *folds.shuffled(key, (x, y))))
-    pairs, terms, columns = folds.cross_fit(partial(_scores, key), data)
+    pairs, terms, columns = folds.cross_fit(_scores, data)
     network = folds.joined(terms[:, None], num_rows)
     pair = jnp.stack(
         [side[:, _PLAIN, column[0]] for side, column in zip(data, columns, strict=True)]
@@ -141,7 +141,7 @@ def _frames(side: Views, dtype: Any) -> Array:
     return jnp.stack([normal, sources, plain, magnitudes], 1)
 
 
-def _scores(key: Array, train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
+def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
     """Log density ratios, the network's terms, and the column of each side that matters most."""
 
     def of_frame(frame: Array) -> tuple[Array, canonical.Canonical]:
@@ -156,7 +156,7 @@ def _scores(key: Array, train: tuple[Array, Array], test: tuple[Array, Array]) -
     frame = jnp.int32(information[1] > information[0] + _UNMIXING_MARGIN)
     fit = jax.tree.map(lambda a: a[frame], fits)
     x, y, test_x, test_y = (side[:, frame] for side in (*train, *test))
-    terms, usage = embedding.fitted_terms(key, fit, (x, y), (test_x, test_y))
+    terms, usage = embedding.fitted_terms(fit, (x, y), (test_x, test_y))
     pick_x = _Picker.of(usage[0], fit.of_x.matrix * (1 - fit.slack))
     pick_y = _Picker.of(usage[1], fit.of_y.matrix * (1 - fit.slack))
     picked = jnp.hstack([pick_x(x), pick_y(y)])

@@ -99,6 +99,6 @@ def _last_digit(xp: Any, margin: Numbers) -> Numbers:
     total = margin.sum()
     coarsest = xp.where(total < 2, total / 50, xp.maximum(total / 900, 1))
     digits = 10.0 ** (xp.floor(xp.log10(coarsest)) - xp.arange(_PLACES))
-    multiples = margin / digits[:, None]
+    multiples = margin[None] / digits[:, None]
     is_whole = abs(multiples - xp.round(multiples)) <= 4 * float(eps) * abs(multiples)
     return xp.max(xp.where(is_whole.all(1), digits, 0))

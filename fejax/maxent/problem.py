@@ -11,6 +11,7 @@ from jax.experimental import sparse
 from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record, static
+from fejax.core.arguments import as_log_weights
 from fejax.core.free_energy import checked_penalty
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -138,15 +139,8 @@ def _as_prior(prior: Any, log_prior: Any, num_states: int, index: Any) -> tuple[
             return None, np.log(prior)
     if prior is not None:
         raise ValueError("prior and log_prior were both given. Pass only one of them.")
-    log_prior = inputs.as_array("log_prior", labels.on_rows("log_prior", log_prior, index))
-    log_prior = _sized("log_prior", log_prior, num_states, "row", False)
-    if not inputs.on_host(log_prior):
-        return None, log_prior
-    advice = "is not the logarithm of a weight. Pass real numbers, or -inf for a weight of zero."
-    inputs.require("log_prior", log_prior, lambda v: v < np.inf, advice)
-    if log_prior.max() == -np.inf:
-        raise ValueError("log_prior is -inf everywhere. Make some weight positive.")
-    return None, log_prior - log_prior.max()
+    log_prior = as_log_weights("log_prior", labels.on_rows("log_prior", log_prior, index))
+    return None, _sized("log_prior", log_prior, num_states, "row", False)
 
 
 def as_features(features: Any) -> tuple[Features, Any]:

@@ -154,7 +154,8 @@ def _columns(codes: Any, margins: Any) -> tuple[list[Any], list[Any]]:
         table = {name: codes[name] for name in getattr(codes, "columns", codes)}
     else:
         codes = codes if isinstance(codes, Array) else np.asarray(codes)
-        table = dict(enumerate(codes.T if codes.ndim > 1 else [codes]))
+        # Unlike iteration, indexing leaves the rows on their devices.
+        table = {i: codes[:, i] for i in range(codes.shape[1])} if codes.ndim > 1 else {0: codes}
     names = list(margins) if isinstance(margins, Mapping) else list(table)
     if not names or len(names) != len(margins) or not table.keys() >= set(names):
         found = list(margins) if isinstance(margins, Mapping) else f"{len(margins)} variables"
