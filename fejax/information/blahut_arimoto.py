@@ -77,10 +77,11 @@ def run(
     ``batch`` is the shape of the sweep. Each member has an iterate ``like`` this, and its steps
     work on a table of this ``size``.
     """
+    counts: Any = np.zeros(batch, np.int32)
     blank = State(
         np.broadcast_to(np.zeros((), like.dtype), batch + like.shape),
-        status=np.full(batch, Status.RUNNING, np.int32),
-        num_steps=np.zeros(batch, np.int32),
+        status=np.full_like(counts, Status.RUNNING),
+        num_steps=counts,
     )
     if is_traced(arrays):
         return kernel(*arrays, blank, max_steps).result

@@ -259,7 +259,7 @@ def _indicators(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> T
 
 @jax.jit
 @on_any_mesh
-def _all_bounds(problem: Problem, total: Array, weights: Any, ratios: Any) -> tuple[Array, Array]:
+def _all_bounds(problem: Problem, total: Array, weights: Any, ratios: Any) -> tuple:
     """The bounds on the probabilities that all three kinds leave."""
     lower, upper = problem.bounds or (0.0, jnp.inf)
     is_valid = is_probability_bound(upper) & (lower <= upper)
