@@ -133,7 +133,7 @@ def step(dual: Dual, state: State) -> State:
     shift = state.weights.threshold
     multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
-    pairs = zip((0, dual.first_scores, 0), moved, strict=True)
+    pairs: Any = zip((0, dual.first_scores, 0), moved, strict=True)
     multipliers, scores, offset = (jnp.where(state.must_restart, first, x) for first, x in pairs)
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
