@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 
 def is_perturbed(tangent: Any) -> bool:
@@ -42,7 +44,7 @@ def with_derivatives_of(fn: Callable[..., Any], value: Any, *args: Any) -> Any:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_derivatives_of(fn: Callable[..., Any], value: Any, args: tuple) -> Any:
-    return value
+    return by_rule_only(value, args)
 
 
 @partial(_with_derivatives_of.defjvp, symbolic_zeros=True)
@@ -83,3 +85,28 @@ def _refused_jvp(name: str, primals: tuple, tangents: tuple) -> tuple[Array, Any
             "through `jax.lax.stop_gradient`."
         )
     return primals[0], tangents[0]
+
+
+def by_rule_only(value: Any, sources: Any) -> Any:
+    """``value``, as the body of a custom rule returns it when only that rule knows its derivative.
+
+    Before JAX 0.12, a gradient drops the rules inside a `lax.scan`, and a second derivative then
+    goes through their bodies. This makes that an error, where it would lose terms unnoticed.
+    """
+    traced = [leaf for leaf in jax.tree.leaves(sources) if isinstance(leaf, jax.core.Tracer)]
+    return jax.tree.map(lambda leaf: _first.bind(leaf, *traced), value)
+
+
+def _rule_was_dropped(primals: tuple, tangents: tuple) -> Any:
+    raise TypeError(
+        "This version of JAX cannot take a second derivative of fejax's function inside `lax.scan` "
+        "or `lax.map`. Use `vmap`, take both derivatives in forward mode, or upgrade to JAX 0.12."
+    )
+
+
+_first = Primitive("by_rule_only")
+_first.def_impl(lambda value, *_: value)
+_first.def_abstract_eval(lambda value, *_: value)
+mlir.register_lowering(_first, lambda context, value, *_: [value])
+batching.primitive_batchers[_first] = lambda values, axes: (_first.bind(*values), axes[0])
+ad.primitive_jvps[_first] = _rule_was_dropped

@@ -10,9 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.derivatives import is_perturbed, sparse_jvp, value_and_slope, with_derivatives_of
+from fejax._base.derivatives import (
+    by_rule_only,
+    is_perturbed,
+    sparse_jvp,
+    value_and_slope,
+    with_derivatives_of,
+)
 from fejax._base.inputs import nan_unless
 from fejax._base.numerics import weigh
+from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.core.problem import Problem, lowest_score
 
@@ -24,7 +31,8 @@ def minimiser(penalty: Penalty, problem: Problem) -> tuple[Array, Array]:
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _solve(penalty: Penalty, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
-    return penalty.solve(score, prior, axis)
+    solution = penalty.solve(score, prior, axis)
+    return solution if isinstance(penalty, KL) else by_rule_only(solution, (penalty, score, prior))
 
 
 @partial(_solve.defjvp, symbolic_zeros=True)
@@ -48,7 +56,9 @@ def _divergence_and_threshold(penalty: Penalty, problem: Problem) -> tuple[Array
 @jax.custom_jvp
 def excess(penalty: Penalty, problem: Problem) -> Array:
     """``J*`` less the least loss, at the finite temperature."""
-    return penalty.optimum(problem).excess
+    return by_rule_only(
+        lax.stop_gradient(penalty).optimum(lax.stop_gradient(problem)).excess, (penalty, problem)
+    )
 
 
 @partial(excess.defjvp, symbolic_zeros=True)

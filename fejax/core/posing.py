@@ -62,7 +62,7 @@ def posed(given: Arguments, penalty: Penalty | None, axis: int) -> tuple[Penalty
             prior = uniform(loss, axis) if prior is None else prior
             prior = jnp.where(where, prior, is_idle)
     if log_prior is not None:
-        prior, handicap = _from_logarithms(penalty, log_prior, axis)
+        prior, handicap = from_logarithms(penalty, log_prior, axis)
     problem = pose(loss, temperature, prior, axis, penalty.support)
     problem = problem.replace(is_valid=problem.is_valid & is_valid, handicap=handicap)
     return penalty, penalty.pivoted(problem)
@@ -96,7 +96,7 @@ def _for_batch(
     return jax.tree.map(lambda x: for_each_problem(x, rank, axis), penalty), temperature
 
 
-def _from_logarithms(penalty: Penalty, log_prior: Array, axis: int) -> tuple[Array, Array | None]:
+def from_logarithms(penalty: Penalty, log_prior: Array, axis: int) -> tuple[Array, Array | None]:
     """A prior that has not underflowed, and the handicap that makes up for raising it."""
     log_prior = jax.nn.log_softmax(log_prior, axis)
     floor = jnp.asarray(math.log(least_prior(log_prior.dtype)), log_prior.dtype)

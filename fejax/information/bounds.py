@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.blocks import in_even_parts
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
@@ -137,19 +137,19 @@ def _with_gradient_of(surrogate: Array, value: Array) -> Array:
     return with_derivatives_of(lambda x: x, value, surrogate)
 
 
-@jax.jit
+@kernels.jit
 def _nwj_bound(scores_p: Array, scores_q: Array) -> Array:
     scores_p, scores_q = _widened(scores_p, scores_q)
     return scores_p.mean(-1) - jnp.exp(scores_q - 1).mean(-1)
 
 
-@jax.jit
+@kernels.jit
 def _infonce_bound(scores: Array) -> Array:
     (scores,) = _widened(scores)
     return dv_bound(jnp.diagonal(scores, axis1=-2, axis2=-1)[..., None], scores).mean(-1)
 
 
-@jax.jit
+@kernels.jit
 def _smile_bound(scores_p: Array, scores_q: Array, clip: Array) -> Array:
     scores_p, scores_q = _widened(scores_p, scores_q)
     clip = jnp.asarray(clip, scores_q.dtype)[..., None]
@@ -159,7 +159,7 @@ def _smile_bound(scores_p: Array, scores_q: Array, clip: Array) -> Array:
     return _with_gradient_of(jensen_shannon, value) * validity
 
 
-@jax.jit
+@kernels.jit
 def _mine_bound(
     scores_p: Array, scores_q: Array, state: MovingAverage, decay: Array
 ) -> tuple[Array, MovingAverage]:

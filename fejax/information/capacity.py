@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax._base.solver import Solution, report
@@ -76,7 +76,7 @@ def _update(source: Array, channel: Array) -> tuple[Array, Array]:
     return jnp.maximum(gibbs(-gain, 1.0, source), FLOOR), gain.max() - matmul(source, gain)
 
 
-@jax.jit
+@kernels.jit
 def _channel_capacity(channel: Array, tol: Array, state: State, max_steps: int) -> Outcome:
     dtype = inputs.float_dtype(channel)
     is_valid = inputs.is_distribution(channel, -1).all() & (channel.sum(1) > 0).all()

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax._base.solver import Solution, Status, first_status, report
@@ -94,7 +94,7 @@ def _free_energy(marginal: Array, problem: tuple) -> Array:
     return weigh(source, min_free_energy(distortion, temperature, marginal)).sum()
 
 
-@jax.jit
+@kernels.jit
 def _rate_distortion(
     source: Array, distortion: Array, temperature: Array, tol: Array, state: State, max_steps: int
 ) -> Outcome:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from fejax._base import inputs, labels, linalg
+from fejax._base import inputs, kernels, labels, linalg
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
@@ -59,7 +59,7 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
     return estimate.announced("estimate_kl", result, reason)
 
 
-@partial(jax.jit, static_argnames="num_p")
+@partial(kernels.jit, static_argnames="num_p")
 def _parted(pooled: Views, num_p: int) -> list[Array]:
     """Each sample with shape ``(rows, 2, columns)``: its plain values, and its normal scores."""
     return jnp.split(jnp.stack([pooled.plain, pooled.normal], 1), [num_p])

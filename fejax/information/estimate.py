@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from fejax._base import kernels
 from fejax._base.blocks import on_cpu
 from fejax._base.inputs import nan_unless
 from fejax._base.results import Result
@@ -53,7 +54,7 @@ def kernel(estimator: Callable[..., Estimate]) -> Callable[..., Estimate]:
     def run(*args: Any) -> Estimate:
         return (sequential_vmap(estimator) if on_cpu() else estimator)(*args)
 
-    return jax.jit(run)
+    return kernels.jit(run)
 
 
 def concluded(value: Array, error: Array, is_supported: Any, *samples: Array) -> Estimate:

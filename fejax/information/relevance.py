@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, weigh
@@ -112,7 +112,7 @@ def _only_where_seen(joint: Array) -> Array:
     return joint * inputs.nan_unless(is_seen, joint.dtype)
 
 
-@jax.jit
+@kernels.jit
 def _bottleneck(
     key: Array, joint: Array, temperature: Array, tol: Array, state: State, max_steps: int
 ) -> Outcome:

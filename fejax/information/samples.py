@@ -12,7 +12,7 @@ import scipy.stats
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record
 from fejax.information import counts
@@ -95,7 +95,7 @@ def normal_scores(data: Numbers) -> Array:
     return _normal_scores(data)
 
 
-@jax.jit
+@kernels.jit
 def _normal_scores(data: Array) -> Array:
     def of_column(column: Array) -> Array:
         return (jnp.add(*counts.places(column)) + 1).astype(inputs.float_dtype(data)) / 2
@@ -105,7 +105,7 @@ def _normal_scores(data: Array) -> Array:
     return scores * inputs.nan_unless(jnp.isfinite(data).all(), scores.dtype)
 
 
-@jax.jit
+@kernels.jit
 def from_ranks(ranks: Array) -> Array:
     """`normal_scores` of ranks that start at 1."""
     return ndtri(jnp.minimum((ranks - 0.5) / len(ranks), 1 - jnp.finfo(ranks.dtype).epsneg))
@@ -118,7 +118,7 @@ def standardised(data: Numbers) -> tuple[Numbers, Numbers]:
     return _standardise_on_device(data)
 
 
-@jax.jit
+@kernels.jit
 def _standardise_on_device(data: Array) -> tuple[Array, Array]:
     data = lax.stop_gradient(data)
     if jnp.issubdtype(data.dtype, jnp.signedinteger):

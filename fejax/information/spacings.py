@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.inputs import Numbers
 
 # Neighbours on each side. More would lower the noise a little, and bias the tails.
@@ -28,7 +28,7 @@ def surprisals(data: Numbers) -> tuple[Numbers, Numbers, Numbers]:
     return _on_device(data)
 
 
-@jax.jit
+@kernels.jit
 def _on_device(data: jax.Array) -> tuple[Numbers, Numbers, Numbers]:
     data = jax.lax.stop_gradient(data)
     return _surprisals(jnp, jax.scipy.special.digamma, data.astype(inputs.float_dtype(data)))

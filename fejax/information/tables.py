@@ -1,11 +1,10 @@
 """Joint tables of two discrete variables."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, positive_or_one
 from fejax.core.divergences import kl_divergence
@@ -47,7 +46,7 @@ def rate(source: Array, encoder: Array) -> Array:
     return matmul(source, divergences)
 
 
-@jax.jit
+@kernels.jit
 def _mutual_information(joint: Array) -> Array:
     joint = joint.astype(inputs.float_dtype(joint))
     joint /= joint.sum((-2, -1), keepdims=True)

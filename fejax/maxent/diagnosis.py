@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base import kernels
 from fejax._base.sharding import fits_on_any_mesh, heaviest_row
 from fejax._base.solver import Status
 from fejax.maxent import solver
@@ -93,7 +93,7 @@ def infeasible(problem: Problem, labels: Any) -> str:
     return f"It is infeasible to match {listed(names)}: no {kind} has such means. {advice}"
 
 
-@jax.jit
+@kernels.jit
 @fits_on_any_mesh
 def _span(problem: Problem, j: int) -> tuple[Array, Array]:
     """The least and the greatest value of a feature, over the states that can have weight."""
@@ -103,7 +103,7 @@ def _span(problem: Problem, j: int) -> tuple[Array, Array]:
     return column.min(where=inside, initial=jnp.inf), column.max(where=inside, initial=-jnp.inf)
 
 
-@jax.jit
+@kernels.jit
 @fits_on_any_mesh
 def is_absent(problem: Problem) -> Array:
     """Which indicators have a positive target, no slack, and no state that can have weight."""
@@ -113,7 +113,7 @@ def is_absent(problem: Problem) -> Array:
     return is_needed & (features.sum(inside.astype(dual.lower.dtype)) == 0)
 
 
-@jax.jit
+@kernels.jit
 @fits_on_any_mesh
 def _first_not_finite(values: Array) -> tuple[Array, Array]:
     """Its flat index and itself, found on the device, since the host may not hold the data."""

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import inputs, labels
-from fejax._base.derivatives import sparse_jvp, with_derivatives_of
+from fejax._base import inputs, kernels, labels
+from fejax._base.derivatives import by_rule_only, sparse_jvp, with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
 from fejax._base.results import per_member
@@ -78,13 +78,13 @@ class Distribution(Solution):
         return _weight(self.penalty, self.score(features), inputs.as_non_negative("prior", prior))
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _score(features: Features, multipliers: Array, threshold: Array) -> Array:
     return features.scores(multipliers) - threshold
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _weight(penalty: Penalty, score: Array, prior: Array) -> Array:
     return penalty.weight(score, jnp.asarray(prior, score.dtype))
@@ -137,7 +137,7 @@ def _mean(dual: Dual, probs: Array) -> Array:
 
 @jax.custom_jvp
 def _multipliers(dual: Dual, state: solver.State) -> Array:
-    return state.multipliers
+    return by_rule_only(state.multipliers, dual)
 
 
 @partial(_multipliers.defjvp, symbolic_zeros=True)

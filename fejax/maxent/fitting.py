@@ -3,9 +3,7 @@
 from functools import partial
 from typing import Any
 
-import jax
-
-from fejax._base import labels
+from fejax._base import kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Status, report
@@ -85,28 +83,28 @@ def solve(name: str, problem: Problem, max_steps: int) -> Distribution:
     return result(solver.paced(name, problem, max_steps), problem)
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _solve(problem: Problem, max_steps: int) -> Distribution:
     dual = Dual.of(problem)
     return summarise(problem, dual, solver.run(dual, max_steps))
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def init(problem: Problem) -> State:
     """The first iterate for a problem from `pose`."""
     return solver.init(Dual.of(problem).packed())
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def step(state: State, problem: Problem) -> State:
     """One step of `fit`. Go on while ``state.status == Status.RUNNING``."""
     return solver.step(Dual.of(problem).packed(), state)
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def result(state: State, problem: Problem) -> Distribution:
     """The distribution at an iterate."""

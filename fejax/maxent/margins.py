@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
 
@@ -84,7 +84,7 @@ def _reconcile(xp: Any, given: Sequence[Numbers]) -> Margins:
     return Margins(shares, (below, above), total, totals, agree)
 
 
-_on_device = jax.jit(partial(_reconcile, jnp))
+_on_device = kernels.jit(partial(_reconcile, jnp))
 
 
 def _last_digit(xp: Any, margin: Numbers) -> Numbers:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
@@ -13,8 +12,9 @@ from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record, static
 from fejax.core.arguments import as_log_weights
 from fejax.core.free_energy import checked_penalty
-from fejax.core.penalties import KL
+from fejax.core.penalties import KL, CVaR
 from fejax.core.penalty import Penalty
+from fejax.core.posing import from_logarithms
 from fejax.maxent.features import SAMPLE_ROWS, Features, SparseFeatures
 
 # Smaller weights are kept as logarithms: once normalised, they would underflow float32.
@@ -62,8 +62,10 @@ class Problem(Record):
 
     @property
     def weights(self) -> Array | None:
-        """The prior's weights, however they were given. Small ones may have underflowed."""
-        return self.prior if self.log_prior is None else jax.nn.softmax(self.log_prior)
+        """The prior's weights, however they were given. Those that would underflow are raised."""
+        if self.log_prior is None:
+            return self.prior
+        return from_logarithms(self.penalty, self.log_prior, -1)[0]
 
 
 def pose(
@@ -78,6 +80,8 @@ def pose(
     tol: ArrayLike | None = None,
 ) -> Problem:
     """Check the arguments of `fit`, for your own loop over `init` and `step`."""
+    if isinstance(penalty, CVaR):
+        raise ValueError("CVaR prefers no weights to others. Pass its cap as bounds instead.")
     columns = labels.columns_of(features)
     matrix, origin = as_features(features)
     num_states, num_features = matrix.shape

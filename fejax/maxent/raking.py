@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
 from fejax._base.sharding import on_any_mesh
@@ -226,7 +226,7 @@ def _is_code(codes: Any, num_categories: Any) -> Any:
     return (codes >= 0) & (codes < num_categories) & (codes.round() == codes)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(kernels.jit, static_argnums=(1, 2))
 @on_any_mesh
 def _indicators(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> Tabulated:
     """The indicators of all categories, with neighbouring variables crossed in small tables."""
@@ -257,7 +257,7 @@ def _indicators(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> T
     )
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _all_bounds(problem: Problem, total: Array, weights: Any, ratios: Any) -> tuple:
     """The bounds on the probabilities that all three kinds leave."""

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fejax._base import kernels
 from fejax._base.roots import find_root
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
@@ -212,13 +212,13 @@ def _some_targets(problem: Problem, is_kept: Array | None) -> Dual:
     return dual.replace(lower=lower, upper=upper)
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _begin(problem: Problem, is_kept: Array | None) -> State:
     return init(_some_targets(problem, is_kept))
 
 
-@jax.jit
+@kernels.jit
 @on_any_mesh
 def _advance(problem: Problem, is_kept: Array | None, state: State, max_steps: int) -> State:
     return iterate(partial(step, _some_targets(problem, is_kept)), state, max_steps)

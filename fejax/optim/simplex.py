@@ -11,7 +11,7 @@ from jax.scipy.sparse.linalg import cg
 
 from fejax._base import callables, inputs
 from fejax._base.callables import Traced, trace_scalar
-from fejax._base.derivatives import sparse_jvp
+from fejax._base.derivatives import by_rule_only, sparse_jvp
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import difference, log_ratio
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
@@ -269,7 +269,7 @@ def _conclude(fun: Traced, state: MinimizeState) -> Minimum:
 
 @jax.custom_jvp
 def _minimiser(fun: Traced, params: Array, is_active: Array) -> Array:
-    return params
+    return by_rule_only(params, fun)
 
 
 @partial(_minimiser.defjvp, symbolic_zeros=True)
@@ -297,7 +297,7 @@ def _minimiser_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _minimum(fun: Traced, params: Array, value: Array) -> Array:
-    return value
+    return by_rule_only(value, fun)
 
 
 @partial(_minimum.defjvp, symbolic_zeros=True)

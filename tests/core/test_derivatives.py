@@ -143,3 +143,21 @@ def test_the_gap_has_the_gradient_of_a_training_loss(reference):
     label, loss = np.array([0, 1, 0], "f"), np.array([0.3, 0.1, 0.2], "f")
     gradient = jax.grad(fenchel_young_gap, 1)(label, loss, penalty=reference.penalty)
     assert_allclose(gradient, label - reference.gibbs(loss), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda *a: fejax.thermodynamics(*a).energy, lambda *a: gibbs(*a)[0], min_free_energy]
+)
+def test_a_second_derivative_through_a_scan_is_right_or_raises(fn):
+    def hessian(sweep):
+        def total(loss):
+            return jnp.sum(sweep(lambda t: fn(loss, t) ** 2, jnp.array([1.0, 2.0])))
+
+        return jax.jit(jax.hessian(total))(jnp.arange(3.0))
+
+    try:
+        found = hessian(jax.lax.map)
+    except TypeError:
+        assert jax.__version_info__ < (0, 12)
+    else:
+        assert_allclose(found, hessian(lambda fn, ts: jax.vmap(fn)(ts)), atol=1e-5)
