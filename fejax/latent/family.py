@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from fejax._base.inputs import Numbers, PyTree
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import positive_or_one
 from fejax._base.records import Record
-from fejax._base.sharding import heaviest_row
+from fejax.latent import spreads
 
 # The share of each row that a start spreads over all components, so that none rules a row out.
 _START_BLUR = 0.05
@@ -58,7 +58,10 @@ class Family(Record):
     def init(self, key: Array, data: Array, responsibilities: Array) -> PyTree:
         """Parameters from a clustering. By default an M-step, with None for ``params``."""
         shared = jnp.mean(responsibilities, 1, keepdims=True)
-        blurred = responsibilities + _START_BLUR * (shared - responsibilities)
+        weights = responsibilities.sum(1)
+        # Even a small share of an outlier would drag every component away.
+        is_near = jnp.max(spreads.standardised(data, weights) ** 2, 1) * weights <= 1
+        blurred = responsibilities + _START_BLUR * is_near[:, None] * (shared - responsibilities)
         return self.maximise(None, self.statistics(None, data, blurred), blurred.sum(0))
 
     def num_parameters(self, params: PyTree) -> int:
@@ -83,8 +86,7 @@ class Family(Record):
 
     def features(self, data: Array, weights: Array) -> Array:
         """The coordinates in which starts are clustered."""
-        deviation, spread = deviation_and_spread(data, weights)
-        return deviation / positive_or_one(spread)
+        return spreads.standardised(data, weights)
 
     def distance(self, new: PyTree, old: PyTree, shares: Array) -> Array:
         """The size of a step, ideally ``Σ shares·KL(new‖old)``. EM stops when it is below tol."""
@@ -134,14 +136,6 @@ def columns_differ(in_data: int, in_model: int) -> str:
         f"data has {in_data} columns, but the model's components have {in_model}. Pass data of "
         f"shape (rows, {in_model}), even for one row."
     )
-
-
-def deviation_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
-    """The data less its mean, and each column's standard deviation, in any units."""
-    deviation = data - heaviest_row(data, weights)
-    deviation -= matmul(deviation.T, weights)
-    size = positive_or_one(jnp.max(jnp.abs(deviation), 0))
-    return deviation, size * jnp.sqrt(matmul((deviation.T / size[:, None]) ** 2, weights))
 
 
 def relative_change(new: PyTree, old: PyTree) -> Array:

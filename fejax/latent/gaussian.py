@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, linalg
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import static
-from fejax._base.sharding import heaviest_row
-from fejax.latent import triangular
+from fejax.latent import spreads, triangular
 from fejax.latent.components import GaussianComponents, eye, outer, times
-from fejax.latent.family import Family, columns_differ, deviation_and_spread
+from fejax.latent.family import Family, columns_differ
 from fejax.latent.simplex import LEAST_COUNT
 
 _KINDS = ("full", "tied", "diagonal", "spherical", "fixed")
@@ -89,9 +88,7 @@ class Gaussian(Family):
         sizes = np.linalg.eigvalsh(given) if self._is_matrix and xp is np else given
         name = "eigvalsh(covariances)" if self._is_matrix else "covariances"
         inputs.require(name, sizes, lambda v: (v > 0) & (v < np.inf), "is not a variance.")
-        inverse = (
-            xp.tril(xp.linalg.inv(xp.linalg.cholesky(given))) if self._is_matrix else given**-0.5
-        )
+        inverse = _inverse_root(given) if self._is_matrix else given**-0.5
         whitening = xp.broadcast_to(inverse, (k, d, d) if self._is_matrix else (k, d))
         leaves = means, whitening, means - means.astype(dtype)
         return GaussianComponents(*(jnp.asarray(leaf, dtype) for leaf in leaves))
@@ -189,17 +186,25 @@ class Gaussian(Family):
         return jax.lax.fori_loop(0, len(params.means), fill, noise)
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> GaussianComponents:
-        # One pooled variance for each column: a cluster's own could be zero.
-        counts = responsibilities.sum(0)[:, None]
-        deviation = (data - data[0]) / self.spread
-        centres = matmul(responsibilities.T, deviation) / positive_or_one(counts)
-        squares = responsibilities.T[:, None] * (deviation.T - centres[..., None]) ** 2
-        pooled = jnp.sum(squares, (0, 2)) / counts.sum()
-        scale = self.spread * jnp.sqrt(pooled.mean() if self.covariance == "spherical" else pooled)
-        inverse = jnp.broadcast_to(1 / jnp.maximum(scale, self.floor), centres.shape)
+        shares, counts = responsibilities.T[:, None], responsibilities.sum(0)[:, None]
+        # Each cluster is measured from a row of its own, which keeps its digits however far it is.
+        anchors = data[jnp.argmax(responsibilities, 0)]
+        deviation = jnp.where(shares > 0, data.T - anchors[..., None], 0)
+        offsets = jnp.sum(shares * deviation, 2) / positive_or_one(counts)
+        unit = jnp.maximum(jnp.max(jnp.abs(deviation), 2), self.spread)
+        squares = jnp.sum(shares * ((deviation - offsets[..., None]) / unit[..., None]) ** 2, 2)
+        own = unit * jnp.sqrt(squares / positive_or_one(counts))
+        # Clusters pool their variances, since one could be zero, except those that span outliers.
+        is_wide = (own > 2 * self.spread) & (self.covariance != "tied")
+        pooled = jnp.where(is_wide, 0, counts) * spreads.in_units(own, self.spread) ** 2
+        scale = jnp.where(is_wide, own, self.spread * jnp.sqrt(pooled.sum(0) / counts.sum()))
+        if self.covariance == "spherical":
+            largest = positive_or_one(scale.max(1, keepdims=True))
+            scale = largest * jnp.sqrt(jnp.mean((scale / largest) ** 2, 1, keepdims=True))
+        inverse = jnp.broadcast_to(1 / jnp.maximum(scale, self.floor), anchors.shape)
         whitening = inverse[..., None] * eye(inverse) if self._is_matrix else inverse
-        start = GaussianComponents(centres * self.spread, whitening, jnp.zeros_like(centres))
-        return (self._fixed(start) if self.is_distortion else start).moved(data[0])
+        start = GaussianComponents(anchors, whitening, jnp.zeros_like(anchors))
+        return (self._fixed(start) if self.is_distortion else start).moved(offsets)
 
     def num_parameters(self, params: GaussianComponents) -> int:
         k, d = params.means.shape[-2:]
@@ -240,24 +245,26 @@ class Gaussian(Family):
         return params
 
     def prepare(self, data: Array, weights: Array) -> Self:
-        deviation, spread = deviation_and_spread(data, weights)
+        centre, spread = spreads.centre_and_spread(data, weights)
         eps = jnp.finfo(data.dtype).eps
         if self.covariance in ("spherical", "fixed"):
             spread = jnp.full_like(spread, jnp.max(spread))
         is_redundant, spread = spread == 0, positive_or_one(spread)
         if self._is_matrix and len(data) > data.shape[1] > 1:
             # A floor that all components share makes a redundant column change none of them.
-            stride = max(len(data) // max(1024, 2 * data.shape[1]), 1)
-            rows = jax.lax.stop_gradient((deviation[::stride] - deviation[0]) / spread)
+            rows = jax.lax.stop_gradient(spreads.some_rows(data, max(1024, 2 * data.shape[1])))
+            central = rows[jnp.argmin(jnp.max(jnp.abs(rows - centre) / spread, 1))]
+            # Shrinking a row keeps what is dependent so, and stops an outlier drowning the rest.
+            rows = (rows - central) / spread
+            rows /= jnp.maximum(jnp.max(jnp.abs(rows), 1, keepdims=True) / 4, 1)
             is_redundant |= triangular.is_dependent(rows.T)
         floor = spread * jnp.where(is_redundant, _REDUNDANT_FLOOR, eps)
-        return self.replace(
-            spread=jax.lax.stop_gradient(spread), floor=jax.lax.stop_gradient(floor)
-        )
+        return self.replace(spread=spread, floor=floor)
 
     def features(self, data: Array, weights: Array) -> Array:
         unit = jnp.sqrt(self.variance / jnp.max(self.variance)) if self.is_distortion else 1
-        return (data - heaviest_row(data, weights)) / (self.spread * unit)
+        centre, _ = spreads.centre_and_spread(data, weights)
+        return spreads.in_units(data - centre, self.spread * unit)
 
     def distance(self, new: Any, old: Any, shares: Array) -> Array:
         if self.is_distortion:
@@ -277,3 +284,11 @@ class Gaussian(Family):
 
     def shift(self, params: GaussianComponents, offset: Array) -> GaussianComponents:
         return params.moved(offset)
+
+
+def _inverse_root(covariances: Numbers) -> Numbers:
+    """The inverse Cholesky factors, on the host at its full width if the matrices are there."""
+    if inputs.on_host(covariances):
+        return np.tril(np.linalg.inv(np.linalg.cholesky(covariances)))
+    root = linalg.cholesky(covariances.astype(inputs.float_dtype(covariances)))
+    return linalg.solve_lower(root, jnp.broadcast_to(eye(root), root.shape))

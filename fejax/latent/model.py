@@ -14,7 +14,7 @@ from fejax._base.inputs import Numbers, PyTree
 from fejax._base.records import static
 from fejax._base.results import Result
 from fejax._base.sharding import heaviest_row
-from fejax.latent import simplex
+from fejax.latent import simplex, spreads
 from fejax.latent.family import Family
 
 
@@ -211,10 +211,8 @@ def centred(
     # Column by column, since NumPy reduces a narrow array along its long axis slowly.
     columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
     columns = np.ascontiguousarray(columns).reshape(data.shape[-1], -1)
-    # This origin makes no value larger.
-    origin = np.clip(0, np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1))
     with np.errstate(over="ignore"):
-        origin = np.nan_to_num(origin).astype(np.float32)
+        origin = np.array([spreads.origin(column) for column in columns])
         return (data - origin).astype(np.float32), origin
 
 

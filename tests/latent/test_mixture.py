@@ -58,11 +58,12 @@ def plain_steps(data, start, steps, temperature=1.0):
 def test_every_step_agrees_with_scikit_learn(kind, unit):
     family = Gaussian(kind)
     fit = plain_steps(OVERLAPPING, Mixture([0.3, 0.7], family.components(START, unit), family), 6)
-    peer = GaussianMixture(2, covariance_type=kind, max_iter=6, tol=0, reg_covar=0)
+    peer = GaussianMixture(2, covariance_type=kind, tol=0, reg_covar=0)
     peer.set_params(weights_init=[0.3, 0.7], means_init=START, precisions_init=np.array(unit))
-    peer.fit(OVERLAPPING)
+    peer.set_params(warm_start=True, max_iter=1)
+    bounds = [peer.fit(OVERLAPPING).lower_bound_ for _ in range(6)]
     assert (fit.status, fit.num_steps) == (Status.MAX_STEPS, 6)
-    assert_allclose(-fit.history[:6] / 400, peer.lower_bounds_, rtol=1e-6)
+    assert_allclose(-fit.history[:6] / 400, bounds, rtol=1e-6)
     assert_allclose(fit.params.weights, peer.weights_, rtol=1e-5)
     assert_allclose(fit.params.components.means, peer.means_, rtol=1e-5)
     assert_allclose(fit.log_likelihood, 400 * peer.score(OVERLAPPING), rtol=1e-6)

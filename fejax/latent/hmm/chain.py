@@ -134,7 +134,7 @@ def _run(messages: Messages, chain: Chain, layout: Layout, wanted: str) -> Passe
         first = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]]))
     known = messages.forward(first, gap, is_cut)
     increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(known.totals))
-    free_energy = increments.sum(0).reshape(count, lanes).sum(0)
+    free_energy = _long_sum(increments.reshape(-1, lanes))
     if wanted == "free_energy":
         return Passes(free_energy)
     if wanted != "smoothed":
@@ -145,6 +145,13 @@ def _run(messages: Messages, chain: Chain, layout: Layout, wanted: str) -> Passe
         last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, is_parallel))
     marginals, pairs = messages.backward(last, known, gap, is_cut)
     return Passes(free_energy, marginals, pairs)
+
+
+def _long_sum(terms: Array) -> Array:
+    """The sum along the first axis, taken about the mean so that a running total stays small."""
+    mean = lax.stop_gradient(terms.mean(0, keepdims=True))
+    mean = jnp.where(jnp.isfinite(mean), mean, 0)
+    return (terms - mean).sum(0) + len(terms) * mean[0]
 
 
 def _side_by_side(chunks: Array) -> Array:

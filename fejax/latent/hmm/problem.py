@@ -14,7 +14,7 @@ from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import static
 from fejax._base.sharding import by_shard, sum_of_shards
-from fejax.latent import starts
+from fejax.latent import spreads, starts
 from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
 from fejax.latent.hmm import chain
@@ -105,7 +105,16 @@ class ChainProblem(ModelProblem):
         if self.weights.size <= 2 * size:
             return self
         # Windows of the lanes joined end to end, each taken as the start of a sequence.
-        middles = starts.stratified(key, joined(self.weights > 0).astype(int), size // _WINDOW)
+        # An eighth of them favour distant steps, so that a rare, remote state is not missed.
+        weights, count = joined(self.weights), size // _WINDOW
+        remote = weights * spreads.remoteness(joined(self.columns).T, weights)
+        keys = jax.random.split(key)
+        middles = jnp.concatenate(
+            [
+                starts.stratified(keys[0], (weights > 0).astype(int), count - count // 8),
+                starts.stratified(keys[1], remote, count // 8),
+            ]
+        )
         firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
         lane, time = jnp.divmod(firsts + jnp.arange(_WINDOW)[:, None], len(self.weights))
         observed, order = self.weights[time, lane] > 0, self.position[time, lane]

@@ -11,12 +11,12 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.numerics import weigh
 from fejax._base.sharding import spread_rows
 from fejax.core.free_energy import min_free_energy
 from fejax.core.problem import normalised
-from fejax.latent import starts
-from fejax.latent.family import Family, deviation_and_spread
+from fejax.latent import spreads, starts
+from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
 from fejax.latent.loop import e_step
 from fejax.latent.mixture.model import Mixture
@@ -58,9 +58,7 @@ class MixtureProblem(ModelProblem):
         if len(self.weights) <= 2 * size:
             return self
         # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
-        deviation, spread = deviation_and_spread(self.columns.T, self.weights)
-        squares = jnp.sum((deviation / positive_or_one(spread)) ** 2, 1)
-        boost = 1 + squares / len(self.columns)
+        boost = 1 + spreads.remoteness(self.columns.T, self.weights)
         rows = starts.stratified(key, self.weights * boost, size)
         return self.replace(
             columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0]
