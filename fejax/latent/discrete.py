@@ -17,11 +17,13 @@ from fejax._base.solver import is_traced
 from fejax.core.penalties import KL
 from fejax.latent import simplex
 from fejax.latent.family import Family, columns_differ
+from fejax.latent.zeros import Factored
 
 # Stands for log 0 in a product, where 0 × inf would be NaN.
 _IMPOSSIBLE = -1e30
 # Starts tell apart at most this many categories of a column.
 _MOST_INDICATORS = 256
+_MOST_CATEGORIES = 2**20
 
 
 def _as_table(name: str, params: ArrayLike, ndim: int, num_columns: int | None) -> Numbers:
@@ -38,7 +40,26 @@ def _as_table(name: str, params: ArrayLike, ndim: int, num_columns: int | None) 
     return table
 
 
-class _Means(Family):
+def _over_columns(entries: Factored) -> tuple[Array, Array]:
+    """Each row's product, for entries of shape ``(rows, columns, k)``."""
+    return entries.loss.sum(1), entries.factor.prod(1)
+
+
+class _Tables(Family):
+    """Families whose parameters have components on axis 0 and columns on axis 1."""
+
+    @property
+    def is_exact(self) -> Any:
+        return True
+
+    def num_columns(self, params: Array) -> int:
+        return params.shape[1]
+
+    def has_zeros(self, params: Array) -> Array:
+        return jnp.any(params == 0)
+
+
+class _Means(_Tables):
     """Families whose parameters, of shape ``(k, columns)``, are the means of the columns."""
 
     def statistics(self, params: Array, data: Array, responsibilities: Array) -> Array:
@@ -54,6 +75,14 @@ class Poisson(_Means):
         # As a deviance: `x log λ − λ − log x!` cancels to nothing for counts in the millions.
         deviance = KL().divergence(data.T, params[..., None]).sum(1)
         return -(deviance + _stirling_remainder(data.T).sum(0)).T
+
+    def factored(self, params: Array, data: Array) -> tuple[Array, Array]:
+        counts, rates = data[..., None], params.T[None]
+        is_zero = (rates == 0) & (counts > 0)
+        # `λˣ` is the factor, and the loss at λ = 1 holds the rest but for `exp(−λ)`.
+        loss = KL().divergence(counts, jnp.where(is_zero, 1, rates)) + _stirling_remainder(counts)
+        powers = jnp.where(is_zero, rates, 1) ** jnp.where(is_zero, counts, 0).astype(int)
+        return _over_columns(Factored(loss + jnp.where(is_zero, rates - 1, 0), powers))
 
     def maximise(self, params: Array, statistics: Array, counts: Array) -> Array:
         return jnp.maximum(statistics / counts[:, None], simplex.LEAST_PROBABILITY)
@@ -100,6 +129,13 @@ class Bernoulli(_Means):
         total = matmul(on, data.T) + matmul(off, 1 - data.T)
         return jnp.where(total <= _IMPOSSIBLE, -jnp.inf, total).T
 
+    def has_zeros(self, params: Array) -> Array:
+        return jnp.any((params == 0) | (params == 1))
+
+    def factored(self, params: Array, data: Array) -> tuple[Array, Array]:
+        on = params.T[None]
+        return _over_columns(Factored.of(jnp.where(data[..., None] == 1, on, 1 - on)))
+
     def maximise(self, params: Array, statistics: Array, counts: Array) -> Array:
         return _uncertain(statistics / counts[:, None])
 
@@ -133,7 +169,7 @@ def _uncertain(probs: Array) -> Array:
     return jnp.clip(probs, least, 1 - least)
 
 
-class Categorical(Family):
+class Categorical(_Tables):
     """Codes from 0 up. The parameters are probabilities, of shape ``(k, columns, categories)``.
 
     Attributes:
@@ -147,6 +183,13 @@ class Categorical(Family):
     def log_prob(self, params: Array, data: Array) -> Array:
         table = jnp.moveaxis(simplex.log(params), 0, -1)
         return table[jnp.arange(data.shape[1]), data.astype(int)].sum(1)
+
+    def factored(self, params: Array, data: Array) -> tuple[Array, Array]:
+        table = jnp.moveaxis(params, 0, -1)
+        return _over_columns(Factored.of(table[jnp.arange(data.shape[1]), data.astype(int)]))
+
+    def size(self, num_components: int, num_columns: int) -> int:
+        return num_components * num_columns * self._size
 
     def statistics(self, params: Array, data: Array, responsibilities: Array) -> Array:
         columns, k = data.shape[1], responsibilities.shape[1]
@@ -183,6 +226,11 @@ class Categorical(Family):
                 "num_categories cannot be read from traced data. Pass `Categorical(m)`."
             )
         largest = data.max(where=abs(data) < np.inf, initial=0)
+        if largest >= _MOST_CATEGORIES:
+            raise ValueError(
+                f"data holds the code {largest:.0f}, and every code from 0 up is a category, so "
+                f"codes from {_MOST_CATEGORIES:,} are refused. Number them with `pandas.factorize`."
+            )
         return self.replace(num_categories=int(largest) + 1)
 
     def as_params(self, params: ArrayLike, num_columns: int | None) -> Numbers:

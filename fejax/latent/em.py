@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs
+from fejax._base import callables, inputs, labels
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
@@ -137,7 +137,9 @@ class _Problem(loop.Problem):
 
     def loss(self, params: PyTree) -> Array:
         loss = -jax.vmap(self.log_joint, (None, 0), 1)(params, self.data)
-        return jnp.where(self.weights > 0, loss, 0).astype(self.weights.dtype)
+        # A row of no weight may be invalid. If it is not, its weight has a derivative.
+        is_kept = (self.weights > 0) | jnp.isfinite(loss.min(0))
+        return jnp.where(is_kept[None], loss, 0).astype(self.weights.dtype)
 
     def free_energy(self, params: PyTree, temperature: Any) -> Array:
         return weigh(self.weights, min_free_energy(self.loss(params[0]), temperature, axis=0)).sum()
@@ -158,6 +160,9 @@ class _ClosedForm(_Problem):
 
 class _Gradient(_Problem):
     update: Traced
+
+    def is_stationary(self) -> Any:
+        return True
 
     def step(self, params: PyTree) -> loop.Step:
         old, opt_state = params
@@ -199,6 +204,13 @@ def _as_rows(leaf: Any) -> Any:
     return values
 
 
+def _beside(args: tuple, data: PyTree) -> tuple:
+    """``args``, with those that label the same rows as the data in its order."""
+    rows = jax.tree.leaves(data, inputs.is_list_of_numbers)
+    leaves, structure = jax.tree.flatten(args, inputs.is_list_of_numbers)
+    return jax.tree.unflatten(structure, labels.same_rows_where_alike(rows + leaves)[len(rows) :])
+
+
 def _pose(
     state: State,
     log_joint: Callable[..., Array],
@@ -211,6 +223,8 @@ def _pose(
 ) -> _Problem:
     if (m_step is None) == (optimizer is None):
         raise ValueError("Pass exactly one of m_step and optimizer, such as `optax.adam(0.05)`.")
+    data, weights = labels.same_rows(data=data, weights=weights)
+    args = _beside(args, (data, weights))
     data = jax.tree.map(_as_rows, data, is_leaf=inputs.is_list_of_numbers)
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
     if len(sizes) != 1 or sizes & {(), (0,)}:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fejax._base.inputs import Numbers, PyTree
+from fejax._base.labels import Labels
 from fejax._base.numerics import positive_or_one
 from fejax._base.records import Record
 from fejax.latent import spreads
@@ -68,12 +69,20 @@ class Family(Record):
         """The number of free parameters, for BIC and AIC."""
         return sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
 
+    def num_columns(self, params: PyTree) -> int | None:
+        """How many columns the parameters describe, if they say."""
+        return None
+
     def is_valid(self, data: Numbers) -> Any:
         """Which finite entries of a NumPy or JAX array lie in the support."""
         return True
 
     def checked(self, data: Numbers) -> Self:
         """The family for this data, after checks on the host."""
+        return self
+
+    def matched(self, columns: Labels) -> Self:
+        """The family with any settings for each column in the order of a data frame's."""
         return self
 
     def as_params(self, params: PyTree, num_columns: int | None) -> PyTree:
@@ -108,9 +117,22 @@ class Family(Record):
         """Where a component has no spread in a column, shape ``(k, columns)``, if it can."""
         return None
 
+    def has_zeros(self, params: PyTree) -> Array | None:
+        """Whether a parameter of 0 rules some rows out, if that can happen."""
+        return None
+
+    def factored(self, params: PyTree, data: Array) -> tuple[Array, Array]:
+        """`loss` without such parameters, and their product, which keeps their derivatives."""
+        loss = self.loss(params, data)
+        return loss, jnp.ones_like(loss)
+
     def shortcut(self, params: PyTree) -> tuple[Array, Self] | None:
         """A faster family for large data, after whether it is accurate at ``params``."""
         return None
+
+    def size(self, num_components: int, num_columns: int) -> int:
+        """About how many values the parameters hold."""
+        return num_components * num_columns
 
     def scratch(self, num_components: int, num_columns: int) -> int:
         """How many values of scratch a row needs."""
@@ -119,6 +141,11 @@ class Family(Record):
     @property
     def is_distortion(self) -> bool:
         """Whether a mixture's weights are the E-step's prior, and not part of its loss."""
+        return False
+
+    @property
+    def is_exact(self) -> Any:
+        """Whether `maximise` is known to give the maximum likelihood, with no prior or penalty."""
         return False
 
     def constant(self, num_columns: int) -> Any:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from fejax._base import callables, inputs
 from fejax._base.batching import for_all
-from fejax._base.derivatives import with_derivatives_of
+from fejax._base.derivatives import is_perturbed, sparse_jvp, with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, has_answer, is_traced
@@ -27,6 +27,8 @@ _LONG_PASS = 2**20
 SCREENING_STEPS, SCREENING_TOL = 100, 1e-5
 # Free energies that are this many roundings apart are the same.
 _TIE = 8
+# A fit whose last step is longer than this, in nats per row, is not at a fixed point.
+_SETTLED = 1e-7
 
 
 class CollapseWarning(UserWarning):
@@ -119,6 +121,9 @@ class ModelProblem(loop.Problem):
             return fn(model)
         fast = model.replace(family=shortcut[1])
         return lax.cond(for_all(shortcut[0]), lambda: fn(fast), lambda: fn(model))
+
+    def is_stationary(self) -> Any:
+        return self.family.is_exact
 
     def constant(self) -> Any:
         return self.family.constant(len(self.columns))
@@ -268,10 +273,8 @@ def finish(
     else:
         collapsed = _collapsed(problem, run.params)
     run = lax.stop_gradient(run)
+    problem = problem.differentiable(run.params)
     value, params = run.last.free_energy, problem.with_derivatives(run.params)
-
-    def at_own_temperature(problem: loop.Problem, params: PyTree) -> Array:
-        return problem.free_energy(params, problem.temperature)
 
     def at_one(problem: loop.Problem, params: PyTree) -> Array:
         return problem.free_energy(params, 1.0)
@@ -282,10 +285,15 @@ def finish(
     else:
         loss = measured.last.free_energy
     loss = with_derivatives_of(at_one, loss, problem, params)
-    # The envelope theorem: the parameters may be held fixed.
-    value = with_derivatives_of(at_own_temperature, value, problem, run.params)
+    value = _least_free_energy(value, problem, params)
     is_past_end = jnp.arange(len(run.history)) > run.num_steps
     history = jnp.where(is_past_end, run.last.free_energy, run.history)
+    # Derivatives are those of the fixed point, which says nothing of the way there.
+    history = with_derivatives_of(partial(_unknown, history.shape), history, value)
+    is_settled = run.converged | (run.last.distance < _SETTLED)
+    params, loss, value = with_derivatives_of(
+        nan_unless, (params, loss, value), is_settled, (params, loss, value)
+    )
     totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, history)]
     answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
     answer, (loss, value, history) = nan_unless(has_answer(run.status), (answer, totals))
@@ -299,6 +307,30 @@ def finish(
         status=run.status,
         num_steps=jnp.maximum(run.num_steps, 0),
     )
+
+
+def _unknown(shape: tuple[int, ...], value: Array) -> Array:
+    return jnp.full(shape, jnp.nan, value.dtype) * value
+
+
+@jax.custom_jvp
+def _least_free_energy(value: Array, problem: loop.Problem, params: PyTree) -> Array:
+    return value
+
+
+@partial(_least_free_energy.defjvp, symbolic_zeros=True)
+def _least_free_energy_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The envelope theorem, where it holds. The parameters still move in a second derivative."""
+    (_, problem, params), is_stationary = primals, primals[1].is_stationary()
+    held = jax.tree.map(
+        lambda t: jnp.where(is_stationary, 0, t) if is_perturbed(t) else t, tangents[2]
+    )
+
+    def free_energy(problem: loop.Problem, params: PyTree) -> Array:
+        return problem.free_energy(params, problem.temperature)
+
+    change = sparse_jvp(free_energy, (problem, params), (tangents[1], held))
+    return _least_free_energy(*primals), change
 
 
 def nan_unless(is_valid: Array, tree: PyTree) -> PyTree:

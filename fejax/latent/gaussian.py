@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, linalg
+from fejax._base import inputs, labels, linalg
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import static
@@ -57,6 +57,10 @@ class Gaussian(Family):
         return self.covariance == "fixed"
 
     @property
+    def is_exact(self) -> Any:
+        return jnp.all(self.ridge == 0)
+
+    @property
     def _is_matrix(self) -> bool:
         return self.covariance in ("full", "tied")
 
@@ -71,10 +75,17 @@ class Gaussian(Family):
             [[4.]
              [9.]]
         """
+        columns = labels.columns_of(means)
+        if self.covariance == "tied" and columns and labels.rows_of(covariances) is not None:
+            covariances = labels.in_order("covariances", covariances.T, columns).T
+        elif self.covariance != "tied":
+            covariances = labels.on_rows("covariances", covariances, labels.rows_of(means))
+        if labels.columns_of(covariances):
+            covariances = labels.in_order("covariances", covariances, columns)
         means = inputs.as_columns("means", means)
         (k, d), dtype = means.shape, inputs.float_dtype(means)
         if self.is_distortion:
-            covariances = np.ones((k, d)) * self.checked(means).variance
+            covariances = np.ones((k, d)) * self.matched(columns).checked(means).variance
         given = inputs.as_array("covariances", covariances)
         xp: Any = np if inputs.on_host(given) else jnp
         shape = {"full": (k, d, d), "tied": (d, d), "spherical": (k,)}.get(self.covariance, (k, d))
@@ -211,6 +222,16 @@ class Gaussian(Family):
         matrix = d * (d + 1) // 2
         sizes = {"full": k * matrix, "tied": matrix, "diagonal": k * d, "spherical": k, "fixed": 0}
         return k * d + sizes[self.covariance]
+
+    def num_columns(self, params: GaussianComponents) -> int:
+        return params.means.shape[-1]
+
+    def size(self, num_components: int, num_columns: int) -> int:
+        return num_components * num_columns ** (1 + self._is_matrix)
+
+    def matched(self, columns: labels.Labels) -> Self:
+        settings = {"variance": self.variance, "ridge": self.ridge}
+        return self.replace(**{n: labels.in_order(n, v, columns) for n, v in settings.items()})
 
     def checked(self, data: Numbers) -> Self:
         d = data.shape[-1]

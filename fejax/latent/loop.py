@@ -82,6 +82,14 @@ class Problem(Record):
         """Valid parameters near ``new + factor·(new − old)``."""
         return new
 
+    def is_stationary(self) -> Any:
+        """Whether a fixed point of `step` is known to be stationary in the free energy."""
+        return False
+
+    def differentiable(self, params: PyTree) -> "Problem":
+        """The form whose derivatives at ``params`` are all right."""
+        return self
+
     def with_derivatives(self, params: PyTree) -> PyTree:
         """A fixed point of `step`, as a differentiable function of the problem."""
         return _fixed_point(self, params)
@@ -240,4 +248,6 @@ def _neumann(residual: Any, target: Array) -> Array:
         change -= residual(change)
         return x + change, change, count + 1
 
-    return lax.while_loop(is_moving, step, (target, target, 0))[0]
+    x, change, count = lax.while_loop(is_moving, step, (target, target, 0))
+    is_unfinished = jnp.abs(change).max() * count > jnp.abs(x).max() / 100
+    return jnp.where(is_unfinished & (count == _MOST_LINEAR_STEPS), jnp.nan, x)

@@ -14,8 +14,11 @@ from fejax._base.inputs import Numbers, PyTree
 from fejax._base.records import static
 from fejax._base.results import Result
 from fejax._base.sharding import heaviest_row
+from fejax._base.solver import is_traced
 from fejax.latent import simplex, spreads
+from fejax.latent.discrete import Categorical
 from fejax.latent.family import Family
+from fejax.latent.zeros import Factored
 
 
 class Statistics(NamedTuple):
@@ -67,19 +70,21 @@ class Model(Result):
         """The model with its fields converted, and checked if they are on the host."""
         probs = {name: as_probs(name, value) for name, value in self.probabilities().items()}
         family = checked_family(self.family)
-        components = family.as_params(self.components, num_columns)
+        states = labels.rows_of(next(iter(self.probabilities().values())))
+        components = labels.on_rows("components", self.components, states)
+        components = family.as_params(components, num_columns)
         family = family.checked(np.zeros((1, num_columns))) if num_columns else family
         return self.replace(components=components, family=family, **probs)
 
     def matched(self, data: Any) -> Any:
         """New data with its columns in the order of the model's, if both have names."""
-        if self.columns is None:
+        # A table of categories has those in its columns, and a table of rates has the data's.
+        table = None if isinstance(self.family, Categorical) else self.components
+        columns = self.columns or labels.columns_of(table)
+        if columns is None:
             return data
-        if isinstance(data, list) and not inputs.is_list_of_numbers(data):
-            return [self.matched(item) for item in data]
-        is_row = labels.of(data) is not None and np.ndim(data) == 1 and len(self.columns) > 1
-        data = data.to_frame().T if is_row else data
-        return labels.in_order("data", data, self.columns) if labels.columns_of(data) else data
+        is_row = labels.of(data) is not None and np.ndim(data) == 1 and len(columns) > 1
+        return in_order("data", data.to_frame().T if is_row else data, columns)
 
     def loss(self, columns: Array) -> Array:
         """The family's loss, with rows on the last axis of both: ``(d, rows)`` to ``(k, rows)``."""
@@ -90,6 +95,20 @@ class Model(Result):
                 f"{self.num_components} components. It must return (rows, components)."
             )
         return loss.T
+
+    def may_vary(self) -> bool:
+        """Whether a probability that can be 0 may be being differentiated."""
+        can_vanish = type(self.family).has_zeros is not Family.has_zeros
+        return is_traced((self.probabilities(), self.components if can_vanish else ()))
+
+    def has_zeros(self) -> Array:
+        """Whether any probability is 0."""
+        found = [jnp.any(probs == 0) for probs in self.probabilities().values()]
+        return jnp.stack(jax.tree.leaves([found, self.family.has_zeros(self.components)])).any()
+
+    def factored(self, columns: Array) -> Factored:
+        """`loss` in the form that keeps derivatives at zeros."""
+        return Factored(*(a.T for a in self.family.factored(self.components, columns.T)))
 
     def block_rows(self, num_columns: int) -> int:
         """How many rows to take at once."""
@@ -146,10 +165,24 @@ class Model(Result):
         return jnp.stack(sums).all()
 
 
-def matched_to_start(data: Any, init: Any) -> tuple[Any, labels.Labels]:
-    """The data to fit, in the order of the start's columns, and the names of its own."""
+def in_order(name: str, data: Any, columns: labels.Labels) -> Any:
+    """A data frame, or each of a list of them, with its columns in this order."""
+    if isinstance(data, (list, tuple)) and data and hasattr(data[0], "shape"):
+        return [in_order(name, item, columns) for item in data] if np.ndim(data[0]) else data
+    return labels.in_order(name, data, columns) if labels.columns_of(data) else data
+
+
+def names_of(data: Any) -> labels.Labels:
+    """The columns of a data frame, or of the first in a list."""
+    is_list = isinstance(data, (list, tuple)) and data and getattr(data[0], "shape", ())
+    return next(filter(None, map(labels.columns_of, data if is_list else [data])), None)
+
+
+def matched(data: Any, family: Any, init: Any) -> tuple[Any, Any, labels.Labels]:
+    """The data to fit, in the order of the start's columns; the family in that order; the names."""
     data = init.matched(data) if isinstance(init, Model) else data
-    return data, labels.columns_of(data[0] if isinstance(data, list) and data else data)
+    columns = names_of(data)
+    return data, family.matched(columns) if isinstance(family, Family) else family, columns
 
 
 def named(result: Any, columns: labels.Labels) -> Any:

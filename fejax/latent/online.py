@@ -51,7 +51,8 @@ def as_rate(rate: Any) -> Any:
 
 
 def _expect(problem: ModelProblem, params: Any, origin: Array | None) -> tuple[Array, Statistics]:
-    free_energy, statistics = problem.expect(params.shifted(None if origin is None else -origin))
+    params = params.shifted(None if origin is None else -origin)
+    free_energy, statistics = problem.differentiable(params).expect(params)
     # Totals, so that a short batch counts for less.
     totals = jax.tree.map(lambda mean: problem.total * mean, statistics)
     return nan_unless(problem.is_valid, (free_energy + problem.constant(), totals))
@@ -66,7 +67,15 @@ def init(
     # The start is not meant to have converged.
     outcome = fit.replace(status=jnp.where(has_answer(fit.status), 0, fit.status))
     report(name, outcome, explanations(name, problem.family))
-    return _first_state(problem, fit.params, origin)
+    params = fit.params if start is None else _as_given(start, problem, outcome.status)
+    return _first_state(problem, params, origin)
+
+
+@jax.jit
+def _as_given(start: Any, problem: ModelProblem, status: Array) -> Any:
+    """The user's start, with its own derivatives and the family that the fit prepared."""
+    start = start.with_dtype(problem.columns.dtype).replace(family=problem.family)
+    return nan_unless(has_answer(status), start)
 
 
 @jax.jit

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import difference, positive_or_one
 
 # EM cannot revive a probability of 0, so a learnt one stays above this.
 LEAST_PROBABILITY = 1e-12
@@ -14,6 +14,19 @@ LEAST_COUNT = 1e-30
 def log(probs: Array) -> Array:
     """The logarithm, with no gradient where it is ``-inf``."""
     return jnp.where(probs == 0, -jnp.inf, jnp.log(positive_or_one(probs)))
+
+
+def soft_minimum(energy: Array, temperature: Array) -> tuple[Array, Array]:
+    """`min_free_energy` and `gibbs` along the first axis, at a finite ``T``, for use in a scan.
+
+    A scan drops their custom rules after one derivative, so this has none.
+    """
+    is_removed, least = energy == jnp.inf, jnp.min(energy, 0, keepdims=True)
+    gap, is_cold = jnp.where(is_removed, 0, difference(energy, least)), temperature == 0
+    weights = jnp.where(is_cold, gap == 0, jnp.exp(-gap / positive_or_one(temperature)))
+    weights = jnp.where(is_removed, 0, weights)
+    total = positive_or_one(weights.sum(0, keepdims=True))
+    return (least - temperature * jnp.log(total))[0], weights / total
 
 
 def maximise(counts: Array, old: Array) -> Array:

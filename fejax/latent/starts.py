@@ -15,6 +15,8 @@ from fejax.latent.family import Family
 _LLOYD_STEPS = 8
 # With this few clusters, some start finds them all without spare seeds.
 _FEW = 3
+# In spreads.
+_NEAR = 8.0
 
 
 def draw(uniforms: Array, weights: Array) -> Array:
@@ -103,7 +105,9 @@ def components(
 
     def start(index: Array, uniforms: Array) -> PyTree:
         # Refining makes starts better but more alike, so half go without.
-        shares = cluster(uniforms, features, weights, k, index % 2 == 0)
+        # A fifth see outliers as close by, since scattered ones would take every seed.
+        reach = jnp.where(family.has_location & (index % 5 == 4), _NEAR, jnp.inf)
+        shares = cluster(uniforms, jnp.clip(features, -reach, reach), weights, k, index % 2 == 0)
         if order is not None:
             shares = shares[:, jnp.argsort(matmul(order, shares) / shares.sum(0))]
         return family.init(jax.random.fold_in(key, index), data, shares)

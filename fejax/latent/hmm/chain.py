@@ -10,15 +10,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.batching import for_all
 from fejax._base.blocks import on_cpu
 from fejax._base.numerics import einsum
-from fejax.core.free_energy import gibbs, min_free_energy
+from fejax.core.free_energy import gibbs
 from fejax.latent import simplex
 from fejax.latent.hmm.messages import Messages, ScaledMessages, relative
+from fejax.latent.zeros import Factored, Paths
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
 _HOTTEST = 1e20
@@ -96,6 +98,36 @@ def run(
     return passes._replace(free_energy=jnp.where(is_unbounded, -jnp.inf, passes.free_energy))
 
 
+def through_zeros(
+    wanted: str, layout: Layout, chain: Chain, factors: Array, temperature: Array
+) -> tuple[Array, Array | None]:
+    """What paths through zeros add to the free energy and the steps of `run`, unfolded.
+
+    The likelihoods are ``exp(−chain.loss)·factors``.
+    """
+    temperature = jnp.minimum(temperature, _HOTTEST).astype(chain.loss.dtype)
+    loss, factors, position = map(layout.unfold, (chain.loss, factors, chain.position[:, None]))
+    initial, transitions = (Factored.of(p[..., None]) for p in (chain.initial, chain.transitions))
+
+    def step(paths: Paths, item: tuple[Factored, Array]) -> tuple[Paths, tuple[Array, Array]]:
+        emitted, position = item
+        emitted = emitted.times(initial.where(position == 0)).where(position >= 0)
+        edges = transitions.where(position[None] > 0).times(Factored(*(a[None] for a in emitted)))
+        paths = paths.extended(edges.tempered(temperature))
+        return paths, paths.changes()
+
+    def forward(loss: Array) -> tuple[Array, Array]:
+        items = Factored(loss, factors), position
+        totals, filtered = lax.scan(jax.checkpoint(step), Paths.start(loss[0]), items)[1]
+        return -temperature * totals[-1], filtered
+
+    free_energy, filtered = forward(loss)
+    if wanted == "smoothed":
+        # Marginals are the gradient of the free energy in the loss.
+        return free_energy, jax.grad(lambda loss: forward(loss)[0].sum())(loss)
+    return free_energy, filtered if wanted == "filtered" else None
+
+
 def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
     """Viterbi's path ``(time, lanes)``, which is the pass at ``T = 0``, and its loss."""
     cost = -simplex.log(chain.transitions)
@@ -163,7 +195,9 @@ def _filtered_ends(spans: Array, temperature: Array, is_parallel: bool) -> Array
 
     def join(earlier: Array, later: Array) -> Array:
         paths = earlier[..., None, :] + later[..., None, :, :, :]
-        return relative(min_free_energy(paths, temperature, axis=-3), (-3, -2))[0]
+        return relative(simplex.soft_minimum(jnp.moveaxis(paths, -3, 0), temperature)[0], (-3, -2))[
+            0
+        ]
 
     # The first chunk starts with a cut, so all of its rows are the same.
     return _accumulate(join, spans, is_parallel)

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.results import Result
 from fejax._base.sharding import on_any_mesh
+from fejax._base.solver import is_traced
+from fejax.latent import zeros
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.sequences import Sequences, as_sequences
-from fejax.latent.model import as_probs
+from fejax.latent.model import as_probs, in_order
 
 
 class Beliefs(Result):
@@ -95,8 +97,16 @@ def viterbi(
     return _ask("path", initial, transitions, log_likelihoods, 0.0, lengths, parallel)
 
 
+def state_labels(initial: Any, transitions: Any) -> labels.Labels:
+    """The names of the states, if either argument gives them."""
+    rows = labels.rows_of(transitions)
+    return labels.of(initial) or (labels.of(transitions) if rows is None else tuple(rows))
+
+
 def checked_chain(initial: Any, transitions: Any, k: int | None = None) -> tuple[Numbers, Numbers]:
     """The initial distribution and the transition matrix, converted and checked."""
+    initial, transitions = labels.same_rows(initial=initial, transitions=transitions)
+    transitions = labels.in_order("transitions", transitions, state_labels(initial, transitions))
     initial, transitions = as_probs("initial", initial), as_probs("transitions", transitions)
     k = k or initial.shape[-1]
     if initial.shape != (k,) or transitions.shape != (k, k):
@@ -116,8 +126,12 @@ def _ask(
     lengths: Any,
     parallel: bool | None,
 ) -> Any:
+    states = state_labels(initial, transitions)
     initial, transitions = checked_chain(initial, transitions)
-    sequences, is_single = as_sequences("log_likelihoods", log_likelihoods, lengths, None)
+    log_likelihoods = in_order("log_likelihoods", log_likelihoods, states)
+    sequences, is_single = as_sequences(
+        "log_likelihoods", log_likelihoods, lengths, None, width=len(initial)
+    )
     if sequences.values.shape[-1] != len(initial):
         raise ValueError(
             f"log_likelihoods has {sequences.values.shape[-1]} values for each step, but there are "
@@ -131,10 +145,11 @@ def _ask(
             "is not allowed. Pass real numbers, or -inf for what is impossible.",
         )
     temperature = inputs.as_scalar("temperature", temperature)
-    return _answer(initial, transitions, sequences, temperature, wanted, is_single, parallel)
+    settings = wanted, is_single, parallel, is_traced((initial, transitions))
+    return _answer(initial, transitions, sequences, temperature, *settings)
 
 
-@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel"))
+@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
 @on_any_mesh
 def _answer(
     initial: Array,
@@ -144,13 +159,16 @@ def _answer(
     wanted: str,
     is_single: bool,
     parallel: bool | None,
+    may_vary: bool,
 ) -> Any:
     dtype = inputs.float_dtype(sequences.values, transitions)
     loss = -sequences.values.astype(dtype).T
     layout = chain.Layout.of(loss.shape[1], len(loss), loss.shape[2], parallel)
     steps = layout.fold(loss).swapaxes(0, 1), layout.fold(sequences.position.T, -1)
     path = chain.Chain(initial.astype(dtype), transitions.astype(dtype), *steps)
-    return answer(path, layout, sequences.is_valid, temperature, 0.0, wanted, is_single)
+    has_zeros = jnp.any(initial == 0) | jnp.any(transitions == 0)
+    factored = (has_zeros, path.loss, jnp.ones_like(path.loss)) if may_vary else None
+    return answer(path, layout, sequences.is_valid, temperature, 0.0, wanted, is_single, factored)
 
 
 def answer(
@@ -161,8 +179,13 @@ def answer(
     constant: Any,
     wanted: str,
     is_single: bool,
+    factored: tuple[Array, Array, Array] | None,
 ) -> Any:
-    """What is ``wanted`` of a chain, in users' shapes. ``constant`` adds to the free energy."""
+    """What is ``wanted`` of a chain, in users' shapes. ``constant`` adds to the free energy.
+
+    If probabilities may be differentiated, ``factored`` says whether any is 0, and holds the
+    likelihoods as a loss and a factor.
+    """
     is_valid &= inputs.is_distribution(path.initial, -1).all() & (temperature >= 0)
     is_valid &= inputs.is_distribution(path.transitions, -1).all()
     is_active = layout.unfold(path.position[:, None])[:, 0] >= 0
@@ -176,9 +199,15 @@ def answer(
         result = Decoding(jnp.where(is_known, states, -1).T, -(loss + constant) * check)
     else:
         free_energy, steps, _ = chain.run(path, layout, temperature, wanted)
+        steps = None if steps is None else layout.unfold(steps)
+        if factored is not None:
+            has_zeros, loss, factors = factored
+            change = partial(chain.through_zeros, wanted, layout)
+            arguments = path._replace(loss=loss), factors, temperature
+            free_energy, steps = zeros.restored((free_energy, steps), change, has_zeros, *arguments)
         result = (free_energy + constant) * check
         if steps is not None:
             is_known = is_active & ((free_energy != jnp.inf) | (wanted == "filtered"))
-            probs = jnp.where(is_known[:, None], layout.unfold(steps), 0) * check
+            probs = jnp.where(is_known[:, None], steps, 0) * check
             result = Beliefs(probs.transpose(2, 0, 1), result)
     return jax.tree.map(lambda leaf: leaf[0], result) if is_single else result

@@ -15,8 +15,8 @@ from fejax.latent.fitting import Fit
 from fejax.latent.hmm.inference import checked_chain
 from fejax.latent.hmm.model import HMM
 from fejax.latent.hmm.problem import pose
-from fejax.latent.hmm.sequences import as_sequences
-from fejax.latent.model import matched_to_start, named
+from fejax.latent.hmm.sequences import as_sequences, is_padded_table
+from fejax.latent.model import matched, named
 
 
 @fits_on_any_mesh
@@ -42,7 +42,8 @@ def fit(
     Args:
         key: A PRNG key, for the starts.
         data: One sequence, ``(time, columns)`` or ``(time,)``; several, padded to
-            ``(sequences, time, columns)``; or a list of arrays.
+            ``(sequences, time, columns)``; or a list of arrays. Lists of numbers, all of one length,
+            could be sequences or steps, and are refused unless ``init`` or ``lengths`` tells which.
         num_states: ``k``.
         temperature: 1 is EM, and 0 is Viterbi training.
         family: The kind of emission. The default is that of ``init``, or else `Gaussian()`.
@@ -63,7 +64,7 @@ def fit(
         >>> print(result.params.components[:, 0].round(2))
         [ 1. 30.]
     """
-    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
+    key, (data, family, columns) = inputs.as_key(key), _matched(data, lengths, family, init)
     problem, start, origin, k = _pose(
         data, num_states, temperature, family, lengths, mask, init, initial, transitions, parallel
     )
@@ -90,7 +91,7 @@ def init(
     parallel: bool | None = None,
 ) -> online.State:
     """The state of online EM from a first batch of sequences, with the arguments of `fit`."""
-    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
+    key, (data, family, columns) = inputs.as_key(key), _matched(data, lengths, family, init)
     problem, start, origin, k = _pose(
         data, num_states, temperature, family, lengths, mask, init, initial, transitions, parallel
     )
@@ -109,10 +110,14 @@ def step(
     parallel: bool | None = None,
 ) -> online.State:
     """One step of online EM on a batch of sequences; ``rate`` is as in `mixture.step`."""
-    sequences, _ = as_sequences("data", state.params.matched(data), lengths, mask)
+    sequences, _ = state.params.sequences(data, lengths, mask)
     family = state.params.checked(sequences.values.shape[-1]).family
     problem, origin = pose(family, sequences, state.temperature, None, (None, None), parallel)
     return online.step(state, problem, origin, online.as_rate(rate))
+
+
+def _matched(data: Any, lengths: Any, family: Any, init: Any) -> tuple:
+    return (data, family, None) if is_padded_table(data, lengths) else matched(data, family, init)
 
 
 def _pose(
@@ -127,7 +132,8 @@ def _pose(
     transitions: Any,
     parallel: bool | None,
 ) -> tuple:
-    sequences, _ = as_sequences("data", data, lengths, mask, pack=True)
+    width = init.width(data) if isinstance(init, HMM) else None
+    sequences, _ = as_sequences("data", data, lengths, mask, pack=True, width=width)
     k, given = inputs.as_count("num_states", num_states), (initial, transitions)
     if init is not None and (initial is not None or transitions is not None):
         raise ValueError("init already has initial and transitions. Change them with `replace`.")

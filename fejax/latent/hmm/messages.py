@@ -4,14 +4,16 @@ Arrays are ``(time, k, lanes)``. ``gap`` is each step's loss above its least. A 
 starts a sequence, or is padding, and hears nothing from the step before.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.numerics import matmul, positive_or_one, two_sum
 from fejax._base.records import Record
-from fejax.core.free_energy import gibbs, min_free_energy
+from fejax.core.free_energy import gibbs
 from fejax.core.problem import score
 from fejax.latent import simplex
 
@@ -20,6 +22,10 @@ def relative(energy: Array, axis: Any) -> tuple[Array, Array]:
     """Energies above their least, and that least, which is ``inf`` if nothing is possible."""
     least = lax.stop_gradient(jnp.min(energy, axis, keepdims=True))
     return energy - jnp.where(jnp.isinf(least), 0, least), least.squeeze(axis)
+
+
+# A derivative would otherwise store k² values for each step.
+_thrifty = partial(jax.checkpoint, prevent_cse=False)
 
 
 class Forward(NamedTuple):
@@ -62,7 +68,7 @@ class Messages(Record):
             return message, (message, total)
 
         first, _ = self._normalised(first)
-        return Forward(first, *lax.scan(step, first, (gap, is_cut))[1])
+        return Forward(first, *lax.scan(_thrifty(step), first, (gap, is_cut))[1])
 
     def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
         """Every step's marginal and the expected transition counts, from the last marginal."""
@@ -71,13 +77,16 @@ class Messages(Record):
         def step(carry: tuple, item: tuple[Array, Array]) -> tuple[tuple, Array]:
             (marginal, pairs, lost), (message, is_cut) = carry, item
             paths = message[:, None] + jnp.where(is_cut, 0, self.cost[..., None])
-            joint = gibbs(paths, self.temperature, axis=0) * jnp.where(is_cut, 1, marginal)
+            joint = simplex.soft_minimum(paths, self.temperature)[1] * jnp.where(
+                is_cut, 1, marginal
+            )
             pairs, lost = two_sum(pairs, jnp.where(is_cut, 0, joint).sum(2) + lost)
             earlier = joint.sum(1)
             return (earlier / positive_or_one(earlier.sum(0)), pairs, lost), marginal
 
         zero = jnp.zeros_like(self.cost)
-        carry, marginals = lax.scan(step, (last, zero, zero), (known.before, is_cut), reverse=True)
+        items = known.before, is_cut
+        carry, marginals = lax.scan(_thrifty(step), (last, zero, zero), items, reverse=True)
         return marginals, carry[1]
 
     def span(self, gap: Array, is_cut: Array) -> Array:
@@ -86,14 +95,14 @@ class Messages(Record):
         def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
             return relative(self._advanced(message, item[0][:, None], item[1]), (0, 1))[0], None
 
-        return lax.scan(step, -simplex.log(_identities(gap)), (gap, is_cut))[0]
+        return lax.scan(_thrifty(step), -simplex.log(_identities(gap)), (gap, is_cut))[0]
 
     def _advanced(self, message: Array, gap: Array, is_cut: Array) -> Array:
         cost = jnp.where(is_cut, 0, jnp.expand_dims(self.cost, range(2, message.ndim + 1)))
-        return min_free_energy(message[:, None] + cost, self.temperature, axis=0) + gap
+        return simplex.soft_minimum(message[:, None] + cost, self.temperature)[0] + gap
 
     def _normalised(self, energy: Array) -> tuple[Array, Array]:
-        total = min_free_energy(energy, self.temperature, axis=0)
+        total, _ = simplex.soft_minimum(energy, self.temperature)
         return energy - jnp.where(jnp.isinf(total), 0, total), total
 
 

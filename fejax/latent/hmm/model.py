@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.blocks import blocked_map, on_cpu
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import per_member
@@ -17,8 +17,8 @@ from fejax._base.sharding import on_any_mesh, spread_rows
 from fejax.latent.gaussian import Gaussian
 from fejax.latent.hmm import chain
 from fejax.latent.hmm.inference import Beliefs, Decoding, answer, checked_chain
-from fejax.latent.hmm.sequences import Sequences, as_sequences
-from fejax.latent.model import Model, centred, in_support, without_unused
+from fejax.latent.hmm.sequences import Sequences, as_sequences, is_padded_table
+from fejax.latent.model import Model, centred, checked_family, in_support, without_unused
 
 
 class HMM(Model):
@@ -59,8 +59,23 @@ class HMM(Model):
         return entries - 1 - self.num_components + model.family.num_parameters(model.components)
 
     def checked(self, num_columns: int | None = None) -> Self:
-        checked_chain(self.initial, self.transitions)
-        return super().checked(num_columns)
+        initial, transitions = checked_chain(self.initial, self.transitions)
+        states = (labels.rows_of(probs) for probs in self.probabilities().values())
+        index = next((rows for rows in states if rows is not None), None)
+        components = labels.on_rows("components", self.components, index)
+        model = self.replace(initial=initial, transitions=transitions, components=components)
+        return Model.checked(model, num_columns)
+
+    def sequences(self, data: Any, lengths: Any, mask: Any) -> tuple[Sequences, bool]:
+        """`as_sequences` of data for this model."""
+        data = data if is_padded_table(data, lengths) else self.matched(data)
+        return as_sequences("data", data, lengths, mask, width=self.width(data))
+
+    def width(self, data: Any) -> int | None:
+        """How many columns a step has, if the family says and nested lists leave it in doubt."""
+        if not isinstance(data, (list, tuple)):
+            return None
+        return checked_family(self.family).num_columns(self.checked().components)
 
     def chain(self, columns: Array, observed: Array, position: Array) -> chain.Chain:
         """The loss of each path, for ``columns`` of shape ``(d, time, lanes)``."""
@@ -104,7 +119,7 @@ class HMM(Model):
         mask: Any = None,
         parallel: bool | None = None,
     ) -> Any:
-        sequences, is_single = as_sequences("data", self.matched(data), lengths, mask)
+        sequences, is_single = self.sequences(data, lengths, mask)
         model = self.checked(sequences.values.shape[-1])
         values, origin = centred(
             model.family, sequences.values, sequences.observed, sequences.require
@@ -113,7 +128,8 @@ class HMM(Model):
             sequences._replace(values=values),
             inputs.as_scalar("temperature", temperature),
         )
-        return _answer(model, sequences, origin, temperature, wanted, is_single, parallel)
+        settings = wanted, is_single, parallel, model.may_vary()
+        return _answer(model, sequences, origin, temperature, *settings)
 
 
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
@@ -131,7 +147,7 @@ def joined(steps: Array) -> Array:
     return jax.lax.collapse(steps.mT, -2)
 
 
-@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel"))
+@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
 @on_any_mesh
 def _answer(
     model: HMM,
@@ -141,15 +157,24 @@ def _answer(
     wanted: str,
     is_single: bool,
     parallel: bool | None,
+    may_vary: bool,
 ) -> Any:
     dtype = inputs.float_dtype(sequences.values, model.transitions)
     model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
     columns, observed, is_valid = time_major(sequences, model.family, dtype)
     layout = chain.Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
     position = layout.fold(sequences.position.T, -1)
-    path = model.chain(layout.fold(columns), layout.fold(observed, False), position)
     constant = model.family.constant(len(columns)) * observed.sum(0, dtype)
-    result = answer(path, layout, is_valid, temperature, constant, wanted, is_single)
+    columns, observed, factored = layout.fold(columns), layout.fold(observed, False), None
+    path = model.chain(columns, observed, position)
+    if may_vary:
+        parts = path.loss, jnp.ones_like(path.loss)
+        if model.family.has_zeros(model.components) is not None:
+            flat = model.factored(columns.reshape(len(columns), -1)).where(observed.reshape(1, -1))
+            loss, factors = (a.reshape(-1, *position.shape).swapaxes(0, 1) for a in flat)
+            parts = loss, factors
+        factored = model.has_zeros(), *parts
+    result = answer(path, layout, is_valid, temperature, constant, wanted, is_single, factored)
     return -result if wanted == "free_energy" else result
 
 

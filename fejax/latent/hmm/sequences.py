@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
+from fejax.latent.model import in_order, names_of
+
+_MOST_PADDED_STEPS = 2**27
 
 
 class Sequences(NamedTuple):
@@ -42,13 +45,28 @@ class Sequences(NamedTuple):
 
 
 def as_sequences(
-    name: str, data: Any, lengths: ArrayLike | None, mask: Any, *, pack: bool = False
+    name: str,
+    data: Any,
+    lengths: ArrayLike | None,
+    mask: Any,
+    *,
+    pack: bool = False,
+    width: int | None = None,
 ) -> tuple[Sequences, bool]:
-    """The sequences, and whether there was only one. With ``pack``, short ones may share a lane."""
-    if _is_list_of_sequences(data):
+    """The sequences, and whether there was only one.
+
+    With ``pack``, short ones may share a lane. ``width`` is the number of columns, if it is known.
+    """
+    if _is_list_of_sequences(name, data, lengths, width):
         if lengths is not None:
             raise ValueError(f"lengths is not needed, since {name} is a list of sequences.")
-        return _from_list(name, data, mask, pack), False
+        return _from_list(name, in_order(name, data, names_of(data)), mask, pack), False
+    mask = labels.on_rows("mask", mask, labels.rows_of(data))
+    if is_padded_table(data, lengths):
+        lengths = labels.on_rows("lengths", lengths, labels.rows_of(data))
+        mask = in_order("mask", mask, labels.columns_of(data))
+    if np.ndim(lengths) == 1:
+        lengths, mask = labels.same_rows(lengths=lengths, mask=mask)
     values = inputs.as_array(name, data)
     given = np.shape(values)
     if len(given) == 2 and lengths is not None and np.ndim(lengths) == 1:
@@ -80,13 +98,29 @@ def as_sequences(
     return Sequences(values, position, observed, in_range(lengths).all()), is_single
 
 
-def _is_list_of_sequences(data: Any) -> bool:
-    """Nested lists that form a rectangle are an array; a list of arrays never is."""
+def is_padded_table(data: Any, lengths: Any) -> bool:
+    """Whether it is a data frame with a sequence in each row, whose columns are then times."""
+    return labels.columns_of(data) is not None and np.ndim(lengths) == 1
+
+
+def _is_list_of_sequences(name: str, data: Any, lengths: Any, width: int | None) -> bool:
+    """A list of arrays always is. Nested lists that form a rectangle can be read in two ways."""
     if not isinstance(data, (list, tuple)) or not data:
         return False
-    if isinstance(data[0], (list, tuple)):
-        return len({len(item) if hasattr(item, "__len__") else None for item in data}) > 1
-    return np.ndim(data[0]) > 0
+    if not isinstance(data[0], (list, tuple)):
+        return np.ndim(data[0]) > 0
+    if len({len(item) if hasattr(item, "__len__") else None for item in data}) > 1:
+        return True
+    count = len(data[0])
+    if count <= 1 or np.ndim(data[0][0]) or lengths is not None:
+        return False
+    if width is None:
+        raise ValueError(
+            f"{name} is {len(data)} lists of {count} numbers, which may be {len(data)} sequences, "
+            f"or one of {len(data)} steps with {count} columns. Pass `list(np.array({name}))` for "
+            f"the first, or `np.array({name})` for the second."
+        )
+    return width == 1
 
 
 def _as_mask(mask: Any, shape: tuple[int, ...], xp: Any) -> Any:
@@ -116,11 +150,20 @@ def _from_list(name: str, data: Any, masks: Any, pack: bool) -> Sequences:
     firsts, time = np.cumsum(lengths) - lengths, lengths.max()
     steps = np.arange(lengths.sum()) - np.repeat(firsts, lengths)
     slots = _packed(lengths) if pack and lengths.mean() < time / 4 else time * np.arange(len(items))
+    if slots.max() + time > max(_MOST_PADDED_STEPS, 4 * len(steps)):
+        raise ValueError(
+            f"{name} has {len(items)} sequences, and padding each to the longest, of {time} steps, "
+            f"is refused above {_MOST_PADDED_STEPS:,} steps in all. Pass groups of like lengths."
+        )
     index = np.full((slots.max() // time + 1) * time, -1)
     index[np.repeat(slots, lengths) + steps] = np.arange(len(steps))
     index = index.reshape(-1, time)
     observed = index >= 0
     if masks is not None:
+        masks = [
+            labels.on_rows("mask", mask, labels.rows_of(item))
+            for mask, item in zip(masks, data, strict=True)
+        ]
         joined = [_as_mask(mask, (len(item),), xp) for mask, item in zip(masks, items, strict=True)]
         observed = observed & xp.concatenate(joined)[index]
     position = np.where(index >= 0, steps[index], -1).astype(np.int32)

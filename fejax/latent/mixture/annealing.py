@@ -23,7 +23,7 @@ from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import MixtureProblem, pose
-from fejax.latent.model import Statistics, named
+from fejax.latent.model import Statistics, matched, named
 
 _POWER_STEPS = 6
 
@@ -63,7 +63,8 @@ def anneal(
         >>> print(abs(result.path.params.components.means[:, 0, 0]).round(2))
         [0.   1.55 2.  ]
     """
-    key, columns = inputs.as_key(key), labels.columns_of(data)
+    key, (data, family, columns) = inputs.as_key(key), matched(data, family, None)
+    weights = labels.on_rows("weights", weights, labels.rows_of(data))
     data, k = inputs.as_columns("data", data), inputs.as_count("num_components", num_components)
     temperatures = inputs.as_non_negative("temperatures", temperatures)
     if np.ndim(temperatures) != 1 or not len(temperatures):

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import report
@@ -13,7 +13,7 @@ from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import pose
-from fejax.latent.model import matched_to_start, named
+from fejax.latent.model import matched, named
 
 
 @fits_on_any_mesh
@@ -52,7 +52,7 @@ def fit(
         >>> print(result.params.components.means[:, 0].sort())
         [ 0.5 10. ]
     """
-    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
+    key, (data, family, columns) = inputs.as_key(key), matched(data, family, init)
     problem, start, origin, k = _pose(data, num_components, temperature, family, weights, init)
     result = fitting.search(
         "mixture.fit", key, problem, start, origin, k, num_starts, max_steps, tol
@@ -78,7 +78,7 @@ def init(
 
     Without ``init`` the model is a rough fit to that batch, which should show every cluster.
     """
-    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
+    key, (data, family, columns) = inputs.as_key(key), matched(data, family, init)
     problem, start, origin, k = _pose(data, num_components, temperature, family, weights, init)
     state = online.init("mixture.init", key, problem, start, origin, k, num_starts)
     return named(state, columns)
@@ -101,7 +101,9 @@ def step(
         rate: The batch's share of the running statistics. The default, ``(steps + 2)^−0.6``,
             converges; a constant follows drifting data; 1 is a step of plain EM.
     """
-    data = inputs.as_columns("data", state.params.matched(data))
+    data = state.params.matched(data)
+    weights = labels.on_rows("weights", weights, labels.rows_of(data))
+    data = inputs.as_columns("data", data)
     family = state.params.checked(data.shape[1]).family
     problem, origin = pose(family, data, weights, state.temperature, None)
     return online.step(state, problem, origin, online.as_rate(rate))
@@ -110,6 +112,7 @@ def step(
 def _pose(
     data: ArrayLike, num_components: int, temperature: Any, family: Any, weights: Any, init: Any
 ) -> tuple:
+    weights = labels.on_rows("weights", weights, labels.rows_of(data))
     data, k = inputs.as_columns("data", data), inputs.as_count("num_components", num_components)
     family, start = fitting.family_and_start(family, init, Mixture, k, data)
     problem, origin = pose(family, data, weights, temperature, k)

@@ -15,7 +15,7 @@ from fejax._base.inputs import ArrayLike
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.latent import simplex
+from fejax.latent import simplex, zeros
 from fejax.latent.gaussian import Gaussian
 from fejax.latent.model import Model, centred, in_support
 
@@ -90,24 +90,43 @@ class Mixture(Model):
         data = inputs.as_columns("data", self.matched(data))
         model = self.checked(data.shape[1])
         data, origin = centred(model.family, data)
-        return _answer(model, data, origin, inputs.as_scalar("temperature", temperature), question)
+        temperature = inputs.as_scalar("temperature", temperature)
+        may_vary = model.may_vary() and not model.family.is_distortion
+        return _answer(model, data, origin, temperature, question, may_vary)
 
 
-@partial(jax.jit, static_argnames="question")
+@partial(jax.jit, static_argnames=("question", "may_vary"))
 @on_any_mesh
-def _answer(model: Mixture, data: Array, origin: Any, temperature: Array, question: str) -> Array:
+def _answer(
+    model: Mixture, data: Array, origin: Any, temperature: Array, question: str, may_vary: bool
+) -> Array:
     dtype = inputs.float_dtype(data, model.weights)
     model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
 
     def block(columns: Array) -> Array:
         loss, prior = model.joint_loss(columns)
-        loss *= inputs.nan_unless(in_support(model.family, columns) & model.is_valid(), dtype)
+        check = inputs.nan_unless(in_support(model.family, columns) & model.is_valid(), dtype)
+        loss *= check[None]
         if question == "log_prob":
-            return -min_free_energy(loss, 1.0, prior, axis=0) - model.family.constant(len(columns))
-        q = gibbs(loss, temperature, prior, axis=0)
-        return jnp.where(q.max(0) > 0, q.argmax(0), -1) if question == "labels" else q
+            value = -min_free_energy(loss, 1.0, prior, axis=0) - model.family.constant(len(columns))
+        else:
+            value = gibbs(loss, temperature, prior, axis=0)
+        if question == "labels":
+            return jnp.where(value.max(0) > 0, value.argmax(0), -1)
+        if not may_vary:
+            return value
+        change = partial(_through_zeros, question)
+        return zeros.restored(value, change, model.has_zeros(), model, columns, temperature)
 
     return blocked_map(block, data.T.astype(dtype), model.block_rows(data.shape[1])).T
+
+
+def _through_zeros(question: str, model: Mixture, columns: Array, temperature: Array) -> Array:
+    """What zeros add to an answer: each row is a chain of one step."""
+    joint = model.factored(columns).times(zeros.Factored.of(model.weights[:, None]))
+    edges = zeros.Factored(*(a[None] for a in joint)).tempered(temperature.astype(columns.dtype))
+    log_prob, responsibilities = zeros.Paths.start(columns[:1]).extended(edges).changes()
+    return log_prob if question == "log_prob" else responsibilities
 
 
 @partial(jax.jit, static_argnames="num_samples")

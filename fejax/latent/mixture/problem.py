@@ -6,13 +6,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fejax._base import inputs
-from fejax._base.blocks import blocked_sum
+from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
 from fejax._base.sharding import spread_rows
+from fejax._base.solver import is_traced
 from fejax.core.free_energy import min_free_energy
 from fejax.core.problem import normalised
 from fejax.latent import spreads, starts
@@ -24,7 +25,26 @@ from fejax.latent.model import Statistics, as_row_weights, centred, in_support, 
 
 
 class MixtureProblem(ModelProblem):
-    """Independent rows: ``columns`` is ``(d, rows)``."""
+    """Independent rows: ``columns`` is ``(d, rows)``.
+
+    Attributes:
+        given: The columns with the rows of no weight still in place, if weights are traced.
+    """
+
+    given: Array | None = None
+
+    def differentiable(self, params: Mixture) -> Self:
+        if self.given is None:
+            return self
+        model = lax.stop_gradient(self.whole(params))
+
+        def is_usable(columns: Array) -> Array:
+            is_near = jnp.abs(model.loss(columns).min(0)) < jnp.finfo(columns.dtype).max ** 0.5
+            return in_support(self.family, columns) & is_near
+
+        rows = model.block_rows(len(self.columns))
+        is_kept = blocked_map(is_usable, lax.stop_gradient(self.given), rows)
+        return self.replace(columns=jnp.where(is_kept[None], self.given, self.columns), given=None)
 
     def expect(self, model: Mixture) -> tuple[Array, Statistics]:
         return self.by_shortcut(model, self._expect)
@@ -61,7 +81,7 @@ class MixtureProblem(ModelProblem):
         boost = 1 + spreads.remoteness(self.columns.T, self.weights)
         rows = starts.stratified(key, self.weights * boost, size)
         return self.replace(
-            columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0]
+            columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0], given=None
         )
 
     def starts(self, key: Array, k: int, num_starts: int) -> Mixture:
@@ -87,24 +107,32 @@ def pose(
         )
     data, origin = centred(family, data, weights)
     temperature = inputs.as_scalar("temperature", temperature)
-    return _pose(family, data, weights, unit, temperature, num_components is not None), origin
+    settings = num_components is not None, is_traced(weights)
+    return _pose(family, data, weights, unit, temperature, *settings), origin
 
 
-@partial(jax.jit, static_argnames="is_first")
+@partial(jax.jit, static_argnames=("is_first", "may_vary"))
 def _pose(
-    family: Family, data: Array, given: Any, unit: float, temperature: Array, is_first: bool
+    family: Family,
+    data: Array,
+    given: Any,
+    unit: float,
+    temperature: Array,
+    is_first: bool,
+    may_vary: bool,
 ) -> MixtureProblem:
     dtype = inputs.float_dtype(data)
     columns, temperature = data.T.astype(dtype), jnp.asarray(temperature, dtype)
     weights = jnp.ones(len(data), dtype) if given is None else given.astype(dtype)
     total = jnp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
     # XLA would spend seconds folding sums of constants.
-    columns, weights = jax.lax.optimization_barrier((columns, spread_rows(weights, data)))
+    columns, weights = lax.optimization_barrier((columns, spread_rows(weights, data)))
     weights, has_weights = normalised(weights, 0)
     is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
+    kept = columns if may_vary else None
     columns = columns if given is None else without_unused(columns, weights)
     family = family.prepare(columns.T, weights) if is_first else family
     family = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), family)
     return MixtureProblem(
-        temperature, total, is_valid & (temperature >= 0), family, columns, weights
+        temperature, total, is_valid & (temperature >= 0), family, columns, weights, kept
     )
