@@ -81,7 +81,9 @@ class Poisson(_Means):
         is_zero = (rates == 0) & (counts > 0)
         # `λˣ` is the factor, and the loss at λ = 1 holds the rest but for `exp(−λ)`.
         loss = KL().divergence(counts, jnp.where(is_zero, 1, rates)) + _stirling_remainder(counts)
-        powers = jnp.where(is_zero, rates, 1) ** jnp.where(is_zero, counts, 0).astype(int)
+        base = jnp.where(is_zero, rates, 1)
+        # At 0, the second derivative of a general first power would be NaN.
+        powers = jnp.where(counts > 1, base ** jnp.maximum(counts, 2).astype(int), base)
         return _over_columns(Factored(loss + jnp.where(is_zero, rates - 1, 0), powers))
 
     def maximise(self, params: Array, statistics: Array, counts: Array) -> Array:

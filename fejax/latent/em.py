@@ -135,6 +135,9 @@ class _Problem(loop.Problem):
     data: PyTree
     weights: Array
 
+    def work(self, params: PyTree) -> int:
+        return len(self.weights) * self.log_joint.program.width
+
     def loss(self, params: PyTree) -> Array:
         loss = -jax.vmap(self.log_joint, (None, 0), 1)(params, self.data)
         # A row of no weight may be invalid. If it is not, its weight has a derivative.

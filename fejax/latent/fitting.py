@@ -1,17 +1,19 @@
 """A whole fit: several starts, the best of them, and what the user is told."""
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, inputs
+from fejax._base import callables, inputs, progress
 from fejax._base.batching import for_all
+from fejax._base.blocks import on_cpu
 from fejax._base.derivatives import is_perturbed, sparse_jvp, with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.results import per_member
@@ -25,6 +27,11 @@ from fejax.latent.model import Model, Statistics, checked_family
 _SMALL = 2**15
 _LONG_PASS = 2**20
 SCREENING_STEPS, SCREENING_TOL = 100, 1e-5
+_DRAFT_STEPS = 20
+# The most values that one kernel computes with no bar, and that starts compute side by side.
+_LONGEST_KERNEL, _WIDEST_CPU_STEP, _WIDEST_ACCELERATOR_STEP = 2**31, 2**24, 2**30
+# The loop keeps several copies of each start's parameters.
+_MOST_PARAMETERS = 2**26
 # Free energies that are this many roundings apart are the same.
 _TIE = 8
 # A fit whose last step is longer than this, in nats per row, is not at a fixed point.
@@ -85,16 +92,45 @@ class ModelProblem(loop.Problem):
     columns: Array
     weights: Array
 
+    most_components: ClassVar[int] = 1024
+    """The most for which starts are searched for."""
+
+    def row_work(self, k: int) -> int:
+        """About how many values a step computes for each row."""
+        return self.family.scratch(k, len(self.columns))
+
+    def work(self, params: Model) -> int:
+        k = params.num_components
+        return self.weights.size * self.row_work(k) + self.family.size(k, len(self.columns))
+
     def expect(self, model: Any) -> tuple[Array, Statistics]:
         """The E-step: the free energy and the statistics, per row."""
+        raise NotImplementedError
+
+    def sample_size(self, k: int) -> int:
+        """The number of rows in `sample`."""
         raise NotImplementedError
 
     def sample(self, key: Array, k: int) -> Self:
         """A problem that stands for this one and is quick to fit, or this one if it is."""
         raise NotImplementedError
 
-    def starts(self, key: Array, k: int, num_starts: int) -> Any:
-        """Stacked models to start from."""
+    def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> Any:
+        """Stacked models to start from: those at ``indices`` among ``num_starts``."""
+        raise NotImplementedError
+
+    def draft_size(self, k: int) -> int | None:
+        """The number of components in a `draft`, if starts need one."""
+        return None
+
+    def draft(self) -> Self:
+        """A freer problem, whose fits show where to start this one."""
+        raise NotImplementedError
+
+    def from_drafts(
+        self, key: Array, sample: Self, drafts: Any, k: int, indices: Array
+    ) -> tuple[Self, Any]:
+        """This problem on the rows of its draft's ``sample``, and a start from each fit to that."""
         raise NotImplementedError
 
     def resume(self, model: Any) -> Any:
@@ -174,13 +210,62 @@ def search(
     tol = inputs.as_scalar("tol", tol)
     if init is not None:
         run = _begin_at(problem, init, origin, max_steps)
-    elif problem.is_small(k):
+        return conclude(name, problem, run, origin, max_steps, tol)
+    require_size(problem, k, num_starts, problem.most_components)
+    work, size = problem.weights.size * problem.row_work(k) * num_starts, problem.draft_size(k)
+    if size or not problem.is_small(k) or work > _WIDEST_CPU_STEP:
+        runs = _screened(name, key, problem, k, num_starts)
+        # Windows of a sequence cannot tell in which order its states come.
+        is_rescored = size is not None and problem.sample_size(size) < problem.weights.size
+        run = _begin_at_best(problem, runs, max_steps, is_rescored)
+    elif work * max_steps <= _LONGEST_KERNEL:
         return _fit_all(key, problem, origin, tol, k, num_starts, max_steps)
     else:
-        sample, runs = _begin_many(key, problem, k, num_starts, 0)
-        runs = loop.solve(name, sample, runs, SCREENING_STEPS, SCREENING_TOL)
-        run = _begin_at_best(problem, runs, max_steps)
+        _, run = _begin_many(key, problem, np.arange(num_starts), k, num_starts, max_steps)
     return conclude(name, problem, run, origin, max_steps, tol)
+
+
+def require_size(problem: ModelProblem, k: int, num_starts: int, most_components: int) -> None:
+    """Refuse a search that would outgrow its data."""
+    if k > most_components:
+        raise ValueError(
+            f"A search for {k:,} components or states is refused above {most_components:,}. Fit "
+            "fewer, or pass `fit` a start as init, such as one with random rows for its means."
+        )
+    size = problem.family.size(k, len(problem.columns))
+    if size * num_starts > max(_MOST_PARAMETERS, num_starts * problem.columns.size):
+        raise ValueError(
+            f"{num_starts} starts of {size:,} parameters each are refused above "
+            f"{_MOST_PARAMETERS:,} in all. Pass fewer starts or components, diagonal covariances, "
+            "or categories that are numbered from 0 with no gaps."
+        )
+
+
+def _screened(name: str, key: Array, problem: ModelProblem, k: int, num_starts: int) -> loop.Run:
+    """The starts after some steps on a sample, taken in groups that are small enough."""
+    size = problem.draft_size(k) or k
+
+    def screen(indices: Any) -> loop.Run:
+        sample, runs = _begin_many(key, problem, indices, size, num_starts, 0, size > k)
+        if size > k:
+            runs = loop.solve(name, sample, runs, _DRAFT_STEPS, SCREENING_TOL)
+            sample, runs = _begin_from_drafts(key, problem, sample, runs.params, indices, k)
+        return loop.solve(name, sample, runs, SCREENING_STEPS, SCREENING_TOL)
+
+    most = _WIDEST_CPU_STEP if on_cpu() else _WIDEST_ACCELERATOR_STEP
+    fitting = max(most // (problem.sample_size(size) * problem.row_work(size)), 1)
+    width = max(math.gcd(n, num_starts) for n in range(1, min(fitting, num_starts) + 1))
+    groups = np.arange(num_starts).reshape(-1, width)
+    if width == num_starts:
+        return screen(groups[0])
+    if is_traced((key, problem)):
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), lax.map(screen, groups))
+    return _joined([screen(groups[i.start]) for i in progress.blocks(len(groups), 1, name)])
+
+
+@jax.jit
+def _joined(groups: list[loop.Run]) -> loop.Run:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *groups)
 
 
 def conclude(
@@ -208,7 +293,7 @@ def _fit_all(
     max_steps: int,
 ) -> Fit:
     """A fit too short for a progress bar, as one kernel, which compiles sooner than three."""
-    _, runs = _begin_many(key, problem, k, num_starts, max_steps)
+    _, runs = _begin_many(key, problem, np.arange(num_starts), k, num_starts, max_steps)
     return finish(problem, loop.advance(problem, runs, max_steps, tol), origin)
 
 
@@ -219,20 +304,43 @@ def _begin_at(problem: ModelProblem, init: Model, origin: Array | None, max_step
     return loop.begin(problem, start.shifted(None if origin is None else -origin), max_steps)
 
 
-@partial(jax.jit, static_argnames=("k", "num_starts", "max_steps"))
+@partial(jax.jit, static_argnames=("k", "num_starts", "max_steps", "is_draft"))
 def _begin_many(
-    key: Array, problem: ModelProblem, k: int, num_starts: int, max_steps: int
+    key: Array,
+    problem: ModelProblem,
+    indices: Array,
+    k: int,
+    num_starts: int,
+    max_steps: int,
+    is_draft: bool = False,
 ) -> tuple[ModelProblem, loop.Run]:
-    problem = lax.stop_gradient(problem)
+    problem = lax.stop_gradient(problem.draft() if is_draft else problem)
     sample = (
         problem if problem.is_small(k) else problem.sample(jax.random.fold_in(key, num_starts), k)
     )
-    starts = sample.starts(key, k, num_starts)
+    starts = sample.starts(key, k, num_starts, indices)
     return sample, jax.vmap(lambda start: loop.begin(sample, start, max_steps))(starts)
 
 
-@partial(jax.jit, static_argnames="max_steps")
-def _begin_at_best(problem: ModelProblem, runs: loop.Run, max_steps: int) -> loop.Run:
+@partial(jax.jit, static_argnames="k")
+def _begin_from_drafts(
+    key: Array, problem: ModelProblem, sample: ModelProblem, drafts: Any, indices: Array, k: int
+) -> tuple[ModelProblem, loop.Run]:
+    sample, starts = lax.stop_gradient(problem).from_drafts(key, sample, drafts, k, indices)
+    return sample, jax.vmap(lambda start: loop.begin(sample, start, 0))(starts)
+
+
+@partial(jax.jit, static_argnames=("max_steps", "is_rescored"))
+def _begin_at_best(
+    problem: ModelProblem, runs: loop.Run, max_steps: int, is_rescored: bool
+) -> loop.Run:
+    def on_all_rows(params: Model) -> Array:
+        return problem.free_energy(problem.resume(params), problem.temperature)
+
+    problem = lax.stop_gradient(problem)
+    if is_rescored:
+        values = lax.map(on_all_rows, runs.params)
+        runs = runs.replace(last=runs.last._replace(free_energy=values))
     # Starts that screening cannot tell apart are taken in order.
     chosen = best(problem, runs, SCREENING_TOL * jnp.arange(len(runs.status)))
     return loop.begin(problem, problem.resume(chosen.params), max_steps)

@@ -9,18 +9,19 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import callables, progress
+from fejax._base import callables
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, is_traced, iterate
+from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax.core.free_energy import gibbs, min_free_energy
 
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
 _LONGEST_HISTORY = 10_000
+# A step passes over each of its values about this many times.
+_OPERATIONS = 4
 _MOST_LINEAR_STEPS = 10_000
-_STEPS_PER_BLOCK = 25
 
 
 def e_step(loss: Array, temperature: Array, prior: Array | None = None) -> tuple[Array, Array]:
@@ -65,6 +66,10 @@ class Problem(Record):
     def packed(self, params: PyTree) -> "Problem":
         """The form that is fastest to take many steps on, for parameters like these."""
         return self
+
+    def work(self, params: PyTree) -> int:
+        """About how many values a step computes, for one run."""
+        raise NotImplementedError
 
     def step(self, params: PyTree) -> Step:
         """An E-step and an M-step."""
@@ -188,15 +193,8 @@ def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
 
 def solve(name: str, problem: Problem, run: Run, max_steps: int, tol: Any) -> Run:
     """`advance`, with a progress bar where one can be drawn."""
-    if is_traced((problem, run, tol)) or max_steps == 0:
-        return advance(problem, run, max_steps, tol)
-    for block in progress.blocks(max_steps, _STEPS_PER_BLOCK, name):
-        run = advance(problem, run, block.stop, tol)
-        if is_traced(run):
-            return advance(problem, run, max_steps, tol)
-        if not np.any(np.asarray(run.status) == Status.MAX_STEPS):
-            break
-    return run
+    work = _OPERATIONS * problem.work(run.params) * run.status.size
+    return pursue(name, lambda run, limit: advance(problem, run, limit, tol), run, max_steps, work)
 
 
 def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:

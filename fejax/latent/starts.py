@@ -14,7 +14,7 @@ from fejax.latent.family import Family
 
 _LLOYD_STEPS = 8
 # With this few clusters, some start finds them all without spare seeds.
-_FEW = 3
+_FEW, _MOST_SPARES = 3, 32
 # In spreads.
 _NEAR = 8.0
 
@@ -94,13 +94,14 @@ def components(
     weights: Array,
     k: int,
     num_starts: int,
+    indices: Array,
     order: Array | None = None,
 ) -> PyTree:
-    """Stacked parameters for each start. Clusters are sorted by their mean of ``order``."""
+    """Stacked parameters for some of the starts. Clusters are sorted by their mean ``order``."""
     features = family.features(data, weights)
-    shape = num_starts, 2 * k if k > _FEW else k, 2 + int(math.log(k))
+    shape = num_starts, k + min(k, _MOST_SPARES) if k > _FEW else k, 2 + int(math.log(k))
     # XLA compiles a flat draw in a third of the time.
-    flat = jax.random.uniform(key, (math.prod(shape),), weights.dtype)
+    flat = jax.random.uniform(jax.random.clone(key), (math.prod(shape),), weights.dtype)
     uniforms = lax.optimization_barrier(flat).reshape(shape)
 
     def start(index: Array, uniforms: Array) -> PyTree:
@@ -112,4 +113,4 @@ def components(
             shares = shares[:, jnp.argsort(matmul(order, shares) / shares.sum(0))]
         return family.init(jax.random.fold_in(key, index), data, shares)
 
-    return jax.vmap(start)(jnp.arange(num_starts), uniforms)
+    return jax.vmap(start)(indices, uniforms[indices])

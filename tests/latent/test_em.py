@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
@@ -90,3 +91,20 @@ def test_moving_the_data_moves_the_means_as_much():
 def test_bad_input_is_named(function, data, options, message):
     with pytest.raises(ValueError, match=message):
         em.fit(function, START, data, **options)
+
+
+def test_data_weights_and_args_are_matched_by_label():
+    x, weights = pd.Series(DATA), pd.Series(np.arange(300.0))
+    y, offsets = 2 * x + np.sin(weights), np.cos(weights)
+
+    def log_joint(slope, row, _):
+        return -((row[1] - slope[None] * row[0]) ** 2)
+
+    def m_step(slope, data, q, offsets):
+        return q[:, 0] @ (data[0] * (data[1] - offsets)) / (q[:, 0] @ data[0] ** 2)
+
+    late, light, moved = (
+        a.sample(frac=1, random_state=i) for i, a in enumerate((y, weights, offsets))
+    )
+    fit = em.fit(log_joint, 0.0, (x, late), m_step=m_step, weights=light, args=(moved,))
+    assert_allclose(fit.params, weights @ (x * (y - offsets)) / (weights @ x**2), rtol=1e-5)

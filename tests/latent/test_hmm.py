@@ -1,11 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 from fejax import ConvergenceWarning
 from fejax.latent import HMM, Categorical, Gaussian, Poisson, hmm
+from fejax.latent.hmm import arranging
 
 KEY = jax.random.key(0)
 TRANSITIONS = np.array([[0.9, 0.05, 0.05], [0.1, 0.8, 0.1], [0.05, 0.15, 0.8]])
@@ -167,3 +170,84 @@ def test_a_bad_step_is_named_by_its_sequence_even_if_sequences_share_a_lane():
     data[5][2] = np.nan
     with pytest.raises(ValueError, match=r"nan in sequence 5, step 2, column 0.*mask"):
         hmm.fit(KEY, data, 2)
+
+
+def test_default_starts_find_the_order_of_a_chain_that_runs_one_way():
+    rng, k = np.random.default_rng(0), 10
+    means, names = 2.5 * rng.normal(size=(k, 3)), rng.permutation(k)
+    states = np.minimum(np.cumsum((rng.random((25, 120)) < 0.1) & (np.arange(120) > 0), 1), k - 1)
+    data = means[states] + rng.normal(size=(25, 120, 3))
+    transitions = 0.9 * np.eye(k) + 0.1 * np.eye(k, k=1)
+    transitions[-1, -1] = 1
+    # The states are numbered at random, so only the zeros tell their order.
+    rules = {"initial": np.eye(k)[0, names], "transitions": transitions[names][:, names]}
+    truth = HMM(**rules, components=Gaussian().components(means[names]))
+    optimum = hmm.fit(KEY, data, k, init=truth).log_likelihood
+    assert hmm.fit(KEY, data, k, **rules).log_likelihood > optimum - 0.1
+
+
+@pytest.mark.parametrize("pattern", [np.eye(6, k=1), np.tri(6).T, np.roll(np.eye(6), 1, 1)])
+def test_groups_are_placed_so_that_every_transition_is_allowed(pattern):
+    rng, allowed = np.random.default_rng(0), np.float32(pattern + np.eye(6) > 0)
+    names, first = rng.permutation(6), np.eye(6, dtype="f")[0]
+    counts = (allowed * rng.integers(5, 50, (6, 6)).astype("f"))[names][:, names]
+    order = jax.jit(arranging.placed)(first[names], counts, first, allowed, np.arange(6))
+    assert_array_equal(names[order], np.arange(6))
+
+
+def test_lists_of_one_length_are_read_as_the_model_needs_or_refused():
+    lists = [[0, 1, 1, 0, 1], [1, 1, 0, 0, 0], [1, 0, 1, 1, 1]]
+    with pytest.raises(ValueError, match="may be 3 sequences, or one of 3 steps"):
+        hmm.fit(KEY, lists, 2, family=Categorical())
+    for rates, axis in [([2.0], 1), ([[2.0] * 5], None)]:
+        expected = stats.poisson.logpmf(lists, 2).sum(axis)
+        assert_allclose(HMM([1], [[1]], rates, Poisson()).log_prob(lists), expected, rtol=1e-6)
+
+
+def test_masks_lengths_and_columns_are_matched_by_label():
+    model = HMM([1], [[1]], [2.0], Poisson())
+    table = pd.DataFrame([[1, 2, 3], [4, 5, 6]], ["x", "y"])
+    terms, series = stats.poisson.logpmf(table, 2), table.loc["x"]
+    for data, mask in [(series, (series > 1)[::-1]), ([series], [(series > 1)[::-1]])]:
+        assert_allclose(model.log_prob(data, mask=mask), terms[0, 1:].sum(), rtol=1e-6)
+    options = {"lengths": pd.Series({"y": 1, "x": 3}), "mask": (table > 1).iloc[::-1, ::-1]}
+    assert_allclose(model.log_prob(table, **options), [terms[0, 1:].sum(), terms[1, 0]], rtol=1e-6)
+    frame = pd.DataFrame({"a": [1, 3], "b": [10, 30]})
+    start = HMM([1], [[1]], [[1.0, 1.0]], Poisson())
+    fit = hmm.fit(KEY, (frame, frame[["b", "a"]]), 1, init=start)
+    assert_allclose(fit.params.components, [[2, 20]], rtol=1e-6)
+    assert fit.params.columns == ("a", "b")
+
+
+def test_named_states_are_matched_by_label():
+    transitions = pd.DataFrame([[0.9, 0.1], [0.3, 0.7]], ["dry", "wet"], ["dry", "wet"])
+    initial, values = pd.Series({"wet": 0.2, "dry": 0.8}), np.log([[0.5, 0.1], [0.2, 0.6]])
+    expected = np.array([0.8 * 0.5, 0.2 * 0.1]) @ transitions.to_numpy() @ [0.2, 0.6]
+    beliefs = hmm.filter(initial, transitions, pd.DataFrame(values, columns=["dry", "wet"]))
+    assert_allclose(beliefs.free_energy, -np.log(expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("data", "k", "message"),
+    [
+        (np.arange(5000.0), 500, "refused above 128"),
+        (np.zeros(2**22, "f"), 100, "steps × states"),
+    ],
+)
+def test_what_would_outgrow_its_data_is_refused(data, k, message):
+    with pytest.raises(ValueError, match=message):
+        hmm.fit(KEY, data, k)
+
+
+@pytest.mark.parametrize("name", ["viterbi", "gradient", "sample"])
+def test_memory_grows_as_steps_times_states(name):
+    time, k = 2000, 500
+    uniform = np.full((k, k), 1 / k)
+    model = HMM(uniform[0], uniform, Gaussian().components(np.arange(k)))
+    fn = {
+        "viterbi": model.viterbi,
+        "gradient": jax.grad(model.log_prob),
+        "sample": lambda _: model.sample(KEY, time),
+    }[name]
+    compiled = jax.jit(fn).lower(np.zeros(time, "f")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 32 * time * k

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 from fejax import ConvergenceWarning, Status
-from fejax.latent import CollapseWarning, Gaussian, Mixture, Poisson, mixture, starts
+from fejax.latent import Categorical, CollapseWarning, Gaussian, Mixture, Poisson, mixture, starts
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -354,3 +355,96 @@ def test_new_rows_are_matched_to_the_fitted_columns_by_name():
         model.log_prob(np.ones((5, 3)))
     with pytest.raises(ValueError, match="PRNG key"):
         mixture.fit(frame, 2, 1)
+
+
+@pytest.mark.filterwarnings("ignore::fejax.latent.CollapseWarning")
+@pytest.mark.parametrize(
+    ("rows", "value", "origin"),
+    [
+        ([0], 999999999, 0),
+        ([5], -1e30, 0),
+        ((5, 0), 1e9, 0),
+        ([0, 1], [[1e9], [2e9]], 0),
+        (slice(None, None, 3), 1e7, 0),
+        (slice(None, None, 3), 1e7 + NOISE[::3], 0),
+        (slice(None, None, 3), 1e9 + 1e8 * NOISE[::3], 0),
+        ([3], 0, 1.7e9),
+    ],
+    ids=["one", "vast", "one_cell", "two", "third", "far_cluster", "scattered", "zero_in_times"],
+)
+def test_outliers_leave_the_other_components_exact(rows, value, origin):
+    data = NOISE + (SIDES + 1) * [6, 0] + origin
+    data[rows] = value
+    is_healthy = abs(data - origin).max(1) < 100
+    halves = [data[is_healthy & (SIDES[:, 0] == side)] - origin for side in (-1, 1)]
+    components = by_mean(mixture.fit(KEY, data, 3))[1]
+    means = np.float64(components.means) - origin + np.float64(components.remainder)
+    is_near = abs(means[:, 0]) < 100
+    assert_allclose(means[is_near], [half.mean(0) for half in halves], atol=1e-5)
+    assert_allclose(components.variances[is_near], [half.var(0) for half in halves], rtol=1e-4)
+
+
+def test_an_outlier_among_counts_leaves_the_other_rates_exact():
+    counts = np.random.default_rng(0).poisson([[3], [60]], (2, 200))
+    rates = mixture.fit(KEY, np.append(counts, 999999999), 3, family=Poisson()).params.components
+    assert_allclose(np.sort(rates[:, 0]), [*counts.mean(1), 999999999], rtol=1e-5)
+
+
+def test_weights_are_matched_to_rows_by_label():
+    frame, weights = pd.DataFrame(APART), pd.Series(np.repeat([1.0, 9.0], 200))
+    shuffled = weights.sample(frac=1, random_state=0)
+    fit = mixture.fit(KEY, frame, 2, weights=shuffled)
+    assert_allclose(by_mean(fit)[0], [0.1, 0.9], rtol=1e-5)
+    state = mixture.init(KEY, frame, 2, init=fit.params, weights=shuffled)
+    state = mixture.step(state, frame, weights=shuffled, rate=1)
+    assert_allclose(by_mean(state)[0], [0.1, 0.9], rtol=1e-5)
+    with pytest.raises(ValueError, match="weights has the row labels"):
+        mixture.anneal(KEY, frame, 2, [1.0], weights=weights.set_axis(weights.index + 1))
+
+
+def test_polars_frames_are_matched_by_column_name():
+    frame = pl.DataFrame(APART * [1, 10], schema=["a", "b"])
+    model = mixture.fit(KEY, frame, 2).params
+    expected = special.logsumexp(log_joint(model, frame.to_numpy()), 1)
+    assert_allclose(model.log_prob(frame.select("b", "a")), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="data has the labels"):
+        model.log_prob(frame.rename({"a": "c"}))
+
+
+def test_labelled_parameters_are_matched_to_each_other_and_to_the_data():
+    rates = pd.DataFrame([[1.0, 2], [5, 9]], ["low", "high"], ["a", "b"])
+    model = Mixture(pd.Series({"high": 0.2, "low": 0.8}), rates, Poisson())
+    expected = stats.poisson.pmf([3, 0], rates).prod(1) @ [0.8, 0.2]
+    assert_allclose(model.log_prob(pd.DataFrame({"b": [0], "a": [3]})), np.log(expected), rtol=1e-5)
+    components = Gaussian("diagonal").components(rates, rates.iloc[::-1, ::-1])
+    assert_allclose(components.variances, rates, rtol=1e-6)
+
+
+def test_a_stacked_model_answers_for_each_member():
+    means = jnp.array([START, 2 * START])
+    stacked = jax.vmap(lambda m, c: Mixture(jnp.ones(2) / 2, Gaussian().components(m, c)))(
+        means, jnp.array([[[[2.0, 1], [1, 1]]] * 2] * 2)
+    )
+    expected = [special.logsumexp(log_joint(model, APART), 1) for model in stacked]
+    assert_allclose(stacked.log_prob(APART), expected, rtol=1e-5)
+    assert_allclose(stacked.components.covariances[1, 1], [[2, 1], [1, 1]], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: mixture.fit(KEY, [10001, 94110, 2e7], 2, family=Categorical()), "factorize"),
+        (lambda: mixture.fit(KEY, [0, 1, 2], 2, family=Categorical(10**8)), "parameters each"),
+        (lambda: mixture.fit(KEY, np.arange(20_000), 2000), "refused above 1,024"),
+        (lambda: mixture.anneal(KEY, APART, 100, [1.0]), "refused above 64"),
+    ],
+)
+def test_what_would_outgrow_its_data_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_the_most_components_that_are_allowed_need_modest_memory():
+    fit = jax.jit(lambda data: mixture.fit(KEY, data, 1024).log_likelihood)
+    compiled = fit.lower(jax.ShapeDtypeStruct((20_000, 2), jnp.float32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**29

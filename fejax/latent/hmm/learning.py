@@ -2,19 +2,20 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import report
+from fejax._base.solver import is_traced, report
 from fejax.latent import fitting, online
 from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.hmm.inference import checked_chain
 from fejax.latent.hmm.model import HMM
-from fejax.latent.hmm.problem import pose
+from fejax.latent.hmm.problem import FORBIDDEN, pose
 from fejax.latent.hmm.sequences import as_sequences, is_padded_table
 from fejax.latent.model import matched, named
 
@@ -42,8 +43,9 @@ def fit(
     Args:
         key: A PRNG key, for the starts.
         data: One sequence, ``(time, columns)`` or ``(time,)``; several, padded to
-            ``(sequences, time, columns)``; or a list of arrays. Lists of numbers, all of one length,
-            could be sequences or steps, and are refused unless ``init`` or ``lengths`` tells which.
+            ``(sequences, time, columns)``; or a list of arrays. Lists of numbers, all of one
+            length, could be sequences or steps: they are refused unless ``init`` or ``lengths``
+            tells which.
         num_states: ``k``.
         temperature: 1 is EM, and 0 is Viterbi training.
         family: The kind of emission. The default is that of ``init``, or else `Gaussian()`.
@@ -51,7 +53,8 @@ def fit(
         mask: False for each step whose observation is missing; its data may then be NaN.
         init: The start, in place of ``num_starts`` starts from k-means++.
         initial: The first state's distribution in every start. Zeros stay zero.
-        transitions: The transition matrix in every start. Zeros stay zero.
+        transitions: The transition matrix in every start. Zeros stay zero, and the starts are
+            arranged to suit them.
         num_starts: As in `mixture.fit`.
         max_steps: The step limit.
         tol: As in `mixture.fit`.
@@ -137,13 +140,13 @@ def _pose(
     k, given = inputs.as_count("num_states", num_states), (initial, transitions)
     if init is not None and (initial is not None or transitions is not None):
         raise ValueError("init already has initial and transitions. Change them with `replace`.")
-    uniform = np.full((k, k), 1 / k)
-    first, later = (
-        a if b is None else b for a, b in zip((uniform[0], uniform), given, strict=True)
-    )
-    initial, transitions = (
-        None if b is None else a for a, b in zip(checked_chain(first, later, k), given, strict=True)
-    )
+    if initial is not None or transitions is not None:
+        uniform = np.full((k, k), 1 / k)
+        filled = (a if b is None else b for a, b in zip((uniform[0], uniform), given, strict=True))
+        initial, transitions = (
+            None if b is None else a
+            for a, b in zip(checked_chain(next(filled), next(filled), k), given, strict=True)
+        )
     family, start = fitting.family_and_start(
         family, init, HMM, k, sequences.values, sequences.observed
     )
@@ -151,4 +154,11 @@ def _pose(
     # Learnt transitions have a floor, which only a temperature below 1 takes out of range.
     is_warm = isinstance(temperature, (int, float)) and temperature >= 1
     is_safe = is_warm and init is None and transitions is None
-    return problem.replace(can_underflow=not is_safe), start, origin, k
+    rules = jax.tree.leaves((initial, transitions))
+    is_constrained = any(is_traced(p) or np.asarray(p).min() < FORBIDDEN for p in rules)
+    return (
+        problem.replace(can_underflow=not is_safe, is_constrained=is_constrained),
+        start,
+        origin,
+        k,
+    )

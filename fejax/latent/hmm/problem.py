@@ -2,29 +2,37 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fejax._base import inputs
-from fejax._base.blocks import blocked_sum
+from fejax._base.blocks import blocked_sum, on_cpu
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import einsum, matmul, positive_or_one
 from fejax._base.records import static
 from fejax._base.sharding import by_shard, sum_of_shards
 from fejax.latent import spreads, starts
 from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
-from fejax.latent.hmm import chain
+from fejax.latent.hmm import arranging, chain
 from fejax.latent.hmm.model import HMM, joined, time_major
 from fejax.latent.hmm.sequences import Sequences
 from fejax.latent.model import Statistics, centred
+from fejax.latent.simplex import LEAST_PROBABILITY
 
 _WINDOW = 64
+_STEPS = "total", "columns", "weights", "position", "order"
 # A transition that a sample never shows keeps this much of its starting probability.
 _UNSEEN = 1e-3
+# A starting probability below this forbids its transition, in effect.
+FORBIDDEN = 1e-6
+_MOST_SPARE_STATES = 16
+# Steps × states. A pass holds several arrays of this size.
+_LARGEST_SAMPLE, _LARGEST_PASS = 2**22, 2**28
 
 
 class ChainProblem(ModelProblem):
@@ -32,11 +40,12 @@ class ChainProblem(ModelProblem):
 
     Attributes:
         position: Each step's index in its sequence, or −1 for padding.
-        order: The same before any sampling, by which the states of a start are sorted.
+        order: When each step comes, before any sampling. The states of a start are sorted by it.
         initial: The start that the user gave, or None.
         transitions: Likewise.
         parallel: Whether to scan in parallel.
         can_underflow: Whether the exact messages may be needed, and so must be compiled.
+        is_constrained: Whether the start may forbid some transitions, or some first states.
         folded: Once `packed`, each device's columns, weights and positions, as a `Layout` has them.
     """
 
@@ -46,7 +55,13 @@ class ChainProblem(ModelProblem):
     transitions: Array | None
     parallel: bool | None = static()
     can_underflow: bool = static(default=True)
+    is_constrained: bool = static(default=False)
     folded: tuple[Array, ...] = ()
+
+    most_components: ClassVar[int] = 128
+
+    def row_work(self, k: int) -> int:
+        return super().row_work(k) + k * k
 
     def packed(self, params: HMM) -> Self:
         def fold(columns: Array, weights: Array, position: Array) -> tuple[Array, Array, Array]:
@@ -68,16 +83,19 @@ class ChainProblem(ModelProblem):
     def expect(self, model: HMM) -> tuple[Array, Statistics]:
         return self._sum_over_lanes(partial(self._expect, model), model)
 
+    def _smoothed(
+        self, model: HMM, layout: chain.Layout, columns: Array, weights: Array, position: Array
+    ) -> Any:
+        loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
+        path = chain.Chain(model.initial, model.transitions, loss, position)
+        return chain.run(
+            path, layout, self.temperature, "smoothed", can_underflow=self.can_underflow
+        )
+
     def _expect(
         self, model: HMM, layout: chain.Layout, columns: Array, weights: Array, position: Array
     ) -> tuple[Array, Statistics]:
-        loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
-        path = chain.Chain(model.initial, model.transitions, loss, position)
-        free_energy, marginals, pairs = chain.run(
-            path, layout, self.temperature, "smoothed", can_underflow=self.can_underflow
-        )
-        assert marginals is not None
-        assert pairs is not None
+        free_energy, marginals, pairs = self._smoothed(model, layout, columns, weights, position)
         flat = [a.reshape(len(a), -1) for a in (columns, marginals.swapaxes(0, 1) * weights)]
 
         def emission_sums(model: HMM) -> tuple[Array, Any]:
@@ -100,9 +118,13 @@ class ChainProblem(ModelProblem):
 
         return self._sum_over_lanes(of_lanes, params) / self.total
 
+    def sample_size(self, k: int) -> int:
+        size = max(4096, min(k * max(256, 4 * len(self.columns), 16 * k), _LARGEST_SAMPLE // k))
+        return size if self.weights.size > 2 * size else self.weights.size
+
     def sample(self, key: Array, k: int) -> Self:
-        size = max(4096, k * max(256, 4 * len(self.columns), 16 * k))
-        if self.weights.size <= 2 * size:
+        size = self.sample_size(k)
+        if size == self.weights.size:
             return self
         # Windows of the lanes joined end to end, each taken as the start of a sequence.
         # An eighth of them favour distant steps, so that a rare, remote state is not missed.
@@ -117,22 +139,21 @@ class ChainProblem(ModelProblem):
         )
         firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
         lane, time = jnp.divmod(firsts + jnp.arange(_WINDOW)[:, None], len(self.weights))
-        observed, order = self.weights[time, lane] > 0, self.position[time, lane]
+        observed = self.weights[time, lane] > 0
         total = observed.sum(dtype=self.total.dtype)
         return self.replace(
             columns=self.columns[:, time, lane],
             weights=observed / total,
             total=total,
-            position=order.at[0].min(0),
-            order=order,
+            position=self.position[time, lane].at[0].min(0),
+            order=self.order[time, lane],
             initial=None,
         )
 
-    def starts(self, key: Array, k: int, num_starts: int) -> HMM:
+    def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> HMM:
         data, weights = joined(self.columns).T, joined(self.weights)
-        # States in order of their mean time suit a chain that runs from left to right.
         order = joined(self.order).astype(weights.dtype)
-        stacked = starts.components(key, self.family, data, weights, k, num_starts, order)
+        stacked = starts.components(key, self.family, data, weights, k, num_starts, indices, order)
         initial, given = self._start(k)
 
         def start(components: Any, stay: Array) -> HMM:
@@ -140,7 +161,65 @@ class ChainProblem(ModelProblem):
             transitions = sticky if self.transitions is None else given
             return HMM(initial, transitions, components, self.family)
 
-        return jax.vmap(start)(stacked, jnp.linspace(0.9, 0, num_starts, dtype=weights.dtype))
+        stays = jnp.linspace(0.9, 0, num_starts, dtype=weights.dtype)
+        return jax.vmap(start)(stacked, stays[indices])
+
+    def draft_size(self, k: int) -> int | None:
+        return k + min(k, _MOST_SPARE_STATES) if self.is_constrained and k > 1 else None
+
+    def draft(self) -> Self:
+        # Each step's progress through its sequence, from 0 to 1.
+        times = jnp.arange(len(self.position))[:, None]
+        is_last = jnp.roll(self.position, -1, 0) <= 0
+        left = lax.cummin(jnp.where(is_last, times, len(times)), 0, reverse=True) - times
+        return self.replace(
+            temperature=jnp.ones_like(self.temperature),
+            order=((self.position + 0.5) / (self.position + left + 1.25)).astype(self.total.dtype),
+            initial=None,
+            transitions=None,
+            can_underflow=False,
+        )
+
+    def from_drafts(
+        self, key: Array, sample: Self, drafts: HMM, k: int, indices: Array
+    ) -> tuple[Self, HMM]:
+        is_whole, dtype = sample.weights.size == self.weights.size, self.weights.dtype
+        can_start, can_follow = ((p >= FORBIDDEN).astype(dtype) for p in self._start(k))
+        course = arranging.course(can_start, can_follow)
+        rules = can_start[course], can_follow[course][:, course]
+        weights, order = joined(sample.weights), joined(sample.order)
+        screened = self.replace(
+            **{name: getattr(sample, name) for name in _STEPS},
+            initial=self.initial if is_whole else None,
+        )
+
+        def start(member: tuple[HMM, Array]) -> HMM:
+            draft, index = sample.whole(member[0]), member[1]
+            layout = sample._layout(draft, sample.weights.shape[1])
+            steps = layout.fold(sample.columns), layout.fold(sample.weights, 0)
+            _, marginals, pairs = sample._smoothed(
+                draft, layout, *steps, layout.fold(sample.position, -1)
+            )
+            marginals = layout.unfold(marginals)
+            firsts = einsum("tkn,tn->k", marginals, (sample.position == 0).astype(dtype))
+            if not is_whole:
+                # Windows miss most transitions of a chain that makes each only once.
+                counts = self.draft().expect(draft)[1].latent
+                firsts, pairs = counts["initial"], counts["transitions"]
+            groups = arranging.merged(pairs, k)
+            shares = matmul(groups.T, joined(marginals.swapaxes(0, 1)) * weights[None])
+            by_time = jnp.argsort(matmul(shares, order) / positive_or_one(shares.sum(1)))
+            grouped = matmul(firsts, groups), matmul(groups.T, matmul(pairs, groups))
+            chosen = jnp.where(index % 5 == 3, by_time, arranging.placed(*grouped, *rules, by_time))
+            # One start cuts each sequence evenly, which suits data that has no clear regimes.
+            even = jax.nn.one_hot((order * k).astype(int), k, dtype=dtype, axis=0) * weights[None]
+            shares = jnp.where(index == 1, even, shares[chosen])[jnp.argsort(course)]
+            # A state with no steps of its own starts from all of them.
+            shares += (shares.sum(1, keepdims=True) < LEAST_PROBABILITY) * _UNSEEN * weights[None]
+            own_key, data = jax.random.fold_in(key, index), joined(sample.columns).T
+            return HMM(*screened._start(k), self.family.init(own_key, data, shares.T), self.family)
+
+        return screened, lax.map(start, (drafts, indices))
 
     def resume(self, model: HMM) -> HMM:
         initial, given = self._start(model.num_components)
@@ -170,6 +249,11 @@ def pose(
         raise ValueError(
             f"num_states = {num_states} is more than the {count} observed steps of data. Fit "
             "fewer, or put time on the axis before the columns."
+        )
+    if num_states is not None and observed.size * num_states > _LARGEST_PASS and on_cpu():
+        raise ValueError(
+            f"data has {observed.size:,} steps, with padding, and a fit of {num_states} states is "
+            f"refused above {_LARGEST_PASS:,} steps × states. Pass batches to `hmm.step`."
         )
     values, origin = centred(family, sequences.values, observed, sequences.require)
     sequences, temperature = (

@@ -25,7 +25,10 @@ from fejax.latent.mixture.model import Mixture
 from fejax.latent.mixture.problem import MixtureProblem, pose
 from fejax.latent.model import Statistics, matched, named
 
+_NAME = "mixture.anneal"
 _POWER_STEPS = 6
+# Each is tried as a start, so memory grows as the square of their number times the sample.
+_MOST_COMPONENTS = 64
 
 
 class Annealing(Fit):
@@ -75,76 +78,121 @@ def anneal(
     max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     family, _ = fitting.family_and_start(family, None, Mixture, k, data)
     problem, origin = pose(family, data, weights, 1.0, k)
+    fitting.require_size(problem, k, k, _MOST_COMPONENTS)
     sample, model = _merged(key, problem, k)
-    carry, stages, count = (model, key), [], len(temperatures)
-    size = count if is_traced((problem, model, temperatures, tol)) else 1
-    for block in progress.blocks(count, size, "mixture.anneal"):
-        schedule = temperatures[block.start : block.stop]
-        carry, fits = _follow(problem, sample, origin, carry, schedule, max_steps, tol)
-        stages.append(jax.block_until_ready(fits))
+    fixed = problem, sample, origin, max_steps, tol
+    if is_traced((problem, model, temperatures, tol)):
+        stages = [_follow(key, model, temperatures, *fixed)]
+    else:
+        stages = []
+        for block in progress.blocks(len(temperatures), 1, _NAME):
+            model, fit = _stage(key, model, block.start, temperatures[block.start], *fixed)
+            stages.append(fit)
     result = _join(stages, temperatures)
-    report("mixture.anneal", result, fitting.explanations("mixture.anneal", family))
-    fitting.warn_of_collapse("mixture.anneal", result)
+    report(_NAME, result, fitting.explanations(_NAME, family))
+    fitting.warn_of_collapse(_NAME, result)
     return named(result, columns)
 
 
 @jax.jit
 def _join(stages: list[Fit], temperatures: Array) -> Annealing:
-    path = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stages)
+    join = jnp.concatenate if stages[0].sweep_shape else jnp.stack
+    path = jax.tree.map(lambda *leaves: join(leaves), *stages)
     last = jax.tree.map(lambda leaf: leaf[-1], path)
     return Annealing(**vars(last), temperatures=temperatures, path=path)
 
 
 @partial(jax.jit, static_argnames="k")
 def _merged(key: Array, problem: MixtureProblem, k: int) -> tuple[MixtureProblem, Mixture]:
-    sample = lax.stop_gradient(problem).sample(key, k)
+    keys = jax.random.split(jax.random.fold_in(key, 0))
+    sample = lax.stop_gradient(problem).sample(keys[0], k)
     equal = jnp.full(k, 1 / k, sample.weights.dtype)
-    components = sample.family.init(key, sample.columns.T, sample.weights[:, None] * equal)
+    components = sample.family.init(keys[1], sample.columns.T, sample.weights[:, None] * equal)
     return sample, Mixture(equal, components, sample.family)
 
 
 @partial(jax.jit, static_argnames="max_steps")
 def _follow(
+    key: Array,
+    model: Mixture,
+    temperatures: Array,
     problem: MixtureProblem,
     sample: MixtureProblem,
     origin: Array | None,
-    carry: tuple[Mixture, Array],
-    temperatures: Array,
     max_steps: int,
     tol: Any,
-) -> tuple[tuple[Mixture, Array], Fit]:
-    def stage(carry: tuple[Mixture, Array], temperature: Array) -> tuple[tuple, Fit]:
-        model, (key, subkey) = carry[0], jax.random.split(carry[1])
-        cooled, small = (
-            p.replace(temperature=temperature, is_valid=p.is_valid & (temperature >= 0))
-            for p in (problem, sample)
-        )
-        run = _settle(subkey, lax.stop_gradient(small), model, max_steps, tol)
-        model = problem.whole(run.params)
-        if sample.weights.size < problem.weights.size:
-            run = loop.advance(cooled, loop.begin(cooled, model, max_steps), max_steps, tol)
-        return (model, key), fitting.finish(cooled, run, origin)
+) -> Fit:
+    def stage(model: Mixture, item: tuple[Array, Array]) -> tuple[Mixture, Fit]:
+        return _stage(key, model, *item, problem, sample, origin, max_steps, tol)
 
-    return lax.scan(stage, carry, temperatures.astype(problem.weights.dtype))
+    return lax.scan(stage, model, (jnp.arange(len(temperatures)), temperatures))[1]
 
 
-def _settle(key: Array, problem: MixtureProblem, model: Mixture, max_steps: int, tol: Any) -> Any:
-    """Split components for as long as that lowers the free energy."""
-    k = model.num_components
+def _stage(
+    key: Array,
+    model: Mixture,
+    index: Any,
+    temperature: Any,
+    problem: MixtureProblem,
+    sample: MixtureProblem,
+    origin: Array | None,
+    max_steps: int,
+    tol: Any,
+) -> tuple[Mixture, Fit]:
+    """One temperature: split components for as long as that lowers the free energy, and fit."""
+    cooled, small = (
+        p.replace(**_at(temperature, p.temperature, p.is_valid)) for p in (problem, sample)
+    )
+    small = lax.stop_gradient(small)
 
-    def try_splits(carry: tuple[loop.Run, Array, Array]) -> tuple[loop.Run, Array, Array]:
+    def try_splits(carry: tuple[loop.Run, Any, Any]) -> tuple[loop.Run, Any, Any]:
         run, _, count = carry
-        starts, spare = _splits(jax.random.fold_in(key, count), problem, problem.whole(run.params))
-        runs = jax.vmap(lambda start: loop.begin(problem, start, max_steps))(starts)
-        runs = loop.advance(problem, runs, max_steps, tol)
-        unsplit = runs.last.free_energy[spare]
-        margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
-        run = fitting.best(problem, runs, jnp.where(jnp.arange(k) == spare, 0, margin))
-        # Not measured from `unsplit`: merged components may have parted in it by themselves.
-        return run, run.last.free_energy < runs.history[spare, 0] - margin, count + 1
+        runs, spare = _begin_splits(key, index, count, small, run.params, max_steps)
+        return *_best_split(small, loop.solve(_NAME, small, runs, max_steps, tol), spare), count + 1
 
-    start = loop.begin(problem, model, max_steps), jnp.bool(True), jnp.int32(0)
-    return lax.while_loop(lambda carry: carry[1] & (carry[2] < k), try_splits, start)[0]
+    def is_falling(carry: tuple[loop.Run, Any, Any]) -> Any:
+        return carry[1] & (carry[2] < model.num_components)
+
+    carry: tuple[loop.Run, Any, Any] = _begin(small, model, max_steps), np.True_, np.int32(0)
+    if is_traced(carry):
+        carry = lax.while_loop(is_falling, try_splits, carry)
+    else:
+        while is_falling(carry):
+            carry = try_splits(carry)
+    run, model = carry[0], small.whole(carry[0].params)
+    if sample.weights.size < problem.weights.size:
+        run = loop.solve(_NAME, cooled, _begin(cooled, model, max_steps), max_steps, tol)
+    return model, fitting.finish(cooled, run, origin)
+
+
+_begin = jax.jit(loop.begin, static_argnames="max_steps")
+
+
+@jax.jit
+def _at(temperature: Array, like: Array, is_valid: Array) -> dict[str, Array]:
+    return {
+        "temperature": temperature.astype(like.dtype),
+        "is_valid": is_valid & (temperature >= 0),
+    }
+
+
+@partial(jax.jit, static_argnames="max_steps")
+def _begin_splits(
+    key: Array, index: Array, count: Array, problem: MixtureProblem, params: Any, max_steps: int
+) -> tuple[loop.Run, Array]:
+    key = jax.random.fold_in(jax.random.fold_in(key, index + 1), count)
+    starts, spare = _splits(key, problem, problem.whole(params))
+    return jax.vmap(lambda start: loop.begin(problem, start, max_steps))(starts), spare
+
+
+@jax.jit
+def _best_split(problem: MixtureProblem, runs: loop.Run, spare: Array) -> tuple[loop.Run, Array]:
+    """The best of the runs, and whether it is lower than where they began."""
+    unsplit = runs.last.free_energy[spare]
+    margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
+    run = fitting.best(problem, runs, jnp.where(jnp.arange(len(runs)) == spare, 0, margin))
+    # Not measured from `unsplit`: merged components may have parted in it by themselves.
+    return run, run.last.free_energy < runs.history[spare, 0] - margin
 
 
 def _splits(key: Array, problem: MixtureProblem, model: Mixture) -> tuple[Mixture, Array]:

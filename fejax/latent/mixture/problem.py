@@ -23,6 +23,9 @@ from fejax.latent.loop import e_step
 from fejax.latent.mixture.model import Mixture
 from fejax.latent.model import Statistics, as_row_weights, centred, in_support, without_unused
 
+# Rows × components, an array that each start holds.
+_LARGEST_SAMPLE = 2**23
+
 
 class MixtureProblem(ModelProblem):
     """Independent rows: ``columns`` is ``(d, rows)``.
@@ -73,9 +76,13 @@ class MixtureProblem(ModelProblem):
         rows = model.block_rows(len(self.columns))
         return blocked_sum(block, self.columns, self.weights, rows=rows, axis=-1)
 
+    def sample_size(self, k: int) -> int:
+        size = max(2048, min(k * max(128, 4 * len(self.columns)), _LARGEST_SAMPLE // k))
+        return size if len(self.weights) > 2 * size else len(self.weights)
+
     def sample(self, key: Array, k: int) -> Self:
-        size = max(2048, k * max(128, 4 * len(self.columns)))
-        if len(self.weights) <= 2 * size:
+        size = self.sample_size(k)
+        if size == len(self.weights):
             return self
         # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
         boost = 1 + spreads.remoteness(self.columns.T, self.weights)
@@ -84,8 +91,10 @@ class MixtureProblem(ModelProblem):
             columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0], given=None
         )
 
-    def starts(self, key: Array, k: int, num_starts: int) -> Mixture:
-        stacked = starts.components(key, self.family, self.columns.T, self.weights, k, num_starts)
+    def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> Mixture:
+        stacked = starts.components(
+            key, self.family, self.columns.T, self.weights, k, num_starts, indices
+        )
         weights = jnp.full(k, 1 / k, self.weights.dtype)
         return jax.vmap(lambda components: Mixture(weights, components, self.family))(stacked)
 
