@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fejax._base.numerics import einsum, matmul, two_sum
 from fejax._base.results import Result, per_member
@@ -124,7 +124,12 @@ class GaussianComponents(Result):
         return times(self.whitening, first), (second + second.mT) / 2
 
     def _deviation(self, data: Array) -> Array:
-        return (data.T - self.means[..., None]) - self.remainder[..., None]
+        deviation = (data.T - self.means[..., None]) - self.remainder[..., None]
+        # A row this far has no share in the component, but 0 times an infinite z would be NaN.
+        slopes = jnp.abs(self.whitening)
+        steepest = slopes if slopes.ndim == 2 else slopes.max(1)
+        farthest = lax.stop_gradient(jnp.finfo(slopes.dtype).max ** 0.75 / steepest)[..., None]
+        return jnp.clip(deviation, -farthest, farthest)
 
     def _from_centre(self) -> Array:
         return (self.means - self.means.mean(0)) + self.remainder

@@ -49,10 +49,10 @@ class _Tables(Family):
     """Families whose parameters have components on axis 0 and columns on axis 1."""
 
     @property
-    def is_exact(self) -> Any:
+    def is_maximum_likelihood(self) -> Any:
         return True
 
-    def num_columns(self, params: Array) -> int:
+    def columns_in(self, params: Array) -> int:
         return params.shape[1]
 
     def has_zeros(self, params: Array) -> Array:
@@ -190,7 +190,7 @@ class Categorical(_Tables):
         table = jnp.moveaxis(params, 0, -1)
         return _over_columns(Factored.of(table[jnp.arange(data.shape[1]), data.astype(int)]))
 
-    def size(self, num_components: int, num_columns: int) -> int:
+    def parameter_size(self, num_components: int, num_columns: int) -> int:
         return num_components * num_columns * self._size
 
     def statistics(self, params: Array, data: Array, responsibilities: Array) -> Array:

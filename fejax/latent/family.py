@@ -69,7 +69,7 @@ class Family(Record):
         """The number of free parameters, for BIC and AIC."""
         return sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
 
-    def num_columns(self, params: PyTree) -> int | None:
+    def columns_in(self, params: PyTree) -> int | None:
         """How many columns the parameters describe, if they say."""
         return None
 
@@ -81,7 +81,7 @@ class Family(Record):
         """The family for this data, after checks on the host."""
         return self
 
-    def matched(self, columns: Labels) -> Self:
+    def in_column_order(self, columns: Labels) -> Self:
         """The family with any settings for each column in the order of a data frame's."""
         return self
 
@@ -130,7 +130,7 @@ class Family(Record):
         """A faster family for large data, after whether it is accurate at ``params``."""
         return None
 
-    def size(self, num_components: int, num_columns: int) -> int:
+    def parameter_size(self, num_components: int, num_columns: int) -> int:
         """About how many values the parameters hold."""
         return num_components * num_columns
 
@@ -144,7 +144,7 @@ class Family(Record):
         return False
 
     @property
-    def is_exact(self) -> Any:
+    def is_maximum_likelihood(self) -> Any:
         """Whether `maximise` is known to give the maximum likelihood, with no prior or penalty."""
         return False
 

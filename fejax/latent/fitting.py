@@ -101,7 +101,9 @@ class ModelProblem(loop.Problem):
 
     def work(self, params: Model) -> int:
         k = params.num_components
-        return self.weights.size * self.row_work(k) + self.family.size(k, len(self.columns))
+        return self.weights.size * self.row_work(k) + self.family.parameter_size(
+            k, len(self.columns)
+        )
 
     def expect(self, model: Any) -> tuple[Array, Statistics]:
         """The E-step: the free energy and the statistics, per row."""
@@ -159,7 +161,7 @@ class ModelProblem(loop.Problem):
         return lax.cond(for_all(shortcut[0]), lambda: fn(fast), lambda: fn(model))
 
     def is_stationary(self) -> Any:
-        return self.family.is_exact
+        return self.family.is_maximum_likelihood
 
     def constant(self) -> Any:
         return self.family.constant(len(self.columns))
@@ -232,7 +234,7 @@ def require_size(problem: ModelProblem, k: int, num_starts: int, most_components
             f"A search for {k:,} components or states is refused above {most_components:,}. Fit "
             "fewer, or pass `fit` a start as init, such as one with random rows for its means."
         )
-    size = problem.family.size(k, len(problem.columns))
+    size = problem.family.parameter_size(k, len(problem.columns))
     if size * num_starts > max(_MOST_PARAMETERS, num_starts * problem.columns.size):
         raise ValueError(
             f"{num_starts} starts of {size:,} parameters each are refused above "

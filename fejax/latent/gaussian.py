@@ -57,7 +57,7 @@ class Gaussian(Family):
         return self.covariance == "fixed"
 
     @property
-    def is_exact(self) -> Any:
+    def is_maximum_likelihood(self) -> Any:
         return jnp.all(self.ridge == 0)
 
     @property
@@ -85,7 +85,7 @@ class Gaussian(Family):
         means = inputs.as_columns("means", means)
         (k, d), dtype = means.shape, inputs.float_dtype(means)
         if self.is_distortion:
-            covariances = np.ones((k, d)) * self.matched(columns).checked(means).variance
+            covariances = np.ones((k, d)) * self.in_column_order(columns).checked(means).variance
         given = inputs.as_array("covariances", covariances)
         xp: Any = np if inputs.on_host(given) else jnp
         shape = {"full": (k, d, d), "tied": (d, d), "spherical": (k,)}.get(self.covariance, (k, d))
@@ -169,7 +169,8 @@ class Gaussian(Family):
         roundings = 4 * jnp.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
         margin = roundings * second.diagonal(0, 1, 2)
         covariance = second - explained + margin[:, None] * eye(second)
-        return matmul(triangular.inverse_cholesky(covariance, margin), params.whitening)
+        # It is triangular already, but a derivative must not drift toward a rotation of it.
+        return jnp.tril(matmul(triangular.inverse_cholesky(covariance, margin), params.whitening))
 
     def _whitened_floor(self, params: GaussianComponents) -> Array:
         """``W·diag(floor)``, the noise that keeps a covariance invertible."""
@@ -223,13 +224,13 @@ class Gaussian(Family):
         sizes = {"full": k * matrix, "tied": matrix, "diagonal": k * d, "spherical": k, "fixed": 0}
         return k * d + sizes[self.covariance]
 
-    def num_columns(self, params: GaussianComponents) -> int:
+    def columns_in(self, params: GaussianComponents) -> int:
         return params.means.shape[-1]
 
-    def size(self, num_components: int, num_columns: int) -> int:
+    def parameter_size(self, num_components: int, num_columns: int) -> int:
         return num_components * num_columns ** (1 + self._is_matrix)
 
-    def matched(self, columns: labels.Labels) -> Self:
+    def in_column_order(self, columns: labels.Labels) -> Self:
         settings = {"variance": self.variance, "ridge": self.ridge}
         return self.replace(**{n: labels.in_order(n, v, columns) for n, v in settings.items()})
 

@@ -1,7 +1,7 @@
 """The one EM loop, which mixtures, hidden Markov models and users' own models all run."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +91,7 @@ class Problem(Record):
         """Whether a fixed point of `step` is known to be stationary in the free energy."""
         return False
 
-    def differentiable(self, params: PyTree) -> "Problem":
+    def differentiable(self, params: PyTree) -> Self:
         """The form whose derivatives at ``params`` are all right."""
         return self
 
@@ -235,17 +235,17 @@ def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
 def _neumann(residual: Any, target: Array) -> Array:
     """Solve ``residual(x) = target`` by iteration, which converges as fast as EM did."""
 
-    def is_moving(carry: tuple) -> Array:
-        x, change, count = carry
-        is_large = jnp.abs(change) > jnp.finfo(x.dtype).eps ** 0.8 * jnp.abs(x)
-        return jnp.any(is_large) & (count < _MOST_LINEAR_STEPS)
-
     def step(carry: tuple) -> tuple:
         # The series itself, whose terms go on shrinking when the residual has reached rounding.
-        x, change, count = carry
-        change -= residual(change)
-        return x + change, change, count + 1
+        x, change, _, count = carry
+        new = change - residual(change)
+        # A term that never shrinks belongs to a parameter that the M-step holds fixed.
+        is_large = jnp.abs(new) > jnp.finfo(x.dtype).eps ** 0.8 * jnp.abs(x + new)
+        left = jnp.max(jnp.abs(new), where=is_large & (new != change), initial=0)
+        return x + new, new, left, count + 1
 
-    x, change, count = lax.while_loop(is_moving, step, (target, target, 0))
-    is_unfinished = jnp.abs(change).max() * count > jnp.abs(x).max() / 100
-    return jnp.where(is_unfinished & (count == _MOST_LINEAR_STEPS), jnp.nan, x)
+    def is_moving(carry: tuple) -> Array:
+        return (carry[2] > 0) & (carry[3] < _MOST_LINEAR_STEPS)
+
+    x, _, left, count = lax.while_loop(is_moving, step, (target, target, abs(target).max(), 0))
+    return jnp.where(left * count > jnp.abs(x).max() / 100, jnp.nan, x)

@@ -182,7 +182,7 @@ def matched(data: Any, family: Any, init: Any) -> tuple[Any, Any, labels.Labels]
     """The data to fit, in the order of the start's columns; the family in that order; the names."""
     data = init.matched(data) if isinstance(init, Model) else data
     columns = names_of(data)
-    return data, family.matched(columns) if isinstance(family, Family) else family, columns
+    return data, family.in_column_order(columns) if isinstance(family, Family) else family, columns
 
 
 def named(result: Any, columns: labels.Labels) -> Any:
@@ -245,7 +245,7 @@ def centred(
     columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
     columns = np.ascontiguousarray(columns).reshape(data.shape[-1], -1)
     with np.errstate(over="ignore"):
-        origin = np.array([spreads.origin(column) for column in columns])
+        origin = spreads.origins(columns)
         return (data - origin).astype(np.float32), origin
 
 

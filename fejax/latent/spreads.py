@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.sharding import heaviest_row
 
@@ -32,7 +33,7 @@ def centre_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
     return centre, jnp.where(count > 0, jnp.minimum(spread, 4 * count * quartile), spread)
 
 
-def some_rows(data: Array, count: int) -> Array:
+def some_rows(data: Numbers, count: int) -> Numbers:
     """At least ``count`` evenly spaced rows, or all of them."""
     # An odd stride, since rows often alternate between kinds.
     return data[:: max(len(data) // count - 1, 0) | 1]
@@ -55,19 +56,18 @@ def remoteness(data: Array, weights: Array) -> Array:
     return squares / positive_or_one(matmul(squares, weights))
 
 
-def origin(values: np.ndarray) -> np.float32:
-    """What to take from a float64 column, with NaN in its gaps, before it is cut to float32."""
+def origins(columns: np.ndarray) -> np.ndarray:
+    """What to take from float64 columns ``(d, rows)``, NaN in gaps, before the cut to float32."""
     # This origin makes no value larger, but one stray 0 among timestamps pins it there.
-    nearest = np.nan_to_num(np.clip(0, np.fmin.reduce(values), np.fmax.reduce(values)))
-    distinct = np.unique(values[:: max(len(values) // _SORTED_ROWS - 1, 0) | 1])
-    distinct = distinct[np.isfinite(distinct)]
-    if len(distinct) < 3:
-        return np.float32(nearest)
+    nearest = np.nan_to_num(np.clip(0, np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1)))
+    ordered = np.sort(some_rows(columns.T, _SORTED_ROWS), 0)
+    gaps = np.diff(ordered, axis=0, prepend=ordered[:1])
+    ranks = np.cumsum(gaps > 0, 0)
+    median = ordered[np.argmax(2 * ranks >= ranks[-1], 0), np.arange(len(columns))]
 
-    def blurred(origin: float) -> float:
-        """How many of the gaps between values are lost in rounding."""
-        roundings = np.finfo(np.float32).eps * np.abs(distinct[1:] - origin)
-        return np.minimum(roundings / np.diff(distinct), 1).sum()
+    def blurred(origin: np.ndarray) -> np.ndarray:
+        """How many of the gaps between distinct values are lost in rounding."""
+        roundings = np.finfo(np.float32).eps * np.abs(ordered - origin)
+        return np.sum(np.minimum(roundings / np.where(gaps > 0, gaps, 1), 1), 0, where=gaps > 0)
 
-    median = distinct[len(distinct) // 2]
-    return np.float32(median if blurred(nearest) > 2 * blurred(median) + 1 else nearest)
+    return np.where(blurred(nearest) > 2 * blurred(median) + 1, median, nearest).astype(np.float32)

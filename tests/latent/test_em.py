@@ -108,3 +108,13 @@ def test_data_weights_and_args_are_matched_by_label():
     )
     fit = em.fit(log_joint, 0.0, (x, late), m_step=m_step, weights=light, args=(moved,))
     assert_allclose(fit.params, weights @ (x * (y - offsets)) / (weights @ x**2), rtol=1e-5)
+
+
+def test_a_parameter_that_the_m_step_holds_fixed_does_not_spoil_derivatives():
+    def holding(params, y, q):
+        return m_step(params, y, q) | {"weights": params["weights"]}
+
+    def means(offset):
+        return em.fit(log_joint, START, DATA + offset, m_step=holding).params["means"].sum()
+
+    assert_allclose(jax.grad(means)(0.0), 2, rtol=1e-4)

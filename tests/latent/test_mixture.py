@@ -362,7 +362,7 @@ def test_new_rows_are_matched_to_the_fitted_columns_by_name():
     ("rows", "value", "origin"),
     [
         ([0], 999999999, 0),
-        ([5], -1e30, 0),
+        ([5], 9.97e36, 0),
         ((5, 0), 1e9, 0),
         ([0, 1], [[1e9], [2e9]], 0),
         (slice(None, None, 3), 1e7, 0),

@@ -75,7 +75,7 @@ class HMM(Model):
         """How many columns a step has, if the family says and nested lists leave it in doubt."""
         if not isinstance(data, (list, tuple)):
             return None
-        return checked_family(self.family).num_columns(self.checked().components)
+        return checked_family(self.family).columns_in(self.checked().components)
 
     def chain(self, columns: Array, observed: Array, position: Array) -> chain.Chain:
         """The loss of each path, for ``columns`` of shape ``(d, time, lanes)``."""
@@ -181,10 +181,12 @@ def _answer(
 @partial(jax.jit, static_argnames="length")
 def _sample(model: HMM, key: Array, length: int) -> tuple[Array, Array]:
     state_key, data_key = jax.random.split(key)
-    uniforms = jax.random.uniform(state_key, (length, 1, 1))
+    uniforms = jax.random.uniform(state_key, (length,))
     # Each step draws a successor for every state, so that the steps are independent.
     first, later = (p.cumsum(-1) / p.sum(-1, keepdims=True) for p in model.probabilities().values())
-    bounds = jnp.where(jnp.arange(length)[:, None, None] == 0, first, later)
-    pointers = jnp.sum(uniforms >= bounds[..., :-1], -1, keepdims=True)
+    successors = jax.vmap(lambda bounds: jnp.searchsorted(bounds[:-1], uniforms, "right"), 0, 1)
+    pointers = (
+        successors(later).at[0].set(jnp.sum(uniforms[0] >= first[:-1], dtype=jnp.int32))[..., None]
+    )
     states = chain.follow(pointers, not on_cpu())[:, 0]
     return model.family.sample(data_key, model.components, states), states

@@ -65,7 +65,7 @@ def as_sequences(
     if is_padded_table(data, lengths):
         lengths = labels.on_rows("lengths", lengths, labels.rows_of(data))
         mask = in_order("mask", mask, labels.columns_of(data))
-    if np.ndim(lengths) == 1:
+    if labels.rows_of(lengths) is not None and np.ndim(mask) == 2:
         lengths, mask = labels.same_rows(lengths=lengths, mask=mask)
     values = inputs.as_array(name, data)
     given = np.shape(values)

@@ -101,6 +101,8 @@ def _answer(
     model: Mixture, data: Array, origin: Any, temperature: Array, question: str, may_vary: bool
 ) -> Array:
     dtype = inputs.float_dtype(data, model.weights)
+    # XLA would spend seconds folding constant data, and in JAX 0.7 folds its check wrongly.
+    data = jax.lax.optimization_barrier(data)
     model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
 
     def block(columns: Array) -> Array:
