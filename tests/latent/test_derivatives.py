@@ -59,6 +59,7 @@ def test_a_weight_of_zero_has_its_one_sided_slope():
     ],
     ids=["poisson", "categorical"],
 )
+@pytest.mark.slow
 def test_rates_and_probabilities_of_zero_have_derivatives(family, table, density):
     rows = np.array([[0, 1], [1, 1], [0, 0], [2 if family == Poisson() else 1, 0]])
 

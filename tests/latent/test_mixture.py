@@ -444,6 +444,7 @@ def test_what_would_outgrow_its_data_is_refused(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_the_most_components_that_are_allowed_need_modest_memory():
     fit = jax.jit(lambda data: mixture.fit(KEY, data, 1024).log_likelihood)
     compiled = fit.lower(jax.ShapeDtypeStruct((20_000, 2), jnp.float32)).compile()
