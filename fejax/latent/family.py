@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from fejax._base.inputs import Numbers, PyTree
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.labels import Labels
+from fejax._base.numerics import positive_or_one
 from fejax._base.records import Record
-from fejax._base.sharding import heaviest_row
+from fejax.latent import spreads
 
 # The share of each row that a start spreads over all components, so that none rules a row out.
 _START_BLUR = 0.05
@@ -58,12 +59,19 @@ class Family(Record):
     def init(self, key: Array, data: Array, responsibilities: Array) -> PyTree:
         """Parameters from a clustering. By default an M-step, with None for ``params``."""
         shared = jnp.mean(responsibilities, 1, keepdims=True)
-        blurred = responsibilities + _START_BLUR * (shared - responsibilities)
+        weights = responsibilities.sum(1)
+        # Even a small share of an outlier would drag every component away.
+        is_near = jnp.max(spreads.standardised(data, weights) ** 2, 1) * weights <= 1
+        blurred = responsibilities + _START_BLUR * is_near[:, None] * (shared - responsibilities)
         return self.maximise(None, self.statistics(None, data, blurred), blurred.sum(0))
 
     def num_parameters(self, params: PyTree) -> int:
         """The number of free parameters, for BIC and AIC."""
         return sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
+
+    def columns_in(self, params: PyTree) -> int | None:
+        """How many columns the parameters describe, if they say."""
+        return None
 
     def is_valid(self, data: Numbers) -> Any:
         """Which finite entries of a NumPy or JAX array lie in the support."""
@@ -71,6 +79,10 @@ class Family(Record):
 
     def checked(self, data: Numbers) -> Self:
         """The family for this data, after checks on the host."""
+        return self
+
+    def in_column_order(self, columns: Labels) -> Self:
+        """The family with any settings for each column in the order of a data frame's."""
         return self
 
     def as_params(self, params: PyTree, num_columns: int | None) -> PyTree:
@@ -83,8 +95,7 @@ class Family(Record):
 
     def features(self, data: Array, weights: Array) -> Array:
         """The coordinates in which starts are clustered."""
-        deviation, spread = deviation_and_spread(data, weights)
-        return deviation / positive_or_one(spread)
+        return spreads.standardised(data, weights)
 
     def distance(self, new: PyTree, old: PyTree, shares: Array) -> Array:
         """The size of a step, ideally ``Σ shares·KL(new‖old)``. EM stops when it is below tol."""
@@ -106,9 +117,22 @@ class Family(Record):
         """Where a component has no spread in a column, shape ``(k, columns)``, if it can."""
         return None
 
+    def has_zeros(self, params: PyTree) -> Array | None:
+        """Whether a parameter of 0 rules some rows out, if that can happen."""
+        return None
+
+    def factored(self, params: PyTree, data: Array) -> tuple[Array, Array]:
+        """`loss` without such parameters, and their product, which keeps their derivatives."""
+        loss = self.loss(params, data)
+        return loss, jnp.ones_like(loss)
+
     def shortcut(self, params: PyTree) -> tuple[Array, Self] | None:
         """A faster family for large data, after whether it is accurate at ``params``."""
         return None
+
+    def parameter_size(self, num_components: int, num_columns: int) -> int:
+        """About how many values the parameters hold."""
+        return num_components * num_columns
 
     def scratch(self, num_components: int, num_columns: int) -> int:
         """How many values of scratch a row needs."""
@@ -117,6 +141,11 @@ class Family(Record):
     @property
     def is_distortion(self) -> bool:
         """Whether a mixture's weights are the E-step's prior, and not part of its loss."""
+        return False
+
+    @property
+    def is_maximum_likelihood(self) -> Any:
+        """Whether `maximise` is known to give the maximum likelihood, with no prior or penalty."""
         return False
 
     def constant(self, num_columns: int) -> Any:
@@ -134,14 +163,6 @@ def columns_differ(in_data: int, in_model: int) -> str:
         f"data has {in_data} columns, but the model's components have {in_model}. Pass data of "
         f"shape (rows, {in_model}), even for one row."
     )
-
-
-def deviation_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
-    """The data less its mean, and each column's standard deviation, in any units."""
-    deviation = data - heaviest_row(data, weights)
-    deviation -= matmul(deviation.T, weights)
-    size = positive_or_one(jnp.max(jnp.abs(deviation), 0))
-    return deviation, size * jnp.sqrt(matmul((deviation.T / size[:, None]) ** 2, weights))
 
 
 def relative_change(new: PyTree, old: PyTree) -> Array:

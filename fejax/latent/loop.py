@@ -1,7 +1,7 @@
 """The one EM loop, which mixtures, hidden Markov models and users' own models all run."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,19 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import callables, progress
+from fejax._base import callables
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, is_traced, iterate
+from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax.core.free_energy import gibbs, min_free_energy
 
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
 _LONGEST_HISTORY = 10_000
+# A step passes over each of its values about this many times.
+_OPERATIONS = 4
 _MOST_LINEAR_STEPS = 10_000
-_STEPS_PER_BLOCK = 25
 
 
 def e_step(loss: Array, temperature: Array, prior: Array | None = None) -> tuple[Array, Array]:
@@ -66,6 +67,10 @@ class Problem(Record):
         """The form that is fastest to take many steps on, for parameters like these."""
         return self
 
+    def work(self, params: PyTree) -> int:
+        """About how many values a step computes, for one run."""
+        raise NotImplementedError
+
     def step(self, params: PyTree) -> Step:
         """An E-step and an M-step."""
         raise NotImplementedError
@@ -81,6 +86,14 @@ class Problem(Record):
     def extrapolate(self, new: PyTree, old: PyTree, factor: Array) -> PyTree:
         """Valid parameters near ``new + factor·(new − old)``."""
         return new
+
+    def is_stationary(self) -> Any:
+        """Whether a fixed point of `step` is known to be stationary in the free energy."""
+        return False
+
+    def differentiable(self, params: PyTree) -> Self:
+        """The form whose derivatives at ``params`` are all right."""
+        return self
 
     def with_derivatives(self, params: PyTree) -> PyTree:
         """A fixed point of `step`, as a differentiable function of the problem."""
@@ -180,15 +193,8 @@ def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
 
 def solve(name: str, problem: Problem, run: Run, max_steps: int, tol: Any) -> Run:
     """`advance`, with a progress bar where one can be drawn."""
-    if is_traced((problem, run, tol)) or max_steps == 0:
-        return advance(problem, run, max_steps, tol)
-    for block in progress.blocks(max_steps, _STEPS_PER_BLOCK, name):
-        run = advance(problem, run, block.stop, tol)
-        if is_traced(run):
-            return advance(problem, run, max_steps, tol)
-        if not np.any(np.asarray(run.status) == Status.MAX_STEPS):
-            break
-    return run
+    work = _OPERATIONS * problem.work(run.params) * run.status.size
+    return pursue(name, lambda run, limit: advance(problem, run, limit, tol), run, max_steps, work)
 
 
 def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:
@@ -229,15 +235,17 @@ def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
 def _neumann(residual: Any, target: Array) -> Array:
     """Solve ``residual(x) = target`` by iteration, which converges as fast as EM did."""
 
-    def is_moving(carry: tuple) -> Array:
-        x, change, count = carry
-        is_large = jnp.abs(change) > jnp.finfo(x.dtype).eps ** 0.8 * jnp.abs(x)
-        return jnp.any(is_large) & (count < _MOST_LINEAR_STEPS)
-
     def step(carry: tuple) -> tuple:
         # The series itself, whose terms go on shrinking when the residual has reached rounding.
-        x, change, count = carry
-        change -= residual(change)
-        return x + change, change, count + 1
+        x, change, _, count = carry
+        new = change - residual(change)
+        # A term that never shrinks belongs to a parameter that the M-step holds fixed.
+        is_large = jnp.abs(new) > jnp.finfo(x.dtype).eps ** 0.8 * jnp.abs(x + new)
+        left = jnp.max(jnp.abs(new), where=is_large & (new != change), initial=0)
+        return x + new, new, left, count + 1
 
-    return lax.while_loop(is_moving, step, (target, target, 0))[0]
+    def is_moving(carry: tuple) -> Array:
+        return (carry[2] > 0) & (carry[3] < _MOST_LINEAR_STEPS)
+
+    x, _, left, count = lax.while_loop(is_moving, step, (target, target, abs(target).max(), 0))
+    return jnp.where(left * count > jnp.abs(x).max() / 100, jnp.nan, x)

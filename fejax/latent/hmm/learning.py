@@ -2,21 +2,22 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import report
+from fejax._base.solver import is_traced, report
 from fejax.latent import fitting, online
 from fejax.latent.family import Family
 from fejax.latent.fitting import Fit
 from fejax.latent.hmm.inference import checked_chain
 from fejax.latent.hmm.model import HMM
-from fejax.latent.hmm.problem import pose
-from fejax.latent.hmm.sequences import as_sequences
-from fejax.latent.model import matched_to_start, named
+from fejax.latent.hmm.problem import FORBIDDEN, pose
+from fejax.latent.hmm.sequences import as_sequences, is_padded_table
+from fejax.latent.model import matched, named
 
 
 @fits_on_any_mesh
@@ -42,7 +43,9 @@ def fit(
     Args:
         key: A PRNG key, for the starts.
         data: One sequence, ``(time, columns)`` or ``(time,)``; several, padded to
-            ``(sequences, time, columns)``; or a list of arrays.
+            ``(sequences, time, columns)``; or a list of arrays. Lists of numbers, all of one
+            length, could be sequences or steps: they are refused unless ``init`` or ``lengths``
+            tells which.
         num_states: ``k``.
         temperature: 1 is EM, and 0 is Viterbi training.
         family: The kind of emission. The default is that of ``init``, or else `Gaussian()`.
@@ -50,7 +53,8 @@ def fit(
         mask: False for each step whose observation is missing; its data may then be NaN.
         init: The start, in place of ``num_starts`` starts from k-means++.
         initial: The first state's distribution in every start. Zeros stay zero.
-        transitions: The transition matrix in every start. Zeros stay zero.
+        transitions: The transition matrix in every start. Zeros stay zero, and the starts are
+            arranged to suit them.
         num_starts: As in `mixture.fit`.
         max_steps: The step limit.
         tol: As in `mixture.fit`.
@@ -63,7 +67,7 @@ def fit(
         >>> print(result.params.components[:, 0].round(2))
         [ 1. 30.]
     """
-    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
+    key, (data, family, columns) = inputs.as_key(key), _matched(data, lengths, family, init)
     problem, start, origin, k = _pose(
         data, num_states, temperature, family, lengths, mask, init, initial, transitions, parallel
     )
@@ -90,7 +94,7 @@ def init(
     parallel: bool | None = None,
 ) -> online.State:
     """The state of online EM from a first batch of sequences, with the arguments of `fit`."""
-    key, (data, columns) = inputs.as_key(key), matched_to_start(data, init)
+    key, (data, family, columns) = inputs.as_key(key), _matched(data, lengths, family, init)
     problem, start, origin, k = _pose(
         data, num_states, temperature, family, lengths, mask, init, initial, transitions, parallel
     )
@@ -109,10 +113,14 @@ def step(
     parallel: bool | None = None,
 ) -> online.State:
     """One step of online EM on a batch of sequences; ``rate`` is as in `mixture.step`."""
-    sequences, _ = as_sequences("data", state.params.matched(data), lengths, mask)
+    sequences, _ = state.params.sequences(data, lengths, mask)
     family = state.params.checked(sequences.values.shape[-1]).family
     problem, origin = pose(family, sequences, state.temperature, None, (None, None), parallel)
     return online.step(state, problem, origin, online.as_rate(rate))
+
+
+def _matched(data: Any, lengths: Any, family: Any, init: Any) -> tuple:
+    return (data, family, None) if is_padded_table(data, lengths) else matched(data, family, init)
 
 
 def _pose(
@@ -127,17 +135,18 @@ def _pose(
     transitions: Any,
     parallel: bool | None,
 ) -> tuple:
-    sequences, _ = as_sequences("data", data, lengths, mask, pack=True)
+    width = init.width(data) if isinstance(init, HMM) else None
+    sequences, _ = as_sequences("data", data, lengths, mask, pack=True, width=width)
     k, given = inputs.as_count("num_states", num_states), (initial, transitions)
     if init is not None and (initial is not None or transitions is not None):
         raise ValueError("init already has initial and transitions. Change them with `replace`.")
-    uniform = np.full((k, k), 1 / k)
-    first, later = (
-        a if b is None else b for a, b in zip((uniform[0], uniform), given, strict=True)
-    )
-    initial, transitions = (
-        None if b is None else a for a, b in zip(checked_chain(first, later, k), given, strict=True)
-    )
+    if initial is not None or transitions is not None:
+        uniform = np.full((k, k), 1 / k)
+        filled = (a if b is None else b for a, b in zip((uniform[0], uniform), given, strict=True))
+        initial, transitions = (
+            None if b is None else a
+            for a, b in zip(checked_chain(next(filled), next(filled), k), given, strict=True)
+        )
     family, start = fitting.family_and_start(
         family, init, HMM, k, sequences.values, sequences.observed
     )
@@ -145,4 +154,11 @@ def _pose(
     # Learnt transitions have a floor, which only a temperature below 1 takes out of range.
     is_warm = isinstance(temperature, (int, float)) and temperature >= 1
     is_safe = is_warm and init is None and transitions is None
-    return problem.replace(can_underflow=not is_safe), start, origin, k
+    rules = jax.tree.leaves((initial, transitions))
+    is_constrained = any(is_traced(p) or np.asarray(p).min() < FORBIDDEN for p in rules)
+    return (
+        problem.replace(can_underflow=not is_safe, is_constrained=is_constrained),
+        start,
+        origin,
+        k,
+    )

@@ -1,0 +1,73 @@
+"""Where the columns of data lie and how far they spread, by measures that outliers cannot move."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fejax._base.inputs import Numbers
+from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.sharding import heaviest_row
+
+# About this many rows are sorted.
+_SORTED_ROWS = 256
+# Rows further out than this many spreads are alike to a start, whose squares then stay finite.
+_FARTHEST = 1e12
+
+
+def centre_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
+    """Each column's median, and its standard deviation unless empty space makes up most of that.
+
+    The gaps between sorted values, each counted as their lower quartile, add up to about one
+    standard deviation of a Gaussian. A gap between clusters counts no more however wide it is.
+    """
+    data, weights = lax.stop_gradient((data, weights))
+    data = jnp.where(weights[:, None] > 0, data, heaviest_row(data, weights))
+    ordered = jnp.sort(some_rows(data, _SORTED_ROWS), 0)
+    centre, gaps = ordered[len(ordered) // 2], jnp.diff(ordered, axis=0, prepend=ordered[:1])
+    count = jnp.sum(gaps > 0, 0)
+    quartile = jnp.take_along_axis(jnp.sort(gaps, 0), (len(gaps) - 1 - 3 * count // 4)[None], 0)[0]
+    deviation = data - centre
+    size = positive_or_one(jnp.max(jnp.abs(deviation), 0))
+    deviation /= size
+    spread = size * jnp.sqrt(matmul((deviation - matmul(deviation.T, weights)).T ** 2, weights))
+    return centre, jnp.where(count > 0, jnp.minimum(spread, 4 * count * quartile), spread)
+
+
+def some_rows(data: Numbers, count: int) -> Numbers:
+    """At least ``count`` evenly spaced rows, or all of them."""
+    # An odd stride, since rows often alternate between kinds.
+    return data[:: max(len(data) // count - 1, 0) | 1]
+
+
+def in_units(deviation: Array, spread: Array) -> Array:
+    """Deviations from the centre, in spreads."""
+    return jnp.clip(deviation / positive_or_one(spread), -_FARTHEST, _FARTHEST)
+
+
+def standardised(data: Array, weights: Array) -> Array:
+    """The data `in_units` of its own."""
+    centre, spread = centre_and_spread(data, weights)
+    return in_units(data - centre, spread)
+
+
+def remoteness(data: Array, weights: Array) -> Array:
+    """Each row's squared distance from the centre, capped so that no outlier hides another."""
+    squares = jnp.minimum(jnp.mean(standardised(data, weights) ** 2, 1), len(data))
+    return squares / positive_or_one(matmul(squares, weights))
+
+
+def origins(columns: np.ndarray) -> np.ndarray:
+    """What to take from float64 columns ``(d, rows)``, NaN in gaps, before the cut to float32."""
+    # This origin makes no value larger, but one stray 0 among timestamps pins it there.
+    nearest = np.nan_to_num(np.clip(0, np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1)))
+    ordered = np.sort(some_rows(columns.T, _SORTED_ROWS), 0)
+    gaps = np.diff(ordered, axis=0, prepend=ordered[:1])
+    ranks = np.cumsum(gaps > 0, 0)
+    median = ordered[np.argmax(2 * ranks >= ranks[-1], 0), np.arange(len(columns))]
+
+    def blurred(origin: np.ndarray) -> np.ndarray:
+        """How many of the gaps between distinct values are lost in rounding."""
+        roundings = np.finfo(np.float32).eps * np.abs(ordered - origin)
+        return np.sum(np.minimum(roundings / np.where(gaps > 0, gaps, 1), 1), 0, where=gaps > 0)
+
+    return np.where(blurred(nearest) > 2 * blurred(median) + 1, median, nearest).astype(np.float32)
