@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fejax._base import labels
 from fejax._base.records import Record, static
 from fejax.core.free_energy import gibbs
 from fejax.variational.gaussian_fit import Posterior
@@ -50,8 +51,8 @@ def compare(fits: Mapping[str, Posterior], prior: Mapping[str, float] | None = N
     is_valid = isinstance(fits, Mapping) and len(fits) > 0
     if not is_valid or any(np.shape(getattr(f, "log_evidence", [])) for f in fits.values()):
         raise ValueError('fits must map names to single results of `fit`: pass {"name": result}.')
-    if prior is not None and set(prior) != set(fits):
-        raise ValueError(f"prior has the names {list(prior)}. Pass one for each of {list(fits)}.")
+    if prior is not None and set(names := labels.of(prior) or ()) != set(fits):
+        raise ValueError(f"prior has the names {list(names)}. Pass one for each of {list(fits)}.")
     fields = "log_evidence", "log_evidence_error", "is_reliable"
     value, error, is_reliable = (np.array([getattr(f, k) for f in fits.values()]) for k in fields)
     for name, is_missing in zip(fits, np.isnan(value), strict=True):

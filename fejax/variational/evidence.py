@@ -1,20 +1,53 @@
 """How good a fitted Gaussian is, by importance sampling from it."""
 
 import math
+from functools import partial
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base import callables
 from fejax._base.records import Record
+from fejax._base.solver import Solution, first_status, iterate, pursue
 from fejax.core.free_energy import min_free_energy
+from fejax.variational import rounding
 from fejax.variational.families import Diagonal
 from fejax.variational.target import Target
 
+LARGEST_SHIFT, LARGEST_SPREAD = 0.2, 2.0
+
+
+class Misfit(Record):
+    """How far the posterior's moments may be from those of ``q``, with a margin for noise.
+
+    Attributes:
+        shift: The largest distance between means, in standard deviations of ``q``.
+        spread: The posterior's largest root mean square deviation, in the same units.
+    """
+
+    shift: Array
+    spread: Array
+
+    @classmethod
+    def of(cls, moments: Array, margins: Array) -> Self:
+        """From rows of first and second moments in those units, and the margins for their noise."""
+        shift, square = jnp.max(jnp.abs(moments) + margins, 1)
+        return cls(shift, jnp.sqrt(jnp.maximum(square, 0)))
+
+    @property
+    def is_small(self) -> Array:
+        return (self.shift <= LARGEST_SHIFT) & (self.spread <= LARGEST_SPREAD)
+
 
 class Assessment(Record):
-    """Estimates with their standard errors; ``outside`` is the share of q where J is not finite."""
+    """Estimates with their standard errors.
+
+    ``outside`` is the share of ``q`` where ``J`` is not finite, and ``rounding`` is the likely
+    error of the energy itself, in nats.
+    """
 
     free_energy: Array
     free_energy_error: Array
@@ -23,6 +56,15 @@ class Assessment(Record):
     gap: Array
     pareto_k: Array
     outside: Array
+    rounding: Array
+    misfit: Misfit
+
+
+class _Draws(Solution):
+    """Points, and the loss and the log prior at those that have been reached."""
+
+    points: Array
+    terms: Array
 
 
 def assess(target: Target, q: Diagonal, noise: Array) -> Assessment:
@@ -30,14 +72,67 @@ def assess(target: Target, q: Diagonal, noise: Array) -> Assessment:
 
     The wide draws reach the tails that a Gaussian misses, which hold a part of the evidence.
     """
+    count = -(-len(noise) // target.batch_size)
+    rows = -(-len(noise) // count)
+    advance = partial(_evaluate, target, rows=rows)
+    draws = pursue("fit: evidence", advance, _place(q, noise), count, rows * target.width)
+    return _assess(target, q, noise, draws)
+
+
+def estimates(q: Diagonal, problem: tuple[Target, Array]) -> tuple[Array, Array, Array]:
+    """The free energy, the log evidence and the gap of `assess`, in a form that has derivatives."""
+    target, noise = problem
+    found = _weigh(target, q, noise, *target.map(target.terms, _place(q, noise).points))
+    return found.free_energy, found.log_evidence, found.gap
+
+
+def _layers(noise: Array) -> tuple[np.ndarray, np.ndarray, Array]:
+    """The widths of the copies of ``q``, the number of draws from each, and the widened noise."""
     count, size = noise.shape
-    gaussian, own = q.gaussian(), count - 2 * (count // 4)
     widths = 1 + np.array([0, 1, 2.5]) / math.sqrt(size)
-    counts = np.array([own, count // 4, count // 4])
-    noise = noise * jnp.asarray(np.repeat(widths, counts)[:, None], noise.dtype)
-    loss, log_prior = target.map(target.terms, q.mean + gaussian.colour(noise))
+    counts = np.array([count - 2 * (count // 4), count // 4, count // 4])
+    return widths, counts, noise * jnp.asarray(np.repeat(widths, counts)[:, None], noise.dtype)
+
+
+@jax.jit
+def _place(q: Diagonal, noise: Array) -> _Draws:
+    points = q.mean + q.gaussian().colour(_layers(noise)[2])
+    terms = jnp.zeros((2, len(noise)), noise.dtype)
+    return _Draws(points, terms, status=first_status(), num_steps=jnp.int32(0))
+
+
+@partial(callables.jit, static_argnames="rows")
+def _evaluate(target: Target, draws: _Draws, limit: Any, rows: int) -> _Draws:
+    def step(draws: _Draws) -> _Draws:
+        # The last block is moved back to fit, by both slices alike.
+        start = draws.num_steps * rows
+        block = target.map(target.terms, lax.dynamic_slice_in_dim(draws.points, start, rows))
+        terms = lax.dynamic_update_slice_in_dim(draws.terms, jnp.stack(block), start, 1)
+        return draws.replace(terms=terms, num_steps=draws.num_steps + 1)
+
+    return iterate(step, draws, limit)
+
+
+@callables.jit
+def _assess(target: Target, q: Diagonal, noise: Array, draws: _Draws) -> Assessment:
+    found = _weigh(target, q, noise, *draws.terms)
+    error = rounding.error(target.energy, draws.points[jnp.isfinite(draws.terms.sum(0)).argmax()])
+    scale = jnp.where(jnp.isinf(target.temperature), 0, target.temperature)
+    return found.replace(
+        free_energy_error=jnp.hypot(found.free_energy_error, scale * error),
+        log_evidence_error=jnp.hypot(found.log_evidence_error, error),
+        rounding=error,
+    )
+
+
+def _weigh(target: Target, q: Diagonal, noise: Array, loss: Array, log_prior: Array) -> Assessment:
+    widths, counts, noise = _layers(noise)
+    gaussian, size, temperature = q.gaussian(), q.mean.size, target.temperature
     is_finite = jnp.isfinite(loss + log_prior)
-    loss, log_prior = jnp.where(is_finite, loss, 0), jnp.where(is_finite, log_prior, 0)
+    # Set a large constant aside, or its rounding would hide the differences between draws.
+    level, prior_level = (lax.stop_gradient(x[is_finite.argmax()]) for x in (loss, log_prior))
+    loss = jnp.where(is_finite, loss - level, 0)
+    log_prior = jnp.where(is_finite, log_prior - prior_level, 0)
 
     squares = jnp.sum(noise**2, 1)
     # The weights that turn the mixture's draws into q's.
@@ -49,32 +144,35 @@ def assess(target: Target, q: Diagonal, noise: Array) -> Assessment:
     log_total = jnp.log(shares.sum())
     shares /= shares.sum()
 
-    log_q = (size - squares) / 2 - gaussian.entropy()
-    # Minus the log importance weight. Its mean under q is J/T, and its free energy is −log Z.
-    surprise = loss / target.temperature - log_prior + log_q
-    weighted = jnp.where(is_finite, surprise - log_shares, jnp.inf)
-    minimum = min_free_energy(weighted)
-    log_evidence = -minimum - log_total
-    log_evidence_error = jnp.linalg.norm(lax.stop_gradient(jnp.exp(minimum - weighted) - shares))
-
     def mean(values: Array) -> Array:
         return values[0] + jnp.sum(shares * (values - values[0]))
 
-    divergence = log_q - log_prior if target.penalty is None else target.penalty(q)[None]
+    log_ratio = (size - squares) / 2 - log_prior - (gaussian.entropy() + prior_level)
+    # Minus the log importance weight. Its mean under q is J/T, and its free energy is −log Z.
+    surprise = loss / temperature + log_ratio
+    weighted = jnp.where(is_finite, surprise - log_shares, jnp.inf)
+    minimum = min_free_energy(weighted)
+    weights, log_evidence = jnp.exp(minimum - weighted), -minimum - log_total
+
+    divergence = log_ratio if target.penalty is None else target.penalty(q)[None]
     # At T = inf, q is the prior if the family holds it, and then no penalty is paid.
-    is_prior = jnp.isinf(target.temperature) & (jnp.abs(mean(divergence)) < 1e-3 * size)
-    terms = loss + jnp.where(is_prior, 0, target.temperature) * divergence
-    rounding = 8 * jnp.finfo(noise.dtype).eps * jnp.abs(log_evidence)
-    log_weights = jnp.where(is_finite, -surprise, -jnp.inf)[:own]
-    free_energy = jnp.where(jnp.isinf(target.temperature) & ~is_prior, jnp.inf, mean(terms))
+    is_prior = jnp.isinf(temperature) & (jnp.abs(mean(divergence)) < 1e-3 * size)
+    terms = loss + jnp.where(is_prior, 0, temperature) * divergence
+
+    # The moments of q are known, so only the difference between the two weights is left to chance.
+    scores, excess = gaussian.colour(noise) / gaussian.flat_stddev(), (weights - shares)[:, None]
+    parts = excess * scores, excess * (scores**2 - 1)
+    moments = jnp.stack([parts[0].sum(0), 1 + parts[1].sum(0)])
     return Assessment(
-        free_energy,
-        jnp.linalg.norm(lax.stop_gradient(shares * (terms - mean(terms)))),
-        log_evidence,
-        log_evidence_error,
-        jnp.maximum(log_evidence + mean(surprise) - rounding, 0),
-        pareto_k(*lax.stop_gradient((log_weights, 0.1 + rounding))),
-        outside,
+        free_energy=jnp.where(jnp.isinf(temperature) & ~is_prior, jnp.inf, level + mean(terms)),
+        free_energy_error=jnp.linalg.norm(shares * (terms - mean(terms))),
+        log_evidence=log_evidence - level / temperature,
+        log_evidence_error=jnp.linalg.norm(excess),
+        gap=jnp.maximum(log_evidence + mean(surprise), 0),
+        pareto_k=pareto_k(jnp.where(is_finite, -surprise, -jnp.inf)[: counts[0]], 0.1),
+        outside=outside,
+        rounding=jnp.zeros_like(outside),
+        misfit=Misfit.of(moments, 2 * jnp.linalg.norm(jnp.stack(parts), axis=1)),
     )
 
 

@@ -25,11 +25,20 @@ _DEFAULT_RANK = 8
 
 
 class Diagonal(Record):
-    """``mean + exp(log_scale)·ε``. The other families add ``mixing``, which here has no columns."""
+    """``mean + exp(log_scale)·ε``. The other families add ``mixing``, which here is None."""
 
     mean: Array
     log_scale: Array
-    mixing: Array
+    mixing: Any
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        # Older pickles hold an array of no columns, which Orbax cannot save.
+        is_empty = getattr(fields["mixing"], "size", None) == 0
+        vars(self).update(fields, mixing=None if is_empty else fields["mixing"])
+
+    @property
+    def columns(self) -> int:
+        return 0 if self.mixing is None else self.mixing.shape[1]
 
     @property
     def noise_size(self) -> int:
@@ -44,10 +53,9 @@ class Diagonal(Record):
 
     def precondition(self, gradient: Self) -> Self:
         """The gradient times an approximate inverse of the Fisher information."""
-        columns = self._times_covariance(jnp.column_stack([gradient.mean, gradient.mixing]))
-        return self.replace(
-            mean=columns[:, 0], log_scale=gradient.log_scale / 2, mixing=columns[:, 1:]
-        )
+        mean = self._times_covariance(gradient.mean[:, None])[:, 0]
+        mixing = jax.tree.map(self._times_covariance, gradient.mixing)
+        return self.replace(mean=mean, log_scale=gradient.log_scale / 2, mixing=mixing)
 
     def aligned(self, other: Self) -> Self:
         """The same Gaussian, in the coordinates nearest to ``other``'s, for averaging."""
@@ -68,7 +76,7 @@ class LowRank(Diagonal):
         return LowRankGaussian(self.mean, jnp.exp(self.log_scale), self.mixing)
 
     def deviations(self, noise: Array) -> Array:
-        shared, own = jnp.split(noise, [self.mixing.shape[1]], -1)
+        shared, own = jnp.split(noise, [self.columns], -1)
         return jnp.exp(self.log_scale) * own + matmul(shared, self.mixing.T)
 
     def aligned(self, other: Self) -> Self:
@@ -128,10 +136,10 @@ def choose(family: str | None, rank: int | None, size: int) -> tuple[type[Diagon
 def around(key: Array, family: type[Diagonal], columns: int, mean: Array, scale: Any) -> Diagonal:
     """A member with nearly independent coordinates."""
     scale = jnp.broadcast_to(jnp.asarray(scale, mean.dtype), mean.shape)
-    mixing = jnp.zeros((mean.size, columns), mean.dtype)
+    mixing = jnp.zeros((mean.size, columns), mean.dtype) if columns else None
     if family is LowRank:
         # A factor of zero is a saddle point, which no gradient leaves.
-        noise = jax.random.normal(key, mixing.shape, mean.dtype)
+        noise = jax.random.normal(key, (mean.size, columns), mean.dtype)
         mixing = noise * scale[:, None] / mean.size**0.5
     return family(mean, jnp.log(scale), mixing)
 
@@ -147,7 +155,7 @@ def matched_noise(key: Array, q: Diagonal, num_pairs: int) -> Array:
     Cross moments are exact too where there are enough rows; otherwise those of the shared factors.
     """
     is_small = q.noise_size <= 2 * num_pairs or isinstance(q, Full)
-    num_exact = q.noise_size if is_small else q.mixing.shape[1]
+    num_exact = q.noise_size if is_small else q.columns
     rows = max(2 * num_pairs, num_exact) if is_small else num_pairs + num_exact
     noise = jax.random.normal(key, (rows, q.noise_size), q.mean.dtype)
     if num_exact:

@@ -12,13 +12,22 @@ from jax import Array, lax
 
 from fejax._base import callables, inputs
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.records import Record
 from fejax._base.solver import Status, first_status, has_answer, is_traced, report
 from fejax.core.penalties import KL
-from fejax.variational import families, starts
+from fejax.variational import chains, families, seeds, starts
 from fejax.variational.draws import Approximation
-from fejax.variational.evidence import Assessment, assess
+from fejax.variational.evidence import (
+    LARGEST_SHIFT,
+    LARGEST_SPREAD,
+    Assessment,
+    Misfit,
+    assess,
+    estimates,
+)
 from fejax.variational.families import Diagonal
-from fejax.variational.implicit import as_minimiser
+from fejax.variational.implicit import as_minimiser, as_minimum, unknown_slope
+from fejax.variational.quasi_newton import select
 from fejax.variational.target import Target, explain_invalid, pose
 from fejax.variational.transforms import push_forward
 
@@ -26,11 +35,16 @@ _LARGEST_PARETO_K = 0.7
 _LARGEST_GAP = 0.5
 # Any skew gives a high k̂. Below this gap, the wide draws have found little mass in that tail.
 _NEGLIGIBLE_GAP = 0.1
+# Chains check the moments unless the weights put them this close.
+_CLEAR_SHIFT, _CLEAR_SPREAD = 0.15, 1.2
+_LARGEST_ROUNDING = 0.5
 _LARGEST_MISSED_MASS = 0.05
 # With more of q than this outside the support, its moments mean nothing.
 _LARGEST_SHARE_OUTSIDE = 0.002
 _NEGLIGIBLE_SHARE_OUTSIDE = 1e-4
 _PAIRS_FOR_DERIVATIVES = 128
+# A fit whose steps compute fewer values than this ends too soon to need interrupting.
+_MOST_WORK_AT_ONCE = 2**15
 
 
 class ApproximationWarning(UserWarning):
@@ -44,15 +58,17 @@ class Posterior(Approximation):
         q: The distribution of the parameters, with ``mean``, ``stddev``, ``sample(key, shape)``
             and ``log_prob``: a Gaussian, or a `Transformed` one.
         free_energy: ``E_q[L] + T·D(q)``; at ``T = 1`` under KL, minus the ELBO.
-        free_energy_error: Its standard error.
+        free_energy_error: Its standard error, with the rounding of the loss.
         log_evidence: ``log E_prior[exp(−L/T)]``, by importance sampling.
-        log_evidence_error: Its standard error, which is too small when ``pareto_k`` is high.
-        pareto_k: The tail index k̂ of the importance weights of ``q``. Above 0.7, ``q`` misses
-            a part of the posterior.
+        log_evidence_error: Likewise. It is too small when ``pareto_k`` is high.
+        pareto_k: The tail index k̂ of the importance weights of ``q``. Above 0.7 they may
+            miss a tail, so Markov chains check ``q``.
         gap: An estimate of ``KL(q‖posterior)``, in nats.
-        missed_mass: The share of the posterior on other modes that the starts found.
+        missed_mass: The share of the posterior on other modes that the starts found; NaN if
+            there was only one start.
         outside: The share of ``q`` at which the loss or the log prior is not finite.
-        is_reliable: Whether the fit converged and none of the last four figures speaks against it.
+        is_reliable: Whether the fit converged and passed every check: of the gap, the moments,
+            other modes, the support and rounding.
     """
 
     free_energy: Array
@@ -102,7 +118,8 @@ def fit(
         transform: `Positive`, `Interval`, `Simplex` or a NumPyro transform, or a pytree of them
             with the keys of the constrained parameters. A NumPyro prior brings its own.
         penalty: ``D``: `fejax.KL`, `Renyi`, or a differentiable function ``penalty(q, prior)``.
-        num_starts: By default 7 up to 8 parameters, 5 up to 16, 3 up to 32, and then 1.
+        num_starts: The points from which modes are sought, ``init`` among them: 33 by default, and
+            17 above 256 parameters. At 1 none is sought, so the fit is never marked reliable.
         num_samples: The draws behind the free energy and the evidence: 4,096 by default, and fewer
             above 32 parameters.
         max_steps: The step limit.
@@ -117,14 +134,13 @@ def fit(
     options = {"family": family, "rank": rank, "transform": transform, "penalty": penalty}
     target = pose(loss, init, temperature, prior, args=args, **options)
     size = target.space.flat.size
-    num_starts = starts.default_num_starts(size) if num_starts is None else num_starts
+    num_starts = starts.as_num_starts(num_starts, size)
     num_samples = min(max(2**17 // size, 256), 4096) if num_samples is None else num_samples
     if inputs.as_count("num_samples", num_samples) < 64:
         raise ValueError(f"num_samples = {num_samples} cannot show a tail. Pass at least 64.")
     tol = inputs.as_non_negative("tol", tol)
-    result = _fit(
-        key, target, max_steps, tol, inputs.as_count("num_starts", num_starts), num_samples
-    )
+    kernel = _fit_at_once if target.work <= _MOST_WORK_AT_ONCE else _fit
+    result, found = kernel(key, target, max_steps, tol, num_starts, num_samples)
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
         Status.INFEASIBLE: lambda: _outside_advice(result),
@@ -134,64 +150,117 @@ def fit(
         ),
     }
     report("fit", result, explain)
-    if not is_traced(result.status) and result.converged and not result.is_reliable:
-        warnings.warn(
-            _doubts(lax.stop_gradient(result), target), ApproximationWarning, stacklevel=2
-        )
+    if not is_traced(result.status) and result.converged:
+        doubt = _doubt(lax.stop_gradient(result), found, target)
+        if doubt:
+            warnings.warn(doubt, ApproximationWarning, stacklevel=2)
     return result
 
 
-@partial(callables.jit, static_argnames=("num_starts", "num_samples"))
+class _Findings(Record):
+    """What the checks found beyond the fields of `Posterior`."""
+
+    assessment: Assessment
+    misfit: Misfit
+    passes: dict[str, Array]
+
+
 def _fit(
     key: Array, target: Target, max_steps: int, tol: float, num_starts: int, num_samples: int
-) -> Posterior:
-    flat = target.space.flat
-    # The solvers use only keys that are folded from this one.
-    noise = jax.random.normal(key, (num_samples, flat.size), flat.dtype)
-    state, modes = starts.solve(key, noise, lax.stop_gradient(target), num_starts, max_steps, tol)
-    # With q held fixed, the free energy has its derivatives by the envelope theorem.
-    found = assess(target, state.q, noise)
+) -> tuple[Posterior, _Findings]:
+    """Each stage is a kernel that a direct call can interrupt."""
+    fixed = lax.stop_gradient(target)
+    (solver_seed, chain_seed, slope_seed), noise = _draw(key, fixed.space.flat, num_samples)
+    state, modes = starts.solve("fit", solver_seed, fixed, num_starts, max_steps, tol)
+    q = _answer(state)
+    found = assess(fixed, q, noise)
+    misfit = found.misfit
+    if target.penalty is None:
+        misfit = chains.misfit(chain_seed, fixed, q, noise, _needs_chains(state, found))
+    return _conclude(slope_seed, target, state, modes, noise, found, misfit)
+
+
+_fit_at_once = callables.jit(_fit, static_argnames=("num_starts", "num_samples"))
+_answer = jax.jit(lambda state: state.q)
+
+
+@partial(jax.jit, static_argnames=("flat", "num_samples"))
+def _draw(key: Array, flat: jax.ShapeDtypeStruct, num_samples: int) -> tuple[list[Array], Array]:
+    seed, *others = jax.random.bits(key, (4, 2), jnp.uint32)
+    return others, jax.random.normal(seeds.key(seed, 0), (num_samples, flat.size), flat.dtype)
+
+
+@jax.jit
+def _needs_chains(state: Any, found: Assessment) -> Array:
+    """Whether the gap is small enough to pass, but the weights leave the moments in doubt."""
+    is_light = (found.pareto_k <= _LARGEST_PARETO_K) | (found.gap < _NEGLIGIBLE_GAP)
+    is_clear = (
+        is_light & (found.misfit.shift <= _CLEAR_SHIFT) & (found.misfit.spread <= _CLEAR_SPREAD)
+    )
+    return state.converged & (found.gap <= _LARGEST_GAP) & ~is_clear
+
+
+@callables.jit
+def _conclude(
+    seed: Array,
+    target: Target,
+    state: Any,
+    modes: starts.Modes,
+    noise: Array,
+    found: Assessment,
+    misfit: Misfit,
+) -> tuple[Posterior, _Findings]:
     # The gradient's noise near an edge of the support can keep the solver from settling.
     share = jnp.where(state.converged, _LARGEST_SHARE_OUTSIDE, 0)
+    is_unbounded = starts.is_unbounded(state.q)
     status = first_status(
         (state.status == Status.INVALID.value, Status.INVALID),
-        (~(found.outside <= share) | _is_unbounded(state.q), Status.INFEASIBLE),
+        (~(found.outside <= share) | is_unbounded, Status.INFEASIBLE),
         default=state.status,
     )
-    q = as_minimiser(_objective, target.family.precondition, state.q, (target, key))
-    factor = inputs.nan_unless(has_answer(status), flat.dtype)
+    missed_mass = jnp.where(modes.weights.any(), 1 - modes.weights.max(), 0)
+    misfit = select(_needs_chains(state, found), misfit, found.misfit)
+    passes = {
+        "support": found.outside < _NEGLIGIBLE_SHARE_OUTSIDE,
+        "rounding": found.rounding <= _LARGEST_ROUNDING,
+        "modes": missed_mass <= _LARGEST_MISSED_MASS,
+    }
+    # Under another penalty q is not meant to be the Gibbs posterior, which these compare it with.
+    if target.penalty is None:
+        passes["gap"] = found.gap <= _LARGEST_GAP
+        passes["moments"] = misfit.is_small
+    has_looked = len(modes.weights) > 1
+    is_reliable = (status == Status.CONVERGED.value) & jnp.stack([*passes.values()]).all()
+
+    q = as_minimiser(_objective, target.family.precondition, state.q, (target, seed))
+    values = found.free_energy, found.log_evidence, found.gap
+    free_energy, log_evidence, gap = as_minimum(estimates, values, q, (target, noise))
+    unknown = unknown_slope(free_energy) + unknown_slope(log_evidence)
+    factor = inputs.nan_unless(has_answer(status), noise.dtype)
     gaussian = jax.tree.map(lambda leaf: leaf * factor, q.gaussian())
     gaussian = families.structured(gaussian, target.space.unravel)
-    missed_mass = jnp.where(modes.weights.any(), 1 - modes.weights.max(), 0)
-    estimates = {name: value * factor for name, value in vars(found).items() if name != "outside"}
-    return Posterior(
+    result = Posterior(
         q=push_forward(gaussian, target.space.transforms, noise),
-        **estimates,
-        missed_mass=missed_mass,
-        outside=jnp.where(_is_unbounded(state.q), jnp.nan, found.outside),
-        is_reliable=(status == Status.CONVERGED.value) & _is_close(target, found, missed_mass),
+        free_energy=free_energy * factor,
+        free_energy_error=found.free_energy_error * factor + unknown,
+        log_evidence=log_evidence * factor,
+        log_evidence_error=found.log_evidence_error * factor + unknown,
+        pareto_k=found.pareto_k * factor + unknown,
+        # Only under KL is the gap level in q.
+        gap=gap * factor if target.penalty is None else gap * factor + unknown,
+        missed_mass=(missed_mass if has_looked else jnp.nan) + unknown,
+        outside=jnp.where(is_unbounded, jnp.nan, found.outside) + unknown,
+        is_reliable=is_reliable & has_looked,
         status=status,
         num_steps=state.num_steps,
     )
-
-
-def _is_unbounded(q: Diagonal) -> Array:
-    """Whether some direction has spread until its variance overflows."""
-    return ~jnp.isfinite(q.gaussian().flat_stddev() ** 2).all()
+    return result, _Findings(found, misfit, passes)
 
 
 def _objective(q: Diagonal, problem: tuple[Target, Array]) -> Array:
-    target, key = problem
-    return target.objective(q, families.matched_noise(key, q, _PAIRS_FOR_DERIVATIVES))
-
-
-def _is_close(target: Target, found: Assessment, missed_mass: Array) -> Array:
-    is_whole = (missed_mass <= _LARGEST_MISSED_MASS) & (found.outside < _NEGLIGIBLE_SHARE_OUTSIDE)
-    if target.penalty is not None:
-        # Under another penalty q is not meant to be the Gibbs posterior, which k̂ compares it with.
-        return is_whole
-    is_light = (found.pareto_k <= _LARGEST_PARETO_K) | (found.gap < _NEGLIGIBLE_GAP)
-    return is_whole & is_light & (found.gap <= _LARGEST_GAP)
+    target, seed = problem
+    noise = families.matched_noise(seeds.key(seed, 0), q, _PAIRS_FOR_DERIVATIVES)
+    return target.objective(q, noise)
 
 
 def _outside_advice(result: Posterior) -> str:
@@ -202,23 +271,40 @@ def _outside_advice(result: Posterior) -> str:
             "the loss is a log density, negate it."
         )
     return (
-        f"The loss or the log prior is not finite on {100 * result.outside:.2g}% of q, so no "
-        "Gaussian has a finite free energy. Pass a transform for each constrained parameter, such "
-        "as `transform=Positive()`. If the loss is a log density, negate it."
+        f"The loss or the log prior is not finite on {100 * result.outside:.2g}% of the best "
+        "Gaussian found. Pass a transform for each constrained parameter, such as "
+        "`transform=Positive()`. If the loss only overflows there, try another init, or float64. "
+        "If it is a log density, negate it."
     )
 
 
-def _doubts(result: Posterior, target: Target) -> str:
-    if result.outside >= _NEGLIGIBLE_SHARE_OUTSIDE:
+def _doubt(result: Posterior, findings: _Findings, target: Target) -> str | None:
+    """What the first check that failed has to say."""
+    failed = {name for name, passes in jax.device_get(findings.passes).items() if not passes}
+    if "support" in failed:
         return _outside_advice(result)
-    if result.missed_mass > _LARGEST_MISSED_MASS:
+    if "rounding" in failed:
+        return (
+            f"Rounding moves the loss by about {findings.assessment.rounding:.2g} nats, so the "
+            "evidence is that uncertain and q cannot be checked. Enable float64, or remove large "
+            "constants from the loss's terms."
+        )
+    if "modes" in failed and "gap" not in failed:
         return (
             f"q covers one mode, and others hold about {result.missed_mass:.0%} of the posterior. "
             "Use `fit_particles`, or remove the symmetry from the model."
         )
+    if not failed:
+        return None
+    reason = (
+        f"the gap is {result.gap:.2f} nats (at most {_LARGEST_GAP} is safe)"
+        if "gap" in failed
+        else f"a mean may be off by {findings.misfit.shift:.2f} of q's standard deviation (at most "
+        f"{LARGEST_SHIFT} is safe), and a spread may be {findings.misfit.spread:.1f} times q's "
+        f"(at most {LARGEST_SPREAD})"
+    )
     wider = "" if target.family is families.Full else "a richer family, "
     return (
-        f"q is not close to the posterior: k̂ = {result.pareto_k:.2f} (at most {_LARGEST_PARETO_K} "
-        f"is safe), and the gap is {result.gap:.2f} nats (at most {_LARGEST_GAP}). Its spread "
-        f"and the evidence may be too low. Try {wider}another parameterisation, or MCMC."
+        f"q is not close to the posterior: {reason}. Its spread and the evidence may be too low. "
+        f"Try {wider}another parameterisation, or MCMC."
     )

@@ -1,17 +1,20 @@
-"""Derivatives of a minimiser in the problem's parameters."""
+"""Derivatives, of any order, of a minimiser and a minimum in the problem's parameters."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
-import optax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
-from fejax._base.derivatives import with_derivatives_of
+from fejax._base.derivatives import sparse_jvp
 from fejax._base.inputs import PyTree
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def as_minimiser(
     objective: Callable[[PyTree, Any], Array],
     precondition: Callable[[PyTree, PyTree], PyTree],
@@ -20,17 +23,58 @@ def as_minimiser(
 ) -> PyTree:
     """``solution``, differentiated as the minimiser of ``objective(·, problem)``.
 
-    Newton's step from a minimiser has the derivative that the implicit function theorem gives.
-    Nothing here is compiled unless a derivative is asked for.
+    This is the implicit function theorem. Nothing is compiled unless a derivative is asked for.
     """
+    return solution
 
-    def newton(problem: Any, solution: PyTree) -> PyTree:
-        solution, fixed = lax.stop_gradient((solution, problem))
-        _, times_hessian = jax.linearize(lambda x: jax.grad(objective)(x, fixed), solution)
-        gradient = jax.grad(objective)(solution, problem)
-        # Only its tangent matters; a value of zero ends the primal solve at once.
-        change = optax.tree.sub(gradient, lax.stop_gradient(gradient))
-        move, _ = cg(times_hessian, change, M=lambda v: precondition(solution, v), tol=1e-4)
-        return optax.tree.sub(solution, move)
 
-    return with_derivatives_of(newton, solution, problem, lax.stop_gradient(solution))
+@partial(as_minimiser.defjvp, symbolic_zeros=True)
+def _minimiser_jvp(objective: Any, precondition: Any, primals: tuple, tangents: tuple) -> tuple:
+    # The rule calls the function, so that the next derivative sees the minimiser move.
+    solution, problem = as_minimiser(objective, precondition, *primals), primals[1]
+    # As one vector: JAX cannot transpose a solve in which some leaves do not depend on the tangent.
+    flat, unravel = ravel_pytree(solution)
+    gradient = jax.grad(lambda x, problem: objective(unravel(x), problem))
+    _, times_hessian = jax.linearize(lambda x: gradient(x, problem), flat)
+    change = sparse_jvp(partial(gradient, flat), (problem,), tangents[1:])
+
+    def guess(vector: Array) -> Array:
+        return ravel_pytree(precondition(solution, unravel(vector)))[0]
+
+    def solve(times: Callable[[Array], Array], vector: Array) -> Array:
+        return cg(times, vector, M=guess, tol=1e-4)[0]
+
+    return solution, unravel(-lax.custom_linear_solve(times_hessian, change, solve, symmetric=True))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def as_minimum(
+    fn: Callable[[PyTree, Any], Any], value: Any, minimiser: PyTree, problem: Any
+) -> Any:
+    """``value = fn(minimiser, problem)``, which is level in the result of `as_minimiser`.
+
+    By the envelope theorem, only a second derivative needs to know how the minimiser moves.
+    """
+    return value
+
+
+@partial(as_minimum.defjvp, symbolic_zeros=True)
+def _minimum_jvp(fn: Any, primals: tuple, tangents: tuple) -> tuple:
+    change = sparse_jvp(partial(fn, primals[1]), primals[2:], tangents[2:])
+    return as_minimum(fn, *primals), change
+
+
+@jax.custom_jvp
+def unknown_slope(x: Array) -> Array:
+    """0, with a derivative of NaN wherever ``x`` moves. Add it to a field that has none."""
+    return jnp.zeros_like(x)
+
+
+@unknown_slope.defjvp
+def _unknown_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # A plain NaN factor would spoil the gradients of the other fields, where this one's is 0.
+    def solve(_: Any, change: Array) -> Array:
+        return jnp.where(change == 0, change, jnp.nan)
+
+    change = lax.custom_linear_solve(lambda x: 0 * x, *tangents, solve, symmetric=True)
+    return unknown_slope(*primals), change

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs, training
+from fejax._base import callables, inputs, labels, training
 from fejax._base.blocks import blocked_sum
 from fejax._base.callables import Traced, trace
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.sharding import fits_on_any_mesh, num_shards
 from fejax._base.solver import has_answer, report
@@ -85,7 +86,7 @@ def fit_minibatch(
         num_steps: The number of steps.
     """
     key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
-    data = training.as_table("data", data)
+    data = training.as_table("data", *labels.same_rows(data=data))
     num_rows = len(jax.tree.leaves(data)[0])
     batch_size = min(inputs.as_count("batch_size", batch_size), num_rows)
     init_scale = inputs.as_array("init_scale", init_scale)
@@ -111,6 +112,7 @@ def fit_minibatch(
 
     left_over = (num_rows // num_shards(data, num_rows) - 1) % batch_size + 1
     losses = {rows: traced_for(rows) for rows in {batch_size, left_over}}
+    target, losses, data = undifferentiated("fit_minibatch", (target, losses, data))
     is_plain = target.penalty is None and all(t is None for t in space.transforms)
     gaussian = priors.as_gaussian(prior, space.start) if is_plain else None
 
@@ -143,9 +145,8 @@ def _default_optimizer(num_steps: int) -> optax.GradientTransformation:
         mean = updates.mean * jnp.maximum(jnp.abs(q.mean), 1)
         # A row of the mixing moves as a whole by about as much as its scale does.
         unit = 1 if isinstance(q, families.Full) else q.gaussian().flat_stddev()[:, None]
-        return updates.replace(
-            mean=mean, mixing=updates.mixing * unit / max(q.mixing.shape[1], 1) ** 0.5
-        )
+        mixing = jax.tree.map(lambda change: change * unit / q.columns**0.5, updates.mixing)
+        return updates.replace(mean=mean, mixing=mixing)
 
     return optax.chain(training.default_optimizer(0.02, num_steps), optax.stateless(in_proportion))
 
@@ -174,7 +175,8 @@ def _conclude(
 ) -> MinibatchPosterior:
     factor = inputs.nan_unless(has_answer(run.status) & (target.temperature > 0), run.losses.dtype)
     q = jax.tree.map(lambda leaf: lax.stop_gradient(leaf) * factor, run.state.params)
-    points = q.mean + q.deviations(families.matched_noise(key, q, _PAIRS_FOR_RESULT))
+    points_key, moments_key = jax.random.split(key)
+    points = q.mean + q.deviations(families.matched_noise(points_key, q, _PAIRS_FOR_RESULT))
 
     def loss_of_each_draw(batch: PyTree) -> Array:
         loss = losses[len(jax.tree.leaves(batch)[0])]
@@ -182,7 +184,7 @@ def _conclude(
 
     totals = blocked_sum(loss_of_each_draw, data, rows=batch_size).reshape(2, -1).mean(0)
     divergence = _divergence(target, prior, q, points)
-    noise = jax.random.normal(key, (_PAIRS_FOR_MOMENTS, q.mean.size), q.mean.dtype)
+    noise = jax.random.normal(moments_key, (_PAIRS_FOR_MOMENTS, q.mean.size), q.mean.dtype)
     gaussian = families.structured(q.gaussian(), target.space.unravel)
     return MinibatchPosterior(
         push_forward(gaussian, target.space.transforms, noise),

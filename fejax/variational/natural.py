@@ -17,6 +17,7 @@ from fejax._base.records import Record
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, first_status
 from fejax.core.gaussian import FullGaussian
+from fejax.variational import seeds
 from fejax.variational.families import Full
 from fejax.variational.target import Target
 
@@ -79,7 +80,8 @@ class State(Solution):
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
     mean = target.space.flat_start() if mean is None else mean
-    q = target.around(key, mean).gaussian()
+    seed = seeds.of(key)
+    q = target.around(seeds.key(seed, 0), mean).gaussian()
     if not isinstance(q, FullGaussian) or target.penalty is not None:
         raise ValueError("This solver needs the full family and KL. Use `quasi_newton`.")
     one, zero = jnp.ones((), mean.dtype), jnp.int32(0)
@@ -95,7 +97,7 @@ def init(key: Array, target: Target, mean: Array | None = None) -> State:
         noise=0 * one,
         num_refined=zero,
         rule=rule,
-        key=jax.random.key_data(key),
+        key=seed,
         status=first_status(),
         num_steps=zero,
     )
@@ -105,7 +107,7 @@ def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     """Measure the trial Gaussian and propose the next; ``tol`` is in nats for each parameter."""
 
     def new_rule() -> tuple[Array, Array]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.num_steps)
+        key = seeds.key(state.key, state.num_steps)
         return _rule(key, _num_frames(target), state.trial.mean, state.is_searching)
 
     rule = lax.cond(state.is_searching & (state.num_steps > 0), lambda: state.rule, new_rule)

@@ -1,19 +1,23 @@
 """Free-form mean field for discrete pairwise models, such as Ising's and Potts's."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
+from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.free_energy import free_energy, gibbs
 from fejax.core.problem import as_loss
-from fejax.variational.implicit import as_minimiser
+from fejax.variational.implicit import as_minimiser, as_minimum
+
+# Sweeps that compute fewer values than this end too soon to need interrupting.
+_MOST_WORK_AT_ONCE = 2**15
 
 
 class PairwiseModel(Record):
@@ -33,15 +37,28 @@ class PairwiseModel(Record):
 def ising(fields: ArrayLike, edges: ArrayLike, couplings: ArrayLike = 1.0) -> PairwiseModel:
     """The loss ``−Σ h_i s_i − Σ J_e s_i s_j``. States 0 and 1 are the spins −1 and +1."""
     spins = np.array([-1.0, 1.0], np.float32)
+    fields, couplings = _by_site(fields), _by_edge("couplings", couplings, edges)
     fields, couplings = inputs.as_array("fields", fields), inputs.as_array("couplings", couplings)
     return PairwiseModel(_outer(-fields, spins), edges, _outer(-couplings, np.outer(spins, spins)))
 
 
 def potts(unary: ArrayLike, edges: ArrayLike, couplings: ArrayLike = 1.0) -> PairwiseModel:
     """The loss ``Σ unary[i, x_i] − Σ J_e [x_i = x_j]``."""
+    unary, couplings = _by_site(unary), _by_edge("couplings", couplings, edges)
     unary, couplings = inputs.as_array("unary", unary), inputs.as_array("couplings", couplings)
     agreement = np.eye(np.atleast_1d(np.shape(unary))[-1], dtype=np.float32)
     return PairwiseModel(unary, edges, _outer(-couplings, agreement))
+
+
+def _by_site(values: Any) -> Any:
+    """Rows in the order of their labels, if those are the numbers by which edges name sites."""
+    index = labels.rows_of(values)
+    is_numbered = index is not None and set(index) == set(range(len(index)))
+    return values.sort_index() if is_numbered else values
+
+
+def _by_edge(name: str, values: Any, edges: Any) -> Any:
+    return labels.on_rows(name, values, labels.rows_of(edges))
 
 
 def _outer(values: ArrayLike, table: np.ndarray) -> Array:
@@ -99,14 +116,22 @@ def mean_field(
     """
     key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
     tol, num_starts = inputs.as_non_negative("tol", tol), inputs.as_count("num_starts", num_starts)
-    result = _solve(key, _checked(model), temperature, max_steps, tol, num_starts)
+    model = _checked(model)
+    work = num_starts * (np.size(model.unary) + len(model.edges) * np.shape(model.unary)[1] ** 2)  # type: ignore[arg-type]
+    solve = _solve_at_once if work <= _MOST_WORK_AT_ONCE else _solve
+    result = solve(key, model, temperature, max_steps, tol, num_starts, work)
     return report("mean_field", result)
 
 
 def _checked(model: PairwiseModel) -> PairwiseModel:
     if not isinstance(model, PairwiseModel):
         raise ValueError(f"model is a {type(model).__name__}. Pass a PairwiseModel.")
-    unary, pairwise = as_loss("unary", model.unary), inputs.as_array("pairwise", model.pairwise)
+    unary, pairwise = _by_site(model.unary), model.pairwise
+    states = labels.columns_of(unary) or labels.columns_of(pairwise)
+    pairwise = labels.in_order("pairwise", pairwise, states)
+    if labels.rows_of(pairwise) is not None:
+        pairwise = labels.in_order("pairwise", pairwise.T, states).T
+    unary, pairwise = as_loss("unary", unary), inputs.as_array("pairwise", pairwise)
     edges = inputs.as_array("edges", model.edges)
     edges = edges if np.size(edges) else np.zeros((0, 2))
     if np.ndim(unary) != 2 or np.shape(edges)[1:] != (2,):
@@ -132,45 +157,75 @@ def _is_edge(num_sites: int, edges: Array) -> Array:
     return (edges >= 0) & (edges < num_sites) & (edges % 1 == 0) & (edges != edges[:, ::-1])
 
 
-@partial(jax.jit, static_argnames="num_starts")
 def _solve(
     key: Array,
     model: PairwiseModel,
-    temperature: Array,
+    temperature: Any,
     max_steps: int,
     tol: float,
     num_starts: int,
+    work: int,
 ) -> MeanField:
     dtype = inputs.float_dtype(model.unary, model.pairwise)
-    problem = model, temperature = _cast(model, dtype), jnp.asarray(temperature, dtype)
-    fixed_model, fixed_temperature = fixed = lax.stop_gradient(problem)
+    problem = _cast(model, dtype), jnp.asarray(temperature, dtype)
+    fixed = lax.stop_gradient(problem)
+    states = _begin(key, fixed[0], num_starts)
+    states = pursue("mean_field", partial(_advance, *fixed, tol), states, max_steps, work)
+    return _conclude(states, problem)
+
+
+_solve_at_once = jax.jit(_solve, static_argnames=("num_starts", "work"))
+
+
+@partial(jax.jit, static_argnames="num_starts")
+def _begin(key: Array, model: PairwiseModel, num_starts: int) -> State:
     colour_key, start_key = jax.random.split(key)
-    first = init(colour_key, fixed_model)
+    first = init(colour_key, model)
     # Uniform sites are a saddle of a symmetric model, and random ones leave walls between domains.
     order = jnp.arange(num_starts)[:, None, None]
     leaning = jnp.where(order == 0, 0, 4 * (jnp.arange(first.q.shape[1]) == order - 1))
-    noise = jax.random.normal(start_key, (num_starts, *first.q.shape), dtype)
+    noise = jax.random.normal(start_key, (num_starts, *first.q.shape), first.q.dtype)
     guesses = gibbs(jnp.where(order < 3, noise / 10 - leaning, 2 * noise))
+    return first.replace(
+        q=guesses,
+        status=jnp.tile(first.status, num_starts),
+        num_steps=jnp.zeros(num_starts, jnp.int32),
+    )
 
-    def run(q: Array) -> State:
-        sweep = partial(step, model=fixed_model, temperature=fixed_temperature, tol=tol)
-        return iterate(sweep, first.replace(q=q), max_steps)
 
-    states = jax.vmap(run)(guesses)
+@jax.jit
+def _advance(
+    model: PairwiseModel, temperature: Array, tol: Any, states: State, limit: Any
+) -> State:
+    sweep = partial(step, model=model, temperature=temperature, tol=tol)
+
+    def run(state: State) -> State:
+        # The starts share their colours, which a batched loop would otherwise copy for each.
+        return iterate(
+            lambda s: sweep(s.replace(colours=states.colours)).replace(colours=None), state, limit
+        )
+
+    return jax.vmap(run)(states.replace(colours=None)).replace(colours=states.colours)
+
+
+@jax.jit
+def _conclude(states: State, problem: tuple[PairwiseModel, Array]) -> MeanField:
+    (model, temperature), fixed = problem, lax.stop_gradient(problem)
     values = jax.vmap(_free_energy, (0, None))(states.q, fixed)
-    best = jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], states)
+    best = jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], states.replace(colours=None))
     is_valid = _is_edge(len(model.unary), model.edges).all() & ~jnp.isnan(values).any()
     status = first_status(
         (~is_valid, Status.INVALID),
         (jnp.isinf(values).all(), Status.INFEASIBLE),
         default=best.status,
     )
-    factor = inputs.nan_unless(has_answer(status), dtype)
-    # With q held fixed, the free energy has its derivatives by the envelope theorem.
-    value = _free_energy(best.q, problem) * factor
+    factor = inputs.nan_unless(has_answer(status), values.dtype)
     shift = as_minimiser(_shifted_free_energy, lambda _, v: v, 0 * best.q, (best.q, problem))
-    q = _shifted(shift, best.q) * factor
-    return MeanField(q, value, -value / temperature, status=status, num_steps=best.num_steps)
+    q = _shifted(shift, best.q)
+    value = as_minimum(_free_energy, values.min(), q, problem) * factor
+    return MeanField(
+        q * factor, value, -value / temperature, status=status, num_steps=best.num_steps
+    )
 
 
 def _cast(model: PairwiseModel, dtype: np.dtype) -> PairwiseModel:

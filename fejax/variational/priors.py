@@ -6,6 +6,7 @@ array below it, and is broadcast.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from fejax._base import linalg
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
+from fejax.variational import seeds
 from fejax.variational.transforms import spread_over
 
 
@@ -66,6 +68,23 @@ def log_prior(prior: Any, params: PyTree) -> Array | float:
     if _is_function(prior):
         return jnp.sum(prior(params))
     return sum(jnp.sum(p.log_prob(x)) for p, x in _factors(prior, params) if p is not None) + 0.0
+
+
+def draw(seed: Array, prior: Any, params: PyTree) -> PyTree:
+    """A draw with the structure of ``params``; NaN for those whose prior cannot be sampled."""
+    factors = _factors(None if _is_function(prior) else prior, params)
+    parts = [_draw_factor(seed, i, p, part) for i, (p, part) in enumerate(factors)]
+    return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(parts))
+
+
+def _draw_factor(seed: Array, index: int, distribution: Any, part: PyTree) -> PyTree:
+    if (gaussian := _gaussian_block(distribution, part)) is not None:
+        return gaussian.sample(seeds.key(seed, index))
+    if hasattr(distribution, "expand"):
+        batch = part.shape[: part.ndim - distribution.event_dim]
+        with suppress(NotImplementedError):
+            return distribution.expand(batch).sample(seeds.key(seed, index))
+    return jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), part)
 
 
 def implied_transforms(prior: Any, params: PyTree) -> list[Any]:

@@ -18,6 +18,7 @@ from jax.flatten_util import ravel_pytree
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
+from fejax.variational import seeds
 from fejax.variational.families import Diagonal, matched_noise
 from fejax.variational.stiffness import Stiffness
 from fejax.variational.target import Target
@@ -33,6 +34,10 @@ class Memory(Record):
 
     steps: Array
     changes: Array
+
+    def pushed(self, step: Array, change: Array) -> "Memory":
+        newest = Memory(step[None], change[None])
+        return jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), newest, self)
 
 
 class State(Solution):
@@ -69,8 +74,9 @@ class State(Solution):
 
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
-    q = target.around(key, target.space.flat_start() if mean is None else mean)
-    empty = jnp.zeros((_MEMORY, q.mean.size + q.mixing.size), q.mean.dtype)
+    seed = seeds.of(key)
+    q = target.around(seeds.key(seed, 0), target.space.flat_start() if mean is None else mean)
+    empty = jnp.zeros((_MEMORY, q.mean.size * (1 + target.columns)), q.mean.dtype)
     one, zero = jnp.ones((), q.mean.dtype), jnp.int32(0)
     return State(
         q=q,
@@ -82,7 +88,7 @@ def init(key: Array, target: Target, mean: Array | None = None) -> State:
         noise=one,
         position=zero,
         level=zero,
-        key=jax.random.key_data(key),
+        key=seed,
         status=first_status(),
         num_steps=zero,
     )
@@ -93,9 +99,8 @@ def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     # The last pass of an epoch scores its average, and shares the compiled loss with the others.
     is_scoring = state.position == _FIRST_EPOCH << jnp.minimum(state.level, 20)
     count = jnp.where(is_scoring, 0, state.num_steps + 1)
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), count)
-    noise = matched_noise(key, state.q, _NUM_PAIRS)
-    q = _select(is_scoring, state.average, state.iterate)
+    noise = matched_noise(seeds.key(state.key, count + 1), state.q, _NUM_PAIRS)
+    q = select(is_scoring, state.average, state.iterate)
     value, gradient, slopes = _measure(target, q, noise)
     # With a pair of draws for each dimension, the noise has no error of this kind.
     if len(slopes) < q.noise_size:
@@ -110,7 +115,8 @@ def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     return state.replace(num_steps=state.num_steps + 1)
 
 
-def _select(condition: Array, then: Any, otherwise: Any) -> Any:
+def select(condition: Array, then: Any, otherwise: Any) -> Any:
+    """One of two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), then, otherwise)
 
 
@@ -155,7 +161,7 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
     def precondition(vector: Array) -> Array:
         return flat(q.replace(log_scale=log_scale).precondition(placed(q, vector)))
 
-    direction = -rate * _times_inverse_hessian(state.memory, precondition, flat(gradient))
+    direction = -rate * times_inverse_hessian(state.memory, precondition, flat(gradient))
     slope = jnp.sum(direction * flat(gradient))
     rounding = 4 * jnp.finfo(value.dtype).eps * jnp.abs(value)
 
@@ -177,13 +183,12 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
     )
     move = jnp.where(is_accepted, length * direction, 0)
     change = new_gradient - flat(gradient)
-    newest = Memory((location + move - location)[None], change[None])
-    pushed = jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), newest, state.memory)
-    curvature = jnp.sum(newest.steps * change)
+    pushed = state.memory.pushed(location + move - location, change)
+    curvature = jnp.sum(pushed.steps[0] * change)
     is_informative = (curvature > 0) & (curvature < jnp.inf) & (-slope * length > rounding / 1000)
     # Where most draws are not finite, draw in towards the mean.
-    narrower = q.replace(log_scale=q.log_scale - 2, mixing=q.mixing / 8)
-    q = _select(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
+    narrower = q.replace(log_scale=q.log_scale - 2, mixing=optax.tree.scale(1 / 8, q.mixing))
+    q = select(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
     position = state.position + 1
     square = jnp.mean(jnp.fmin(gradient.log_scale**2, 1e3))
     return state.replace(
@@ -191,13 +196,13 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
         average=jax.tree.map(
             lambda a, x: a + (x - a) / position, state.average, q.aligned(state.average)
         ),
-        memory=_select(is_informative, pushed, state.memory),
+        memory=select(is_informative, pushed, state.memory),
         noise=state.noise + (square - state.noise) / 3,
         position=position,
     )
 
 
-def _times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
+def times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
     """L-BFGS's two loops. optax's start from a multiple of the identity, and not from q's units."""
     curvatures = jnp.sum(memory.steps * memory.changes, 1)
     rows = memory.steps, memory.changes, positive_or_one(curvatures)

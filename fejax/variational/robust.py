@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import expm1_over
 
@@ -27,6 +27,9 @@ def density_power_loss(log_prob: ArrayLike, log_integral: ArrayLike, beta: Array
         >>> print(density_power_loss([-1.0, -1000.0], 0.0, beta=0.5))
         [0.7869 2.    ]
     """
+    log_prob, log_integral, beta = labels.alike(
+        log_prob=log_prob, log_integral=log_integral, beta=beta
+    )
     arrays = inputs.as_array("log_prob", log_prob), inputs.as_array("log_integral", log_integral)
     return _density_power_loss(*arrays, _as_beta(beta))
 
@@ -38,6 +41,7 @@ def gaussian_power_loss(y: ArrayLike, mean: ArrayLike, scale: ArrayLike, beta: A
         >>> print(gaussian_power_loss([0.0, 3.0, 100.0], 0.0, 1.0, beta=0.5))
         [0.4139 1.544  1.6771]
     """
+    y, mean, scale, beta = labels.alike(y=y, mean=mean, scale=scale, beta=beta)
     residual = inputs.as_array("y", y) - inputs.as_array("mean", mean)
     scale = inputs.as_array("scale", scale)
     inputs.require("scale", scale, lambda s: s > 0, "is not allowed. Pass one above 0.")

@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import callables, inputs
+from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import matmul
 from fejax._base.results import per_member
-from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
+from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
-from fejax.variational import starts
+from fejax.variational import seeds, starts
 from fejax.variational.draws import as_chain
-from fejax.variational.target import Target, explain_invalid, pose
+from fejax.variational.target import Space, Target, explain_invalid, pose
 
 _MOMENTUM = 0.9
 # In standard deviations of the best Gaussian.
@@ -84,7 +85,7 @@ def fit_particles(
     args: tuple = (),
     transform: PyTree = None,
     num_particles: int = 128,
-    num_starts: int = 9,
+    num_starts: int | None = None,
     max_steps: int = 5000,
     tol: float = 2e-3,
 ) -> Particles:
@@ -102,7 +103,7 @@ def fit_particles(
         args: Further arguments of ``loss``.
         transform: As in `fit`.
         num_particles: More than there are parameters. A step costs the square of this.
-        num_starts: The starts of the search for modes.
+        num_starts: As in `fit`.
         max_steps: The step limit.
         tol: The root mean square of the whitened Stein gradient at which to stop.
     """
@@ -115,31 +116,46 @@ def fit_particles(
             f"and be at most {LARGEST_DENSE}. For many parameters, use `fit`."
         )
     tol = inputs.as_non_negative("tol", tol)
-    result = _fit(
-        key, target, max_steps, tol, num_particles, inputs.as_count("num_starts", num_starts)
-    )
+    target = undifferentiated("fit_particles", target)
+    result = _fit(key, target, max_steps, tol, num_particles, num_starts)
     return report("fit_particles", result, {Status.INVALID: lambda: explain_invalid(target)})
 
 
-@partial(callables.jit, static_argnames=("num_particles", "num_starts"))
 def _fit(
-    key: Array, target: Target, max_steps: int, tol: float, num_particles: int, num_starts: int
+    key: Array, target: Target, max_steps: int, tol: float, num_particles: int, num_starts: Any
 ) -> Particles:
-    target = lax.stop_gradient(target)
     state = init(key, target, num_particles, num_starts)
-    state = iterate(partial(step, target=target, tol=tol), state, max_steps)
+    work = num_particles * (target.width + num_particles * target.space.flat.size)
+    state = pursue("fit_particles", partial(_advance, target, tol), state, max_steps, work)
+    return _conclude(target.space, state)
+
+
+@callables.jit
+def _advance(target: Target, tol: float, state: State, limit: Any) -> State:
+    return iterate(partial(step, target=target, tol=tol), state, limit)
+
+
+@jax.jit
+def _conclude(space: Space, state: State) -> Particles:
     points = state.points * inputs.nan_unless(has_answer(state.status), state.positions.dtype)
-    particles, _ = jax.vmap(target.space.constrain)(points)
+    particles, _ = jax.vmap(space.constrain)(points)
     return Particles(particles, status=state.status, num_steps=state.num_steps)
 
 
-def init(key: Array, target: Target, num_particles: int = 128, num_starts: int = 9) -> State:
+def init(
+    key: Array, target: Target, num_particles: int = 128, num_starts: int | None = None
+) -> State:
     """Particles drawn from the Gaussian on each mode that the starts find."""
-    solver_key, draw_key = jax.random.split(key)
-    dtype = target.space.flat.dtype
-    noise = jax.random.normal(draw_key, (num_particles, target.space.flat.size), dtype)
-    best, modes = starts.solve(solver_key, noise, target, num_starts, 1000, 5e-3)
-    frame = best.q.gaussian()
+    solver_key, draw_key = jax.random.split(inputs.as_key(key))
+    num_starts = starts.as_num_starts(num_starts, target.space.flat.size)
+    found = starts.solve("fit_particles", seeds.of(solver_key), target, num_starts, 1000, 5e-3)
+    return _scatter(draw_key, *found, num_particles)
+
+
+@partial(jax.jit, static_argnames="num_particles")
+def _scatter(key: Array, best: Any, modes: starts.Modes, num_particles: int) -> State:
+    frame, dtype = best.q.gaussian(), best.q.mean.dtype
+    noise = jax.random.normal(key, (num_particles, best.q.mean.size), dtype)
     # Particles seldom cross between modes, so their shares are set here, without sampling noise.
     quantiles = (jnp.arange(num_particles, dtype=dtype) + 0.5) / num_particles
     homes = jnp.sum(quantiles[:, None] > jnp.cumsum(modes.weights)[:-1], 1)

@@ -56,6 +56,7 @@ class Space(Record):
 
 def as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:
     """Check a first guess, and take it to the unconstrained space."""
+    labelled = jax.tree.leaves(init, inputs.is_list_of_numbers)
     init = jax.tree.map(
         lambda x: inputs.as_array("init", x), init, is_leaf=inputs.is_list_of_numbers
     )
@@ -68,6 +69,7 @@ def as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:
     init = jax.tree.map(lambda x: (np if inputs.on_host(x) else jnp).asarray(x, dtype), init)
     given, implied = transforms.per_leaf(transform, init), priors.implied_transforms(prior, init)
     chosen = [b if a is None else a for a, b in zip(given, implied, strict=True)]
+    chosen = [transforms.in_order_of(x, t) for x, t in zip(labelled, chosen, strict=True)]
     return Space(transforms.unconstrain(chosen, init), chosen)
 
 
@@ -114,6 +116,7 @@ class Target(Record):
         terms: At a flat point, the loss, and the log prior with the transforms' Jacobian.
         temperature: ``T``.
         penalty: ``D``, or ``None`` for KL.
+        draw: A flat point from the prior, for a raw seed; NaN where the prior cannot be sampled.
         family: The class of the family.
         columns: The number of columns of the family's ``mixing``.
     """
@@ -122,6 +125,7 @@ class Target(Record):
     terms: Traced
     temperature: Array
     penalty: Traced | None
+    draw: Traced
     family: type[Diagonal] = static()
     columns: int = static()
 
@@ -150,9 +154,27 @@ class Target(Record):
         """The size of the largest array that the loss makes at one point."""
         return self.terms.program.width
 
+    @property
+    def work(self) -> int:
+        """About how many values a step of a solver computes."""
+        size = self.space.flat.size
+        points = 32 + (2 * size if self.family is families.Full else 0)
+        return points * self.width + size * (32 + self.columns) * (1 + self.columns)
+
+    @property
+    def batch_size(self) -> int:
+        """How many points at once the loss's scratch memory allows."""
+        return 2 * max(block_rows(1) // self.width, _SMALLEST_BATCH)
+
     def map(self, fn: Callable[[Array], Any], points: Array) -> Any:
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""
-        return map_rows(fn, points, 2 * max(block_rows(1) // self.width, _SMALLEST_BATCH))
+        return map_rows(fn, points, self.batch_size)
+
+    def whitened(self, q: Diagonal, noise: Array) -> tuple[Array, Array]:
+        """The energy at each draw that rows of ``noise`` give, and its gradient in that row."""
+        deviations, pull_back = jax.vjp(q.gaussian().colour, noise)
+        values, gradients = self.map(jax.value_and_grad(self.energy), q.mean + deviations)
+        return values, *pull_back(gradients)
 
     def around(self, key: Array, mean: Array) -> Diagonal:
         """A narrow member of the family, from which the first steps are nearly Newton's."""
@@ -189,13 +211,19 @@ def pose(
         log_prior = priors.log_prior(prior, params) + log_det
         return jnp.asarray(value, point.dtype), jnp.asarray(log_prior, point.dtype)
 
+    def draw(seed: Array) -> Array:
+        params = priors.draw(seed, prior, space.constrain(space.flat_start())[0])
+        return ravel_pytree(transforms.unconstrain(space.transforms, params))[0].astype(flat.dtype)
+
     flat = space.flat
-    example = kind(flat, flat, jax.ShapeDtypeStruct((flat.size, columns), flat.dtype))  # type: ignore[arg-type]
+    mixing = jax.ShapeDtypeStruct((flat.size, columns), flat.dtype) if columns else None
+    example = kind(flat, flat, mixing)  # type: ignore[arg-type]
     return Target(
         space,
         trace("loss", terms, flat, args=args),
         (np if inputs.on_host(temperature) else jnp).asarray(temperature, flat.dtype),
         trace_penalty(penalty, prior, space, example),
+        trace("prior", draw, jax.ShapeDtypeStruct((2,), np.uint32)),
         kind,
         columns,
     )

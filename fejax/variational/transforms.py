@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax._base.results import Result, per_member
@@ -93,6 +93,14 @@ def per_leaf(transform: PyTree, params: PyTree) -> list[Any]:
     return [t for t, part in pairs for _ in jax.tree.leaves(part)]
 
 
+def in_order_of(leaf: Any, transform: Any) -> Any:
+    """The transform, with any bounds as arrays whose entries follow the labels of ``leaf``."""
+    if not isinstance(transform, Interval):
+        return transform
+    _, lower, upper = labels.alike(init=leaf, lower=transform.lower, upper=transform.upper)
+    return Interval(inputs.as_array("lower", lower), inputs.as_array("upper", upper))
+
+
 def constrain(transforms: list[Any], free: PyTree) -> tuple[PyTree, Array | float]:
     """The parameters, and the logarithm of the Jacobian's determinant."""
     leaves, structure = jax.tree.flatten(free)
@@ -107,7 +115,10 @@ def constrain(transforms: list[Any], free: PyTree) -> tuple[PyTree, Array | floa
 def unconstrain(transforms: list[Any], params: PyTree) -> PyTree:
     """The inverse of `constrain`; NaN outside the support."""
     leaves, structure = jax.tree.flatten(params)
-    free = [y if t is None else t.inv(y) for t, y in zip(transforms, leaves, strict=True)]
+    # NumPyro indexes with JAX arrays, which a NumPy array cannot take under jit.
+    free = [
+        y if t is None else t.inv(jnp.asarray(y)) for t, y in zip(transforms, leaves, strict=True)
+    ]
     return jax.tree.unflatten(structure, free)
 
 
