@@ -45,8 +45,8 @@ class Misfit(Record):
 class Assessment(Record):
     """Estimates with their standard errors.
 
-    ``outside`` is the share of ``q`` where ``J`` is not finite, and ``rounding`` is the likely
-    error of the energy itself, in nats.
+    ``largest_gap`` allows two of them for the draws. ``outside`` is the share of ``q`` where ``J``
+    is not finite, and ``rounding`` is the likely error of the energy itself, in nats.
     """
 
     free_energy: Array
@@ -54,6 +54,7 @@ class Assessment(Record):
     log_evidence: Array
     log_evidence_error: Array
     gap: Array
+    largest_gap: Array
     pareto_k: Array
     outside: Array
     rounding: Array
@@ -163,12 +164,14 @@ def _weigh(target: Target, q: Diagonal, noise: Array, loss: Array, log_prior: Ar
     scores, excess = gaussian.colour(noise) / gaussian.flat_stddev(), (weights - shares)[:, None]
     parts = excess * scores, excess * (scores**2 - 1)
     moments = jnp.stack([parts[0].sum(0), 1 + parts[1].sum(0)])
+    gap, error = jnp.maximum(log_evidence + mean(surprise), 0), jnp.linalg.norm(excess)
     return Assessment(
         free_energy=jnp.where(jnp.isinf(temperature) & ~is_prior, jnp.inf, level + mean(terms)),
         free_energy_error=jnp.linalg.norm(shares * (terms - mean(terms))),
         log_evidence=log_evidence - level / temperature,
-        log_evidence_error=jnp.linalg.norm(excess),
-        gap=jnp.maximum(log_evidence + mean(surprise), 0),
+        log_evidence_error=error,
+        gap=gap,
+        largest_gap=gap + 2 * error,
         pareto_k=pareto_k(jnp.where(is_finite, -surprise, -jnp.inf)[: counts[0]], 0.1),
         outside=outside,
         rounding=jnp.zeros_like(outside),

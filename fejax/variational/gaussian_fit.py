@@ -151,9 +151,9 @@ def fit(
     }
     report("fit", result, explain)
     if not is_traced(result.status) and result.converged:
-        doubt = _doubt(lax.stop_gradient(result), found, target)
-        if doubt:
-            warnings.warn(doubt, ApproximationWarning, stacklevel=2)
+        doubts = _doubts(lax.stop_gradient(result), found, target)
+        if doubts:
+            warnings.warn(" ".join(doubts), ApproximationWarning, stacklevel=2)
     return result
 
 
@@ -197,7 +197,7 @@ def _needs_chains(state: Any, found: Assessment) -> Array:
     is_clear = (
         is_light & (found.misfit.shift <= _CLEAR_SHIFT) & (found.misfit.spread <= _CLEAR_SPREAD)
     )
-    return state.converged & (found.gap <= _LARGEST_GAP) & ~is_clear
+    return state.converged & (found.largest_gap <= _LARGEST_GAP) & ~is_clear
 
 
 @callables.jit
@@ -227,7 +227,7 @@ def _conclude(
     }
     # Under another penalty q is not meant to be the Gibbs posterior, which these compare it with.
     if target.penalty is None:
-        passes["gap"] = found.gap <= _LARGEST_GAP
+        passes["gap"] = found.largest_gap <= _LARGEST_GAP
         passes["moments"] = misfit.is_small
     has_looked = len(modes.weights) > 1
     is_reliable = (status == Status.CONVERGED.value) & jnp.stack([*passes.values()]).all()
@@ -278,33 +278,35 @@ def _outside_advice(result: Posterior) -> str:
     )
 
 
-def _doubt(result: Posterior, findings: _Findings, target: Target) -> str | None:
-    """What the first check that failed has to say."""
+def _doubts(result: Posterior, findings: _Findings, target: Target) -> list[str]:
+    """What the checks that failed have to say."""
     failed = {name for name, passes in jax.device_get(findings.passes).items() if not passes}
     if "support" in failed:
-        return _outside_advice(result)
+        return [_outside_advice(result)]
     if "rounding" in failed:
-        return (
+        return [
             f"Rounding moves the loss by about {findings.assessment.rounding:.2g} nats, so the "
             "evidence is that uncertain and q cannot be checked. Enable float64, or remove large "
             "constants from the loss's terms."
+        ]
+    doubts = []
+    if failed & {"gap", "moments"}:
+        reason = (
+            f"the gap may be {findings.assessment.largest_gap:.2f} nats (at most {_LARGEST_GAP} is "
+            "safe)"
+            if "gap" in failed
+            else f"a mean may be off by {findings.misfit.shift:.2f} of q's standard deviation (at "
+            f"most {LARGEST_SHIFT} is safe), and a spread may be {findings.misfit.spread:.1f} "
+            f"times q's (at most {LARGEST_SPREAD})"
         )
-    if "modes" in failed and "gap" not in failed:
-        return (
+        wider = "" if target.family is families.Full else "a richer family, "
+        doubts.append(
+            f"q is not close to the posterior: {reason}. Its spread and the evidence may be too "
+            f"low. Try {wider}another parameterisation, or MCMC."
+        )
+    if "modes" in failed:
+        doubts.append(
             f"q covers one mode, and others hold about {result.missed_mass:.0%} of the posterior. "
             "Use `fit_particles`, or remove the symmetry from the model."
         )
-    if not failed:
-        return None
-    reason = (
-        f"the gap is {result.gap:.2f} nats (at most {_LARGEST_GAP} is safe)"
-        if "gap" in failed
-        else f"a mean may be off by {findings.misfit.shift:.2f} of q's standard deviation (at most "
-        f"{LARGEST_SHIFT} is safe), and a spread may be {findings.misfit.spread:.1f} times q's "
-        f"(at most {LARGEST_SPREAD})"
-    )
-    wider = "" if target.family is families.Full else "a richer family, "
-    return (
-        f"q is not close to the posterior: {reason}. Its spread and the evidence may be too low. "
-        f"Try {wider}another parameterisation, or MCMC."
-    )
+    return doubts

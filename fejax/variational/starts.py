@@ -27,8 +27,8 @@ from fejax.variational.target import Target
 _STEPS_PER_SEARCH = 100
 # Two points are on different modes if the energy between them is higher by this many nats.
 _BARRIER = 0.5
-# Uneven, so that evenly spaced modes do not hide the barriers between them.
-_FRACTIONS = 0, 0.21, 0.58, 1
+# Of the way to a point: behind, between and there. Uneven, since modes may be evenly spaced.
+_FRACTIONS = -0.21, -0.58, 0.21, 0.58, 1
 # A gain of this many nats leaves the mode that the scouts set out from with 5% of the mass.
 _LARGE_GAIN = 3.0
 
@@ -241,17 +241,19 @@ def _compare(target: Target, index: Array, search: Search) -> Search:
     found, values, size = search.found, search.values, target.space.flat.size
     mean, count = found.mean[index], len(search.is_open)
     ends = jnp.vstack([scouts.points(search.scouts, search.frame), found.mean])
-    fractions = np.array(_FRACTIONS[1:], mean.dtype)[:, None, None]
+    fractions = np.array(_FRACTIONS, mean.dtype)[:, None, None]
     lines = (mean + fractions * (ends - mean)).reshape(-1, size)
     energies = target.map(target.energy, jnp.vstack([target.space.flat_start(), mean, lines]))
     at_guess, own, along = energies[0], energies[1], energies[2:].reshape(len(fractions), -1)
     higher = jnp.maximum(own, along[-1])
     rounding = 4 * jnp.finfo(own.dtype).eps * jnp.abs(higher)
-    is_joined = jnp.all(along <= higher + _BARRIER + rounding, 0) & jnp.isfinite(values[index])
+    is_joined = jnp.all(along[2:] <= higher + _BARRIER + rounding, 0) & jnp.isfinite(values[index])
 
     # With no barrier, a deep well or a plateau may still hold mass that this Gaussian misses.
     rise, margin = along[-1, :count] - own, 2 + size + rounding[:count]
     is_apart = (rise < -margin) | (search.scouts.is_on_plateau & (rise > margin))
+    # A Gaussian that sits on a pass between two modes accounts for neither.
+    is_apart |= jnp.any(jnp.maximum(along[:2], along[2:4]) < own - _BARRIER - rounding)
     log_dets = jax.vmap(lambda q: q.gaussian().log_det())(found)
     is_same = is_joined[count:] & (jnp.abs(log_dets - log_dets[index]) < 2 + size / 10)
     is_same &= jnp.arange(len(values)) < index

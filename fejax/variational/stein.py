@@ -14,6 +14,7 @@ from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import matmul
 from fejax._base.results import per_member
+from fejax._base.rows import map_rows
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import seeds, starts
@@ -23,6 +24,8 @@ from fejax.variational.target import Space, Target, explain_invalid, pose
 _MOMENTUM = 0.9
 # In standard deviations of the best Gaussian.
 _LONGEST_MOVE = 0.3
+# How many differences between the particles' coordinates are held at once.
+_BLOCK = 2**20
 
 
 class Particles(Solution):
@@ -200,7 +203,7 @@ def _stein_gradient(x: Array, gradients: Array) -> Array:
     grows; the linear one holds the mean and covariance of a Gaussian target exactly.
     """
     count, size = x.shape
-    distances = jnp.sum((x[:, None] - x) ** 2, -1)
+    distances = map_rows(lambda row: jnp.sum((row - x) ** 2, 1), x, max(_BLOCK // x.size, 1))
     kernel = jnp.exp(-distances / (2 * size))
     total = kernel.sum(1, keepdims=True)
     local = (total * x - matmul(kernel, x)) / size - matmul(kernel, gradients)

@@ -61,13 +61,13 @@ def test_a_sweep_of_a_conjugate_model_matches_its_closed_form_in_one_compilation
     assert np.isnan(result.q.mean[4]).all()
 
 
-def gaussian_or_funnel(u, gaussian, is_funnel):
+def gaussian_or_funnel(u, gaussian, is_funnel, offset=0.0):
     """Two targets behind one compiled solver."""
 
     def funnel():
         return u[0] ** 2 / 18 + jnp.sum(u[1:] ** 2 * jnp.exp(-u[0]) + u[0]) / 2
 
-    return jax.lax.cond(is_funnel, funnel, lambda: -gaussian.log_prob(u))
+    return offset + jax.lax.cond(is_funnel, funnel, lambda: -gaussian.log_prob(u))
 
 
 @given(seed=st.integers(0, 10**6), log_units=st.lists(st.floats(-4, 4), min_size=5, max_size=5))
@@ -75,7 +75,9 @@ def test_a_gaussian_is_recovered_in_any_units(seed, log_units):
     rng, units = np.random.default_rng(seed), 10 ** np.array(log_units)
     mean, root = 10 * units * rng.normal(size=5), np.tril(rng.normal(size=(5, 5)), -1) + np.eye(5)
     exact = fejax.FullGaussian(mean, units[:, None] * root)
-    result = fit(jax.random.key(seed), gaussian_or_funnel, np.zeros(5), args=(exact, np.False_))
+    result = fit(
+        jax.random.key(seed), gaussian_or_funnel, np.zeros(5), args=(exact, np.False_, 0.0)
+    )
     assert result.q.kl_divergence(exact) < 1e-3
     assert result.log_evidence == pytest.approx(0, abs=1e-3)
 
@@ -95,6 +97,26 @@ def test_derivatives_are_those_of_the_closed_form():
     for found, wanted in zip((in_y[:, 0], in_temperature), expected, strict=True):
         np.testing.assert_allclose(found[:2], wanted[:2], atol=2e-4)
         np.testing.assert_allclose(found[2], wanted[2], atol=0.1)
+
+
+@pytest.mark.slow
+def test_second_derivatives_are_those_of_the_closed_form_and_diagnostics_have_none():
+    def summary(log_precision):
+        result = fit(KEY, lambda x: jnp.exp(log_precision) * (x - 1) ** 2 / 2 + x**2 / 2, 0.0)
+        checks = "free_energy_error", "log_evidence_error", "pareto_k", "missed_mass", "outside"
+        fields = [getattr(result, name) for name in ("free_energy", "log_evidence", *checks)]
+        return jnp.stack([result.q.mean, result.q.stddev, *fields])
+
+    def exact(log_precision):
+        share = special.expit(log_precision)
+        log_z = (np.log(1 - share) - share) / 2
+        return np.array([share, np.sqrt(1 - share), -log_z, log_z])
+
+    expected = (exact(1.001) - 2 * exact(1.0) + exact(0.999)) / 1e-6
+    found = jax.jit(jax.jacfwd(jax.jacrev(summary)))(1.0)
+    np.testing.assert_allclose(found[:2], expected[:2], atol=1e-4)
+    np.testing.assert_allclose(found[2:4], expected[2:], atol=0.015)
+    assert np.isnan(found[4:]).all()
 
 
 def test_the_diagonal_family_matches_the_precision_and_says_that_it_is_far():
@@ -142,6 +164,9 @@ def test_ten_times_kl_as_the_users_own_penalty_is_a_temperature_of_ten():
     result = fit(KEY, regression, np.zeros(3), 1.0, prior, penalty=penalty, num_starts=1)
     mean, covariance, _ = conjugate(10)
     assert result.q.kl_divergence(fejax.FullGaussian(mean, np.linalg.cholesky(covariance))) < 2e-3
+    # One start looks for no other mode.
+    assert np.isnan(result.missed_mass)
+    assert not result.is_reliable
 
 
 def test_constrained_parameters_under_numpyro_priors_match_conjugate_forms():
@@ -231,6 +256,11 @@ def one_dimensional(x, case, observations):
         lambda: 0 * x,
         lambda: variational.gaussian_power_loss(observations, x, 1.0, 0.0).sum(),
         lambda: variational.gaussian_power_loss(observations, x, 1.0, 0.5).sum(),
+        lambda: -dist.Binomial(4_000_000, logits=x).log_prob(3) - dist.Logistic().log_prob(x),
+        lambda: -jnp.logaddexp(norm.logpdf(x), np.log(0.1) + norm.logpdf(x, 4, 2.5)),
+        lambda: -jnp.logaddexp(norm.logpdf(x, 0, 0.01), norm.logpdf(x)),
+        # Beyond 12 this is chaotic, as a solver of differential equations can be.
+        lambda: x**2 / 2 + jnp.where(x > 12, 1e6 * (1.1 + jnp.sin(1e3 * x)), 0),
     ]
     return jax.lax.switch(case, cases)
 
@@ -281,6 +311,38 @@ def test_a_start_on_a_minor_mode_ends_on_the_major_one():
     assert fit_case(4, 5.0).q.mean == pytest.approx(-5, abs=1e-3)
 
 
+def test_a_start_that_gets_nowhere_is_dropped():
+    for key in jax.random.split(KEY, 5):
+        result = fit_case(11, 20.0, key)
+        assert result.is_reliable
+        assert result.log_evidence == pytest.approx(np.log(2 * np.pi) / 2, abs=0.01)
+
+
+def test_a_log_density_that_cancels_to_noise_has_an_error_bar_that_admits_it():
+    with pytest.warns(ApproximationWarning, match="Rounding"):
+        result = fit_case(8, -10.0)
+    assert abs(result.log_evidence + np.log(4_000_001)) < 2 * result.log_evidence_error < 20
+
+
+@pytest.mark.parametrize("case", [9, 10], ids=["a shoulder", "a spike in a slab"])
+def test_mass_that_q_leaves_out_is_flagged_for_every_key(case):
+    for key in jax.random.split(KEY, 10):
+        with pytest.warns(ApproximationWarning):
+            assert not fit_case(case, key=key).is_reliable
+
+
+def test_two_modes_in_40_dimensions_are_found_wherever_they_lie():
+    def loss(x, modes, scale):
+        return -jax.nn.logsumexp(norm.logpdf(x, modes, scale).sum(1))
+
+    rng, signs = np.random.default_rng(0), np.outer([1.0, -1.0], np.ones(40))
+    for modes, scale in ((signs, 1.0), (signs, 0.1), (5 + rng.normal(size=(2, 40)), 0.3)):
+        for key, init in zip(jax.random.split(KEY, 3), (*modes, np.zeros(40)), strict=True):
+            with pytest.warns(ApproximationWarning, match="one mode"):
+                result = fit(key, loss, init, args=(modes, scale))
+            assert result.missed_mass == pytest.approx(0.5, abs=0.02)
+
+
 def test_an_improper_posterior_is_reported():
     with pytest.raises(ValueError, match="improper"):
         fit_case(5)
@@ -303,11 +365,23 @@ def test_a_loss_that_is_not_finite_at_init_is_named():
         fit_case(0, -1.0)
 
 
-def test_a_funnel_is_flagged():
+@pytest.mark.parametrize("offset", [0.0, 1e6])
+def test_a_funnel_is_flagged(offset):
     unused = fejax.FullGaussian(np.zeros(5), np.eye(5))
     for key in jax.random.split(KEY, 10):
         with pytest.warns(ApproximationWarning, match="not close"):
-            fit(key, gaussian_or_funnel, np.ones(5), args=(unused, np.True_))
+            fit(key, gaussian_or_funnel, np.ones(5), args=(unused, np.True_, offset))
+
+
+def test_a_large_constant_is_harmless_until_it_blinds_the_checks():
+    exact = fejax.FullGaussian(np.zeros(5), np.eye(5))
+    result = fit(KEY, gaussian_or_funnel, np.ones(5), args=(exact, np.False_, 1e6))
+    assert result.is_reliable
+    assert abs(float(result.log_evidence) + 1e6) < 3 * result.log_evidence_error < 0.5
+    with pytest.warns(ApproximationWarning, match="Rounding"):
+        assert not fit(
+            KEY, gaussian_or_funnel, np.ones(5), args=(exact, np.False_, 1e8)
+        ).is_reliable
 
 
 @pytest.mark.usefixtures("float64")

@@ -3,6 +3,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -83,6 +84,32 @@ def test_the_susceptibility_is_that_of_curie_and_weiss():
     m = optimize.brentq(lambda m: m - np.tanh((4 * m + 0.5) / 6), 0, 1)
     expected = (1 - m**2) / (6 - 4 * (1 - m**2)), -m
     np.testing.assert_allclose(jax.jit(jax.jacfwd(summary))(0.5), expected, rtol=1e-3)
+
+
+def test_second_derivatives_are_those_of_curie_and_weiss():
+    def summary(field):
+        result = mean_field(KEY, ising(jnp.full(256, field), TORUS), 6.0, num_starts=1)
+        return jnp.stack([jnp.mean(2 * result.q[:, 1] - 1), result.free_energy / 256])
+
+    low, m, high = (
+        optimize.brentq(lambda m, h=h: m - np.tanh((4 * m + h) / 6), 0, 1)
+        for h in (0.49, 0.5, 0.51)
+    )
+    expected = (high - 2 * m + low) / 1e-4, -(high - low) / 0.02
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(jax.jacrev(summary)))(0.5), expected, rtol=2e-3)
+
+
+def test_sites_edges_and_states_are_matched_by_label():
+    model, names = random_model(3), list("abc")
+    edges, couplings = pd.DataFrame(EDGES), pd.Series(np.arange(10.0))
+    shuffled = ising(pd.Series(model.unary[:, 0])[::-1], edges, couplings[::-1])
+    plain = ising(model.unary[:, 0], EDGES, np.arange(10.0))
+    np.testing.assert_array_equal(shuffled.unary, plain.unary)
+    np.testing.assert_array_equal(shuffled.pairwise, plain.pairwise)
+    table = pd.DataFrame(model.pairwise[0], names, names).loc[list("cab"), list("bca")]
+    labelled = PairwiseModel(pd.DataFrame(model.unary, columns=names)[::-1], EDGES, table)
+    expected = mean_field(KEY, model.replace(pairwise=model.pairwise[0]))
+    np.testing.assert_array_equal(mean_field(KEY, labelled).q, expected.q)
 
 
 def test_potts_rewards_agreement():

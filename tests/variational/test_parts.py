@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +10,7 @@ from scipy import integrate, stats
 
 import fejax
 from fejax import variational
-from fejax.variational import priors
+from fejax.variational import priors, rounding, scouts
 from fejax.variational.evidence import pareto_k
 
 
@@ -70,3 +71,55 @@ def test_a_pytree_of_gaussian_priors_is_one_gaussian():
         assert _both_log_priors(prior, params) == pytest.approx([expected] * 2, rel=1e-5)
     assert priors.as_gaussian({"b": rest}, params) is None
     assert priors.log_prior(lambda p: -p["b"]["d"], params) == -2
+
+
+def test_labelled_inputs_are_matched_by_label():
+    y, mean = pd.Series([0.0, 3.0, 9.0]), pd.Series([1.0, 2.0, 4.0])
+    np.testing.assert_array_equal(
+        variational.gaussian_power_loss(y, mean[::-1], 1.0, 0.5),
+        variational.gaussian_power_loss(y.to_numpy(), mean.to_numpy(), 1.0, 0.5),
+    )
+    with pytest.raises(ValueError, match="labels"):
+        variational.density_power_loss(y, mean.set_axis([4, 5, 6]), 0.5)
+    interval = variational.Interval((y - 1)[::-1], (y + 1)[::-1])
+    np.testing.assert_array_equal(variational.pose(jnp.sum, y, transform=interval).space.start, 0)
+
+
+def test_scouts_set_out_from_the_prior_where_it_can_be_sampled():
+    flat = dist.ImproperUniform(dist.constraints.real, (), ())
+    prior = {"a": dist.LogNormal(50, 1), "b": fejax.DiagonalGaussian(-900.0), "c": flat}
+    target = variational.pose(lambda p: 0.0, dict.fromkeys("abc", 1.0), 1.0, prior)
+
+    @jax.jit
+    def first_pair(key):
+        frame = target.around(key, jnp.zeros(3))
+        return scouts.points(scouts.launch(key, target, frame, 2), frame)
+
+    np.testing.assert_allclose(first_pair(jax.random.key(0)), [[50, -900, 0]] * 2, atol=5)
+
+
+def test_a_correlation_prior_takes_a_numpy_init_under_jit():
+    def start():
+        return variational.pose(jnp.sum, np.eye(3), 1.0, dist.LKJCholesky(3)).space.start
+
+    np.testing.assert_array_equal(jax.jit(start)(), np.zeros(3))
+
+
+def _in_a_loop(fn):
+    return lambda x: jax.lax.scan(lambda total, y: (total + fn(x * y), y), 0.0, jnp.ones(1))[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.checkpoint, _in_a_loop])
+def test_the_rounding_error_of_a_cancellation_is_that_of_its_terms(wrap):
+    found = jax.jit(lambda x: rounding.error(wrap(lambda x: (x + 3e7) - 3e7), x))(0.7)
+    assert 0.5 <= found / np.spacing(np.float32(3e7)) <= 1
+
+
+def test_the_rounding_errors_of_equal_terms_add_up_and_those_of_others_cancel():
+    @jax.jit
+    def error(terms):
+        return rounding.error(lambda x: jnp.sum((x + terms) - terms), jnp.float32(0.3))
+
+    each = 1e4 * np.finfo(np.float32).eps / 2
+    assert error(np.full(10_000, 1e4)) == pytest.approx(10_000 * each, rel=0.01)
+    assert error(np.random.default_rng(0).uniform(9e3, 1e4, 10_000)) < 400 * each
