@@ -260,7 +260,21 @@ def _conclude(
 def _objective(q: Diagonal, problem: tuple[Target, Array]) -> Array:
     target, seed = problem
     noise = families.matched_noise(seeds.key(seed, 0), q, _PAIRS_FOR_DERIVATIVES)
-    return target.objective(q, noise)
+    is_smooth = _is_smooth(*lax.stop_gradient((target, q)), noise)
+    return target.objective(q, noise) * inputs.nan_unless(is_smooth, noise.dtype)
+
+
+def _is_smooth(target: Target, q: Diagonal, noise: Array) -> Array:
+    """Stein's identity ``E[∇²f·v] = E[(v·ε)·∇f]``, which fails if autodiff misses a kink."""
+
+    def errors(row: Array) -> Array:
+        # Taking away the quadratic of q keeps the identity, and removes most of its noise.
+        slope = jax.grad(lambda e: target.integrand(q.mean + q.deviations(e)) - jnp.sum(e**2) / 2)
+        gradient, change = jax.jvp(slope, (row,), (jnp.ones_like(row),))
+        return change - row.sum() * gradient
+
+    pairs = target.map(errors, noise).reshape(2, -1, noise.shape[1]).mean(0)
+    return jnp.all(jnp.abs(pairs.mean(0)) < 0.1 + 5 * pairs.std(0) / len(pairs) ** 0.5)
 
 
 def _outside_advice(result: Posterior) -> str:

@@ -42,7 +42,10 @@ def _minimiser_jvp(objective: Any, precondition: Any, primals: tuple, tangents: 
         return ravel_pytree(precondition(solution, unravel(vector)))[0]
 
     def solve(times: Callable[[Array], Array], vector: Array) -> Array:
-        return cg(times, vector, M=guess, tol=1e-4)[0]
+        # On NaN, or with no solution, conjugate gradients return 0 or their last iterate.
+        move, _ = cg(times, vector, M=guess, tol=1e-4)
+        left, whole = (jnp.sum(v * guess(v)) for v in (vector - times(move), vector))
+        return jnp.where((left <= whole / 100) | ~vector.any(), move, jnp.nan)
 
     return solution, unravel(-lax.custom_linear_solve(times_hessian, change, solve, symmetric=True))
 
@@ -76,5 +79,5 @@ def _unknown_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def solve(_: Any, change: Array) -> Array:
         return jnp.where(change == 0, change, jnp.nan)
 
-    change = lax.custom_linear_solve(lambda x: 0 * x, *tangents, solve, symmetric=True)
+    change = lax.custom_linear_solve(lambda x: 0 * x, tangents[0], solve, symmetric=True)
     return unknown_slope(*primals), change

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs, labels, training
+from fejax._base import callables, inputs, training
 from fejax._base.blocks import blocked_sum
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import undifferentiated
@@ -86,7 +86,7 @@ def fit_minibatch(
         num_steps: The number of steps.
     """
     key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
-    data = training.as_table("data", *labels.same_rows(data=data))
+    data = training.as_table("data", data)
     num_rows = len(jax.tree.leaves(data)[0])
     batch_size = min(inputs.as_count("batch_size", batch_size), num_rows)
     init_scale = inputs.as_array("init_scale", init_scale)

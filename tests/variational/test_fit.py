@@ -101,8 +101,11 @@ def test_derivatives_are_those_of_the_closed_form():
 
 @pytest.mark.slow
 def test_second_derivatives_are_those_of_the_closed_form_and_diagnostics_have_none():
-    def summary(log_precision):
-        result = fit(KEY, lambda x: jnp.exp(log_precision) * (x - 1) ** 2 / 2 + x**2 / 2, 0.0)
+    def summary(log_precision, kink):
+        def loss(x):
+            return jnp.exp(log_precision) * (x - 1) ** 2 / 2 + x**2 / 2 + kink * jnp.abs(x)
+
+        result = fit(KEY, loss, 0.0)
         checks = "free_energy_error", "log_evidence_error", "pareto_k", "missed_mass", "outside"
         fields = [getattr(result, name) for name in ("free_energy", "log_evidence", *checks)]
         return jnp.stack([result.q.mean, result.q.stddev, *fields])
@@ -113,10 +116,12 @@ def test_second_derivatives_are_those_of_the_closed_form_and_diagnostics_have_no
         return np.array([share, np.sqrt(1 - share), -log_z, log_z])
 
     expected = (exact(1.001) - 2 * exact(1.0) + exact(0.999)) / 1e-6
-    found = jax.jit(jax.jacfwd(jax.jacrev(summary)))(1.0)
+    curvature = jax.jit(jax.jacfwd(jax.jacrev(summary)))
+    found = curvature(1.0, 0.0)
     np.testing.assert_allclose(found[:2], expected[:2], atol=1e-4)
     np.testing.assert_allclose(found[2:4], expected[2:], atol=0.015)
     assert np.isnan(found[4:]).all()
+    assert np.isnan(curvature(1.0, 10.0)).all()
 
 
 def test_the_diagonal_family_matches_the_precision_and_says_that_it_is_far():

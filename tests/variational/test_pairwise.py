@@ -99,6 +99,14 @@ def test_second_derivatives_are_those_of_curie_and_weiss():
     np.testing.assert_allclose(jax.jit(jax.jacfwd(jax.jacrev(summary)))(0.5), expected, rtol=2e-3)
 
 
+def test_a_forbidden_state_leaves_the_others_their_derivatives():
+    def share(loss):
+        unary = jnp.array([[loss, 0.0, np.inf]] * 2)
+        return mean_field(KEY, potts(unary, [(0, 1)], 0.0), num_starts=1).q[0, 0]
+
+    assert jax.jit(jax.grad(share))(0.0) == pytest.approx(-0.25, abs=1e-4)
+
+
 def test_sites_edges_and_states_are_matched_by_label():
     model, names = random_model(3), list("abc")
     edges, couplings = pd.DataFrame(EDGES), pd.Series(np.arange(10.0))
