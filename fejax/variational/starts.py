@@ -31,6 +31,8 @@ _BARRIER = 0.5
 _FRACTIONS = -0.21, -0.58, 0.21, 0.58, 1
 # A gain of this many nats leaves the mode that the scouts set out from with 5% of the mass.
 _LARGE_GAIN = 3.0
+# In standard deviations, how far from a funnel's neck the second search starts.
+_REACH = 12.0
 
 
 class Modes(Record):
@@ -199,17 +201,27 @@ def _next(seed: Array, target: Target, search: Search) -> Search:
     refines = ~searches & ~launches
 
     chosen = jnp.argmin(energies)
+    start, frame = scouts.points(scout, search.frame)[chosen], search.frame
+    # A much lower point may be a funnel's neck. A Gaussian climbs out of one so slowly that it
+    # stops short, so the second search comes from far out on the other side.
+    is_neck = (search.count == 1) & (energies[chosen] < search.lowest - _margin(size))
+    beyond = frame.mean + _REACH * jnp.sign(frame.mean - start) * frame.gaussian().flat_stddev()
+    start = jnp.where(is_neck, beyond, start)
     # All searches share a key, and so their points: their free energies can be compared.
-    start = scouts.points(scout, search.frame)[chosen]
     fresh = _solver(target).init(seeds.key(seed, 0), target, start).replace(key=best.key)
     resumed = _with_status(best, has_answer(best.status), Status.RUNNING)
     search = search.replace(
         current=select(searches, fresh, select(refines, resumed, search.current)),
-        is_open=search.is_open.at[chosen].set(False),
+        is_open=search.is_open.at[chosen].min(is_neck),
         num_compared=search.count,
         is_refining=refines,
     )
     return lax.cond(launches, partial(_launch, seed, target), lambda search: search, search)
+
+
+def _margin(size: int) -> float:
+    """How far apart, in nats, two energies on a roughly Gaussian mode can be."""
+    return 2.0 + size
 
 
 def _recorded(search: Search) -> Search:
@@ -250,7 +262,7 @@ def _compare(target: Target, index: Array, search: Search) -> Search:
     is_joined = jnp.all(along[2:] <= higher + _BARRIER + rounding, 0) & jnp.isfinite(values[index])
 
     # With no barrier, a deep well or a plateau may still hold mass that this Gaussian misses.
-    rise, margin = along[-1, :count] - own, 2 + size + rounding[:count]
+    rise, margin = along[-1, :count] - own, _margin(size) + rounding[:count]
     is_apart = (rise < -margin) | (search.scouts.is_on_plateau & (rise > margin))
     # A Gaussian that sits on a pass between two modes accounts for neither.
     is_apart |= jnp.any(jnp.maximum(along[:2], along[2:4]) < own - _BARRIER - rounding)
