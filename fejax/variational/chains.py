@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from fejax._base import callables
+from fejax._base import callables, kernels
 from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax.variational import seeds
 from fejax.variational.evidence import Misfit
@@ -22,7 +22,7 @@ from fejax.variational.quasi_newton import select
 from fejax.variational.target import Target
 
 _NUM_CHAINS, _NUM_LEAPS = 64, 12
-_NUM_DISCARDED, _LEAST_KEPT, _MOST_KEPT = 16, 32, 320
+_NUM_DISCARDED, _LEAST_KEPT, _MOST_KEPT = 16, 64, 320
 _TOTAL = _NUM_LEAPS * (_NUM_DISCARDED + _MOST_KEPT) + 1
 # The moments are judged again and again, so it takes this many standard errors to pass early.
 _DECISIVE = 4
@@ -47,7 +47,7 @@ def misfit(seed: Array, target: Target, q: Diagonal, noise: Array, is_needed: Ar
     return _misfit(chains.moments)
 
 
-@jax.jit
+@kernels.jit
 def _begin(noise: Array, is_needed: Array) -> _Chains:
     first = noise[:_NUM_CHAINS]
     zeros = jnp.zeros_like(first)
@@ -100,7 +100,7 @@ def _turn(
     return chains.replace(trial=kept[0], momentum=momentum, length=length, status=status), kept[2]
 
 
-@jax.jit
+@kernels.jit
 def _misfit(moments: Array, num_errors: float = 2) -> Misfit:
     errors = moments.std(1, ddof=1) / math.sqrt(_NUM_CHAINS)
     return Misfit.of(moments.mean(1), num_errors * errors)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables
+from fejax._base import callables, kernels
 from fejax._base.records import Record
 from fejax._base.solver import Solution, first_status, iterate, pursue
 from fejax.core.free_energy import min_free_energy
@@ -95,7 +95,7 @@ def _layers(noise: Array) -> tuple[np.ndarray, np.ndarray, Array]:
     return widths, counts, noise * jnp.asarray(np.repeat(widths, counts)[:, None], noise.dtype)
 
 
-@jax.jit
+@kernels.jit
 def _place(q: Diagonal, noise: Array) -> _Draws:
     points = q.mean + q.gaussian().colour(_layers(noise)[2])
     terms = jnp.zeros((2, len(noise)), noise.dtype)

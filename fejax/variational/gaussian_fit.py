@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, inputs
+from fejax._base import callables, inputs, kernels
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax._base.solver import Status, first_status, has_answer, is_traced, report
@@ -181,16 +181,16 @@ def _fit(
 
 
 _fit_at_once = callables.jit(_fit, static_argnames=("num_starts", "num_samples"))
-_answer = jax.jit(lambda state: state.q)
+_answer = kernels.jit(lambda state: state.q)
 
 
-@partial(jax.jit, static_argnames=("flat", "num_samples"))
+@partial(kernels.jit, static_argnames=("flat", "num_samples"))
 def _draw(key: Array, flat: jax.ShapeDtypeStruct, num_samples: int) -> tuple[list[Array], Array]:
     seed, *others = jax.random.bits(key, (4, 2), jnp.uint32)
     return others, jax.random.normal(seeds.key(seed, 0), (num_samples, flat.size), flat.dtype)
 
 
-@jax.jit
+@kernels.jit
 def _needs_chains(state: Any, found: Assessment) -> Array:
     """Whether the gap is small enough to pass, but the weights leave the moments in doubt."""
     is_light = (found.pareto_k <= _LARGEST_PARETO_K) | (found.gap < _NEGLIGIBLE_GAP)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
@@ -174,10 +174,10 @@ def _solve(
     return _conclude(states, problem)
 
 
-_solve_at_once = jax.jit(_solve, static_argnames=("num_starts", "work"))
+_solve_at_once = kernels.jit(_solve, static_argnames=("num_starts", "work"))
 
 
-@partial(jax.jit, static_argnames="num_starts")
+@partial(kernels.jit, static_argnames="num_starts")
 def _begin(key: Array, model: PairwiseModel, num_starts: int) -> State:
     colour_key, start_key = jax.random.split(key)
     first = init(colour_key, model)
@@ -193,7 +193,7 @@ def _begin(key: Array, model: PairwiseModel, num_starts: int) -> State:
     )
 
 
-@jax.jit
+@kernels.jit
 def _advance(
     model: PairwiseModel, temperature: Array, tol: Any, states: State, limit: Any
 ) -> State:
@@ -208,7 +208,7 @@ def _advance(
     return jax.vmap(run)(states.replace(colours=None)).replace(colours=states.colours)
 
 
-@jax.jit
+@kernels.jit
 def _conclude(states: State, problem: tuple[PairwiseModel, Array]) -> MeanField:
     (model, temperature), fixed = problem, lax.stop_gradient(problem)
     values = jax.vmap(_free_energy, (0, None))(states.q, fixed)

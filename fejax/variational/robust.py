@@ -2,12 +2,11 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import expm1_over
 
@@ -55,7 +54,7 @@ def _as_beta(beta: ArrayLike) -> Array:
     return beta
 
 
-@jax.jit
+@kernels.jit
 def _density_power_loss(log_prob: Array, log_integral: Array, beta: Array) -> Array:
     dtype = inputs.float_dtype(log_prob, log_integral)
     log_prob, beta = jnp.asarray(log_prob, dtype), jnp.asarray(beta, dtype)
@@ -67,7 +66,7 @@ def _density_power_loss(log_prob: Array, log_integral: Array, beta: Array) -> Ar
     return (misfit + jnp.expm1(log_integral) / (1 + beta)) * inputs.nan_unless(beta >= 0, dtype)
 
 
-@jax.jit
+@kernels.jit
 def _gaussian_power_loss(residual: Array, scale: Array, beta: Array) -> Array:
     log_peak = -jnp.log(scale) - math.log(2 * math.pi) / 2
     log_integral = beta * log_peak - jnp.log1p(beta) / 2

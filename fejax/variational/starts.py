@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, inputs
+from fejax._base import callables, inputs, kernels
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue
 from fejax.core.free_energy import gibbs
@@ -32,7 +32,7 @@ _FRACTIONS = -0.21, -0.58, 0.21, 0.58, 1
 # A gain of this many nats leaves the mode that the scouts set out from with 5% of the mass.
 _LARGE_GAIN = 3.0
 # In standard deviations, how far from a funnel's neck the second search starts.
-_REACH = 12.0
+_REACH = 24.0
 
 
 class Modes(Record):
@@ -129,7 +129,7 @@ def _begin(seed: Array, target: Target, num_starts: int) -> Search:
     )
 
 
-@jax.jit
+@kernels.jit
 def _end(search: Search) -> tuple[Any, Modes]:
     weights = gibbs(jnp.where(search.is_repeat, jnp.inf, search.values))
     state = _with_status(search.current, ~has_answer(search.status), Status.INVALID)

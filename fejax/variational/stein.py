@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import callables, inputs
+from fejax._base import callables, inputs, kernels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import matmul
@@ -138,7 +138,7 @@ def _advance(target: Target, tol: float, state: State, limit: Any) -> State:
     return iterate(partial(step, target=target, tol=tol), state, limit)
 
 
-@jax.jit
+@kernels.jit
 def _conclude(space: Space, state: State) -> Particles:
     points = state.points * inputs.nan_unless(has_answer(state.status), state.positions.dtype)
     particles, _ = jax.vmap(space.constrain)(points)
@@ -155,7 +155,7 @@ def init(
     return _scatter(draw_key, *found, num_particles)
 
 
-@partial(jax.jit, static_argnames="num_particles")
+@partial(kernels.jit, static_argnames="num_particles")
 def _scatter(key: Array, best: Any, modes: starts.Modes, num_particles: int) -> State:
     frame, dtype = best.q.gaussian(), best.q.mean.dtype
     noise = jax.random.normal(key, (num_particles, best.q.mean.size), dtype)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax._base.results import Result, per_member
@@ -142,13 +142,13 @@ class Transformed(Result):
         return self.base.sweep_shape
 
     @per_member
-    @partial(jax.jit, static_argnames="shape")
+    @partial(kernels.jit, static_argnames="shape")
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
         """Draws of the constrained parameters; each leaf gains ``shape`` in front."""
         return constrain(self.transforms, self.base.sample(key, shape))[0]
 
     @per_member
-    @jax.jit
+    @kernels.jit
     def log_prob(self, value: PyTree) -> Array:
         """The log density of constrained parameters, which may have batch axes in front."""
 

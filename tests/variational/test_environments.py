@@ -34,7 +34,7 @@ SOLVERS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVERS)
 def test_an_rbg_key_is_taken_and_used_once(name):
-    with jax.debug_key_reuse(True):
+    with jax.debug_key_reuse(True), jax.numpy_rank_promotion("raise"):
         shape = jax.eval_shape(jax.jit(SOLVERS[name]), jax.random.key(0, impl="rbg"), 1.0)
     assert shape.dtype == np.float32
 
