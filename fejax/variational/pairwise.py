@@ -61,6 +61,7 @@ def _by_edge(name: str, values: Any, edges: Any) -> Any:
     return labels.on_rows(name, values, labels.rows_of(edges))
 
 
+@kernels.broadcasting
 def _outer(values: ArrayLike, table: np.ndarray) -> Array:
     values = np.asarray(values) if inputs.on_host(values) else values
     return values.reshape(values.shape + (1,) * table.ndim) * table

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from fejax._base import linalg
+from fejax._base import kernels, linalg
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
@@ -70,6 +70,7 @@ def log_prior(prior: Any, params: PyTree) -> Array | float:
     return sum(jnp.sum(p.log_prob(x)) for p, x in _factors(prior, params) if p is not None) + 0.0
 
 
+@kernels.broadcasting
 def draw(seed: Array, prior: Any, params: PyTree) -> PyTree:
     """A draw with the structure of ``params``; NaN for those whose prior cannot be sampled."""
     factors = _factors(None if _is_function(prior) else prior, params)
@@ -81,8 +82,9 @@ def _draw_factor(seed: Array, index: int, distribution: Any, part: PyTree) -> Py
     if (gaussian := _gaussian_block(distribution, part)) is not None:
         return gaussian.sample(seeds.key(seed, index))
     if hasattr(distribution, "expand"):
-        batch = part.shape[: part.ndim - distribution.event_dim]
-        with suppress(NotImplementedError):
+        # A prior needs only a density. Its sampler may be missing, or need another package.
+        with suppress(Exception):
+            batch = part.shape[: part.ndim - distribution.event_dim]
             return distribution.expand(batch).sample(seeds.key(seed, index))
     return jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), part)
 

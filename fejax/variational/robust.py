@@ -33,6 +33,7 @@ def density_power_loss(log_prob: ArrayLike, log_integral: ArrayLike, beta: Array
     return _density_power_loss(*arrays, _as_beta(beta))
 
 
+@kernels.broadcasting
 def gaussian_power_loss(y: ArrayLike, mean: ArrayLike, scale: ArrayLike, beta: ArrayLike) -> Array:
     """`density_power_loss` for ``y ~ N(mean, scale²)``, elementwise.
 
