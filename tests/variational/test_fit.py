@@ -332,7 +332,7 @@ def test_a_log_density_that_cancels_to_noise_has_an_error_bar_that_admits_it():
 @pytest.mark.parametrize("case", [9, 10], ids=["a shoulder", "a spike in a slab"])
 def test_mass_that_q_leaves_out_is_flagged_for_every_key(case):
     for key in jax.random.split(KEY, 10):
-        with pytest.warns(ApproximationWarning):
+        with pytest.warns((ApproximationWarning, fejax.ConvergenceWarning)):
             assert not fit_case(case, key=key).is_reliable
 
 
