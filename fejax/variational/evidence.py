@@ -80,9 +80,8 @@ def assess(target: Target, q: Diagonal, noise: Array) -> Assessment:
     return _assess(target, q, noise, draws)
 
 
-def estimates(q: Diagonal, problem: tuple[Target, Array]) -> tuple[Array, Array, Array]:
+def estimates(q: Diagonal, target: Target, noise: Array) -> tuple[Array, Array, Array]:
     """The free energy, the log evidence and the gap of `assess`, in a form that has derivatives."""
-    target, noise = problem
     found = _weigh(target, q, noise, *target.map(target.terms, _place(q, noise).points))
     return found.free_energy, found.log_evidence, found.gap
 

@@ -234,7 +234,7 @@ def _conclude(
 
     q = as_minimiser(_objective, target.family.precondition, state.q, (target, seed))
     values = found.free_energy, found.log_evidence, found.gap
-    free_energy, log_evidence, gap = as_minimum(estimates, values, q, (target, noise))
+    free_energy, log_evidence, gap = as_minimum(_estimates, values, q, (target, noise, seed))
     unknown = unknown_slope(free_energy) + unknown_slope(log_evidence)
     factor = inputs.nan_unless(has_answer(status), noise.dtype)
     gaussian = jax.tree.map(lambda leaf: leaf * factor, q.gaussian())
@@ -255,6 +255,19 @@ def _conclude(
         num_steps=state.num_steps,
     )
     return result, _Findings(found, misfit, passes)
+
+
+def _estimates(q: Diagonal, problem: tuple[Target, Array, Array]) -> tuple[Array, Array, Array]:
+    """`estimates`, with ``J`` from matched draws, whose derivatives are exact for a quadratic."""
+    target, noise, seed = problem
+    free_energy, log_evidence, gap = estimates(q, target, noise)
+    matched = families.matched_noise(seeds.key(seed, 1), q, len(noise) // 4)
+    is_finite = jnp.isfinite(target.temperature)
+    temperature = jnp.where(is_finite, target.temperature, 1)
+    error = jnp.where(is_finite, free_energy, 0) / temperature - target.objective(q, matched)
+    error = jnp.where(is_finite, error, 0)
+    shared = error if target.penalty is None else 0
+    return free_energy - temperature * error, log_evidence + shared, gap
 
 
 def _objective(q: Diagonal, problem: tuple[Target, Array]) -> Array:

@@ -36,7 +36,7 @@ class PairwiseModel(Record):
 
 def ising(fields: ArrayLike, edges: ArrayLike, couplings: ArrayLike = 1.0) -> PairwiseModel:
     """The loss ``−Σ h_i s_i − Σ J_e s_i s_j``. States 0 and 1 are the spins −1 and +1."""
-    spins = np.array([-1.0, 1.0], np.float32)
+    spins = np.array([-1, 1], np.int8)
     fields, couplings = _by_site(fields), _by_edge("couplings", couplings, edges)
     fields, couplings = inputs.as_array("fields", fields), inputs.as_array("couplings", couplings)
     return PairwiseModel(_outer(-fields, spins), edges, _outer(-couplings, np.outer(spins, spins)))
@@ -46,7 +46,7 @@ def potts(unary: ArrayLike, edges: ArrayLike, couplings: ArrayLike = 1.0) -> Pai
     """The loss ``Σ unary[i, x_i] − Σ J_e [x_i = x_j]``."""
     unary, couplings = _by_site(unary), _by_edge("couplings", couplings, edges)
     unary, couplings = inputs.as_array("unary", unary), inputs.as_array("couplings", couplings)
-    agreement = np.eye(np.atleast_1d(np.shape(unary))[-1], dtype=np.float32)
+    agreement = np.eye(np.atleast_1d(np.shape(unary))[-1], dtype=np.int8)
     return PairwiseModel(unary, edges, _outer(-couplings, agreement))
 
 
