@@ -144,6 +144,10 @@ def fit(
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
         Status.INFEASIBLE: lambda: _outside_advice(result),
+        Status.STALLED: lambda: (
+            "fit could not refine its answer, since the loss overflows nearby. Try another init, "
+            "another parameterisation, or float64."
+        ),
         Status.MAX_STEPS: lambda: (
             "fit reached max_steps before its tolerance. Check that the prior or the data pin down "
             "every parameter; if they do, raise max_steps."

@@ -132,7 +132,11 @@ def _begin(seed: Array, target: Target, num_starts: int) -> Search:
 @kernels.jit
 def _end(search: Search) -> tuple[Any, Modes]:
     weights = gibbs(jnp.where(search.is_repeat, jnp.inf, search.values))
-    state = _with_status(search.current, ~has_answer(search.status), Status.INVALID)
+    state, best = search.current, search.best
+    # Nothing checks a step of the refinement, so if it strays the search's answer stands.
+    has_strayed = ~jnp.isfinite(state.value) & jnp.isfinite(best.value) & ~is_unbounded(state.q)
+    state = _with_status(select(has_strayed, best, state), has_strayed, Status.STALLED)
+    state = _with_status(state, ~has_answer(search.status), Status.INVALID)
     return state, Modes(search.found, weights)
 
 
