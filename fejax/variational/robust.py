@@ -2,12 +2,11 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import expm1_over
 
@@ -27,10 +26,14 @@ def density_power_loss(log_prob: ArrayLike, log_integral: ArrayLike, beta: Array
         >>> print(density_power_loss([-1.0, -1000.0], 0.0, beta=0.5))
         [0.7869 2.    ]
     """
+    log_prob, log_integral, beta = labels.alike(
+        log_prob=log_prob, log_integral=log_integral, beta=beta
+    )
     arrays = inputs.as_array("log_prob", log_prob), inputs.as_array("log_integral", log_integral)
     return _density_power_loss(*arrays, _as_beta(beta))
 
 
+@kernels.broadcasting
 def gaussian_power_loss(y: ArrayLike, mean: ArrayLike, scale: ArrayLike, beta: ArrayLike) -> Array:
     """`density_power_loss` for ``y ~ N(mean, scale²)``, elementwise.
 
@@ -38,6 +41,7 @@ def gaussian_power_loss(y: ArrayLike, mean: ArrayLike, scale: ArrayLike, beta: A
         >>> print(gaussian_power_loss([0.0, 3.0, 100.0], 0.0, 1.0, beta=0.5))
         [0.4139 1.544  1.6771]
     """
+    y, mean, scale, beta = labels.alike(y=y, mean=mean, scale=scale, beta=beta)
     residual = inputs.as_array("y", y) - inputs.as_array("mean", mean)
     scale = inputs.as_array("scale", scale)
     inputs.require("scale", scale, lambda s: s > 0, "is not allowed. Pass one above 0.")
@@ -51,7 +55,7 @@ def _as_beta(beta: ArrayLike) -> Array:
     return beta
 
 
-@jax.jit
+@kernels.jit
 def _density_power_loss(log_prob: Array, log_integral: Array, beta: Array) -> Array:
     dtype = inputs.float_dtype(log_prob, log_integral)
     log_prob, beta = jnp.asarray(log_prob, dtype), jnp.asarray(beta, dtype)
@@ -63,7 +67,7 @@ def _density_power_loss(log_prob: Array, log_integral: Array, beta: Array) -> Ar
     return (misfit + jnp.expm1(log_integral) / (1 + beta)) * inputs.nan_unless(beta >= 0, dtype)
 
 
-@jax.jit
+@kernels.jit
 def _gaussian_power_loss(residual: Array, scale: Array, beta: Array) -> Array:
     log_peak = -jnp.log(scale) - math.log(2 * math.pi) / 2
     log_integral = beta * log_peak - jnp.log1p(beta) / 2
