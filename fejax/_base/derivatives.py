@@ -64,7 +64,10 @@ def implicit_root(residual: Callable[[Array], Array], root: Array) -> Array:
         slope = linearised(jnp.ones_like(change))
         return change / jnp.where(slope == 0, jnp.inf, slope)
 
-    return lax.custom_root(residual, lax.stop_gradient(root), lambda _, x: x, solve_tangent)
+    def solve(residual: Callable[[Array], Array], root: Array) -> Array:
+        return by_rule_only(root, residual(root))
+
+    return lax.custom_root(residual, lax.stop_gradient(root), solve, solve_tangent)
 
 
 def undifferentiated(name: str, tree: Any) -> Any:

@@ -31,8 +31,10 @@ def minimiser(penalty: Penalty, problem: Problem) -> tuple[Array, Array]:
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _solve(penalty: Penalty, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
-    solution = penalty.solve(score, prior, axis)
-    return solution if isinstance(penalty, KL) else by_rule_only(solution, (penalty, score, prior))
+    if isinstance(penalty, KL):
+        return penalty.solve(score, prior, axis)
+    solution = lax.stop_gradient(penalty).solve(*lax.stop_gradient((score, prior)), axis)
+    return by_rule_only(solution, (penalty, score, prior))
 
 
 @partial(_solve.defjvp, symbolic_zeros=True)
@@ -56,9 +58,8 @@ def _divergence_and_threshold(penalty: Penalty, problem: Problem) -> tuple[Array
 @jax.custom_jvp
 def excess(penalty: Penalty, problem: Problem) -> Array:
     """``J*`` less the least loss, at the finite temperature."""
-    return by_rule_only(
-        lax.stop_gradient(penalty).optimum(lax.stop_gradient(problem)).excess, (penalty, problem)
-    )
+    value = lax.stop_gradient(penalty).optimum(lax.stop_gradient(problem)).excess
+    return by_rule_only(value, (penalty, problem))
 
 
 @partial(excess.defjvp, symbolic_zeros=True)

@@ -15,7 +15,6 @@ from fejax.core.arguments import Arguments, along, checked, kernel, per_problem
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.core.posing import as_argument, posed
-from fejax.core.posing import checked_penalty as checked_penalty  # TEMP
 from fejax.core.problem import Problem, for_each_problem
 
 

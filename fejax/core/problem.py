@@ -13,7 +13,6 @@ from fejax._base.derivatives import is_perturbed
 from fejax._base.numerics import difference, positive_or_one
 from fejax._base.records import Record, static
 from fejax.core.arguments import along
-from fejax.core.arguments import as_loss as as_loss  # TEMP
 
 
 def normalised(weights: Array, axis: int) -> tuple[Array, Array]:

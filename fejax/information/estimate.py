@@ -52,7 +52,7 @@ def kernel(estimator: Callable[..., Estimate]) -> Callable[..., Estimate]:
 
     @wraps(estimator)
     def run(*args: Any) -> Estimate:
-        return (sequential_vmap(estimator) if on_cpu() else estimator)(*args)
+        return (sequential_vmap(kernels.broadcasting(estimator)) if on_cpu() else estimator)(*args)
 
     return kernels.jit(run)
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs, labels
+from fejax._base import callables, inputs, kernels, labels
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
@@ -281,7 +281,7 @@ def _updater(optimizer: Any, log_joint: Traced) -> Callable[..., tuple[PyTree, P
     return update
 
 
-@jax.jit
+@kernels.jit
 def _totals(temperature: Array, weights: Array, unit: float, like: Array) -> tuple:
     temperature, weights = jnp.asarray(temperature, like.dtype), weights.astype(like.dtype)
     shares, has_weights = normalised(weights, 0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, inputs, progress
+from fejax._base import callables, inputs, kernels, progress
 from fejax._base.batching import for_all
 from fejax._base.blocks import on_cpu
 from fejax._base.derivatives import is_perturbed, sparse_jvp, with_derivatives_of
@@ -265,7 +265,7 @@ def _screened(name: str, key: Array, problem: ModelProblem, k: int, num_starts: 
     return _joined([screen(groups[i.start]) for i in progress.blocks(len(groups), 1, name)])
 
 
-@jax.jit
+@kernels.jit
 def _joined(groups: list[loop.Run]) -> loop.Run:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *groups)
 
@@ -284,7 +284,7 @@ def conclude(
     )
 
 
-@partial(jax.jit, static_argnames=("k", "num_starts", "max_steps"))
+@partial(kernels.jit, static_argnames=("k", "num_starts", "max_steps"))
 def _fit_all(
     key: Array,
     problem: ModelProblem,
@@ -299,14 +299,14 @@ def _fit_all(
     return finish(problem, loop.advance(problem, runs, max_steps, tol), origin)
 
 
-@partial(jax.jit, static_argnames="max_steps")
+@partial(kernels.jit, static_argnames="max_steps")
 def _begin_at(problem: ModelProblem, init: Model, origin: Array | None, max_steps: int) -> loop.Run:
     start = init.with_dtype(problem.columns.dtype).replace(family=problem.family)
     problem = problem.replace(is_valid=problem.is_valid & start.is_valid())
     return loop.begin(problem, start.shifted(None if origin is None else -origin), max_steps)
 
 
-@partial(jax.jit, static_argnames=("k", "num_starts", "max_steps", "is_draft"))
+@partial(kernels.jit, static_argnames=("k", "num_starts", "max_steps", "is_draft"))
 def _begin_many(
     key: Array,
     problem: ModelProblem,
@@ -324,7 +324,7 @@ def _begin_many(
     return sample, jax.vmap(lambda start: loop.begin(sample, start, max_steps))(starts)
 
 
-@partial(jax.jit, static_argnames="k")
+@partial(kernels.jit, static_argnames="k")
 def _begin_from_drafts(
     key: Array, problem: ModelProblem, sample: ModelProblem, drafts: Any, indices: Array, k: int
 ) -> tuple[ModelProblem, loop.Run]:
@@ -332,7 +332,7 @@ def _begin_from_drafts(
     return sample, jax.vmap(lambda start: loop.begin(sample, start, 0))(starts)
 
 
-@partial(jax.jit, static_argnames=("max_steps", "is_rescored"))
+@partial(kernels.jit, static_argnames=("max_steps", "is_rescored"))
 def _begin_at_best(
     problem: ModelProblem, runs: loop.Run, max_steps: int, is_rescored: bool
 ) -> loop.Run:

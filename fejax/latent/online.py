@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.results import Result
 from fejax._base.solver import has_answer, report
 from fejax.latent.fitting import (
@@ -71,20 +71,20 @@ def init(
     return _first_state(problem, params, origin)
 
 
-@jax.jit
+@kernels.jit
 def _as_given(start: Any, problem: ModelProblem, status: Array) -> Any:
     """The user's start, with its own derivatives and the family that the fit prepared."""
     start = start.with_dtype(problem.columns.dtype).replace(family=problem.family)
     return nan_unless(has_answer(status), start)
 
 
-@jax.jit
+@kernels.jit
 def _first_state(problem: ModelProblem, params: Any, origin: Array | None) -> State:
     free_energy, statistics = _expect(problem, params, origin)
     return State(params, statistics, problem.temperature, free_energy, jnp.int32(0))
 
 
-@jax.jit
+@kernels.jit
 def step(state: State, problem: ModelProblem, origin: Array | None, rate: Any) -> State:
     """One batch."""
     old = state.params

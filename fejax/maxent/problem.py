@@ -11,10 +11,9 @@ from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.records import Record, static
 from fejax.core.arguments import as_log_weights
-from fejax.core.free_energy import checked_penalty
 from fejax.core.penalties import KL, CVaR
 from fejax.core.penalty import Penalty
-from fejax.core.posing import from_logarithms
+from fejax.core.posing import checked_penalty, from_logarithms
 from fejax.maxent.features import SAMPLE_ROWS, Features, SparseFeatures
 
 # Smaller weights are kept as logarithms: once normalised, they would underflow float32.

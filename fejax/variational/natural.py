@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import linalg
+from fejax._base import kernels, linalg
 from fejax._base.numerics import einsum, matmul
 from fejax._base.records import Record
 from fejax._base.results import per_member
@@ -77,6 +77,7 @@ class State(Solution):
         return self.site.value
 
 
+@kernels.broadcasting
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
     mean = target.space.flat_start() if mean is None else mean
@@ -103,6 +104,7 @@ def init(key: Array, target: Target, mean: Array | None = None) -> State:
     )
 
 
+@kernels.broadcasting
 def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     """Measure the trial Gaussian and propose the next; ``tol`` is in nats for each parameter."""
 

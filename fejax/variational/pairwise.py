@@ -12,8 +12,8 @@ from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
+from fejax.core.arguments import as_loss
 from fejax.core.free_energy import free_energy, gibbs
-from fejax.core.problem import as_loss
 from fejax.variational.implicit import as_minimiser, as_minimum
 
 # Sweeps that compute fewer values than this end too soon to need interrupting.
@@ -246,6 +246,7 @@ def _shifted_free_energy(shift: Array, given: tuple[Array, tuple[PairwiseModel, 
     return _free_energy(_shifted(shift, q), problem) + jnp.sum((jnp.sqrt(q) * shift).sum(1) ** 2)
 
 
+@kernels.broadcasting
 def init(key: Array, model: PairwiseModel) -> State:
     """Uniform probabilities, which you may replace, and a colouring of the sites."""
     unary, (i, j) = jnp.asarray(model.unary), jnp.asarray(model.edges).T
@@ -269,6 +270,7 @@ def init(key: Array, model: PairwiseModel) -> State:
     return State(q, colours, status=first_status(), num_steps=jnp.int32(0))
 
 
+@kernels.broadcasting
 def step(
     state: State, model: PairwiseModel, temperature: ArrayLike = 1.0, tol: float | Array = 1e-5
 ) -> State:

@@ -15,6 +15,7 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from fejax._base import kernels
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
@@ -72,6 +73,7 @@ class State(Solution):
         return self.level == 0
 
 
+@kernels.broadcasting
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
     seed = seeds.of(key)
@@ -94,6 +96,7 @@ def init(key: Array, target: Target, mean: Array | None = None) -> State:
     )
 
 
+@kernels.broadcasting
 def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     """One step on new noise; ``tol`` is in nats for each parameter."""
     # The last pass of an epoch scores its average, and shares the compiled loss with the others.

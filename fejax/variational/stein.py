@@ -145,6 +145,7 @@ def _conclude(space: Space, state: State) -> Particles:
     return Particles(particles, status=state.status, num_steps=state.num_steps)
 
 
+@kernels.broadcasting
 def init(
     key: Array, target: Target, num_particles: int = 128, num_starts: int | None = None
 ) -> State:
@@ -170,6 +171,7 @@ def _scatter(key: Array, best: Any, modes: starts.Modes, num_particles: int) -> 
     return State(frame, positions, zeros, zeros, rates, status=status, num_steps=jnp.int32(0))
 
 
+@kernels.broadcasting
 def step(state: State, target: Target, tol: float | Array = 2e-3) -> State:
     """Move each particle along its Stein gradient, with momentum and a step size of its own."""
 

@@ -15,6 +15,7 @@ from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
+from fejax.core.bounds import elbo_of_draws
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.variational import families, priors, transforms
@@ -147,7 +148,7 @@ class Target(Record):
     def objective(self, q: Diagonal, noise: Array) -> Array:
         """``J/T``, with the expectation taken over the draws that ``noise`` gives."""
         values = self.map(self.integrand, q.mean + q.deviations(noise))
-        return jnp.mean(values) + self.regulariser(q)
+        return -elbo_of_draws(-values, self.regulariser(q))
 
     @property
     def width(self) -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.results import Result
 from fejax._base.sharding import on_any_mesh
@@ -149,7 +149,7 @@ def _ask(
     return _answer(initial, transitions, sequences, temperature, *settings)
 
 
-@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
+@partial(kernels.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
 @on_any_mesh
 def _answer(
     initial: Array,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.blocks import blocked_map, on_cpu
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import per_member
@@ -147,7 +147,7 @@ def joined(steps: Array) -> Array:
     return jax.lax.collapse(steps.mT, -2)
 
 
-@partial(jax.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
+@partial(kernels.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
 @on_any_mesh
 def _answer(
     model: HMM,
@@ -178,7 +178,7 @@ def _answer(
     return -result if wanted == "free_energy" else result
 
 
-@partial(jax.jit, static_argnames="length")
+@partial(kernels.jit, static_argnames="length")
 def _sample(model: HMM, key: Array, length: int) -> tuple[Array, Array]:
     state_key, data_key = jax.random.split(key)
     uniforms = jax.random.uniform(state_key, (length,))

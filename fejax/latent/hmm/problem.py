@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.blocks import blocked_sum, on_cpu
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import einsum, matmul, positive_or_one
@@ -263,7 +263,7 @@ def pose(
     return _pose(family, sequences, temperature, start, num_states is not None, parallel), origin
 
 
-@partial(jax.jit, static_argnames=("is_first", "parallel"))
+@partial(kernels.jit, static_argnames=("is_first", "parallel"))
 def _pose(
     family: Family,
     sequences: Sequences,

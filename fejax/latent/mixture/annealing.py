@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels, progress
+from fejax._base import inputs, kernels, labels, progress
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.sharding import fits_on_any_mesh
@@ -94,7 +94,7 @@ def anneal(
     return named(result, columns)
 
 
-@jax.jit
+@kernels.jit
 def _join(stages: list[Fit], temperatures: Array) -> Annealing:
     join = jnp.concatenate if stages[0].sweep_shape else jnp.stack
     path = jax.tree.map(lambda *leaves: join(leaves), *stages)
@@ -102,7 +102,7 @@ def _join(stages: list[Fit], temperatures: Array) -> Annealing:
     return Annealing(**vars(last), temperatures=temperatures, path=path)
 
 
-@partial(jax.jit, static_argnames="k")
+@partial(kernels.jit, static_argnames="k")
 def _merged(key: Array, problem: MixtureProblem, k: int) -> tuple[MixtureProblem, Mixture]:
     keys = jax.random.split(jax.random.fold_in(key, 0))
     sample = lax.stop_gradient(problem).sample(keys[0], k)
@@ -111,7 +111,7 @@ def _merged(key: Array, problem: MixtureProblem, k: int) -> tuple[MixtureProblem
     return sample, Mixture(equal, components, sample.family)
 
 
-@partial(jax.jit, static_argnames="max_steps")
+@partial(kernels.jit, static_argnames="max_steps")
 def _follow(
     key: Array,
     model: Mixture,
@@ -165,10 +165,10 @@ def _stage(
     return model, fitting.finish(cooled, run, origin)
 
 
-_begin = jax.jit(loop.begin, static_argnames="max_steps")
+_begin = kernels.jit(loop.begin, static_argnames="max_steps")
 
 
-@jax.jit
+@kernels.jit
 def _at(temperature: Array, like: Array, is_valid: Array) -> dict[str, Array]:
     return {
         "temperature": temperature.astype(like.dtype),
@@ -176,7 +176,7 @@ def _at(temperature: Array, like: Array, is_valid: Array) -> dict[str, Array]:
     }
 
 
-@partial(jax.jit, static_argnames="max_steps")
+@partial(kernels.jit, static_argnames="max_steps")
 def _begin_splits(
     key: Array, index: Array, count: Array, problem: MixtureProblem, params: Any, max_steps: int
 ) -> tuple[loop.Run, Array]:
@@ -185,7 +185,7 @@ def _begin_splits(
     return jax.vmap(lambda start: loop.begin(problem, start, max_steps))(starts), spare
 
 
-@jax.jit
+@kernels.jit
 def _best_split(problem: MixtureProblem, runs: loop.Run, spare: Array) -> tuple[loop.Run, Array]:
     """The best of the runs, and whether it is lower than where they began."""
     unsplit = runs.last.free_energy[spare]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import per_member
@@ -95,7 +95,7 @@ class Mixture(Model):
         return _answer(model, data, origin, temperature, question, may_vary)
 
 
-@partial(jax.jit, static_argnames=("question", "may_vary"))
+@partial(kernels.jit, static_argnames=("question", "may_vary"))
 @on_any_mesh
 def _answer(
     model: Mixture, data: Array, origin: Any, temperature: Array, question: str, may_vary: bool
@@ -131,7 +131,7 @@ def _through_zeros(question: str, model: Mixture, columns: Array, temperature: A
     return log_prob if question == "log_prob" else responsibilities
 
 
-@partial(jax.jit, static_argnames="num_samples")
+@partial(kernels.jit, static_argnames="num_samples")
 def _sample(model: Mixture, key: Array, num_samples: int) -> tuple[Array, Array]:
     label_key, data_key = jax.random.split(key)
     labels = jax.random.choice(label_key, model.num_components, (num_samples,), p=model.weights)

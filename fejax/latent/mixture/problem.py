@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
@@ -120,7 +120,7 @@ def pose(
     return _pose(family, data, weights, unit, temperature, *settings), origin
 
 
-@partial(jax.jit, static_argnames=("is_first", "may_vary"))
+@partial(kernels.jit, static_argnames=("is_first", "may_vary"))
 def _pose(
     family: Family,
     data: Array,
