@@ -13,7 +13,7 @@ from jax.scipy.sparse.linalg import cg
 
 from fejax._base import inputs
 from fejax._base.blocks import on_cpu
-from fejax._base.derivatives import sparse_jvp
+from fejax._base.derivatives import by_rule_only, sparse_jvp
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.solver import (
     Solution,
@@ -125,7 +125,7 @@ def fixed_point(update: Update, point: Array, problem: Any, weights: Array, erro
     ``(1 − J)·d(point) = ∂update/∂problem·d(problem)``. ``error`` is how far an
     unfinished iteration may have put an eigenvalue above 1.
     """
-    return point
+    return by_rule_only(point, problem)
 
 
 @partial(fixed_point.defjvp, symbolic_zeros=True)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from fejax._base import callables, inputs, kernels, progress
 from fejax._base.batching import for_all
 from fejax._base.blocks import on_cpu
-from fejax._base.derivatives import is_perturbed, sparse_jvp, with_derivatives_of
+from fejax._base.derivatives import by_rule_only, is_perturbed, sparse_jvp, with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, has_answer, is_traced
@@ -425,7 +425,7 @@ def _unknown(shape: tuple[int, ...], value: Array) -> Array:
 
 @jax.custom_jvp
 def _least_free_energy(value: Array, problem: loop.Problem, params: PyTree) -> Array:
-    return value
+    return by_rule_only(value, problem)
 
 
 @partial(_least_free_energy.defjvp, symbolic_zeros=True)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from fejax._base import callables
+from fejax._base.derivatives import by_rule_only
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
 from fejax._base.records import Record
@@ -214,7 +215,7 @@ def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:
 
 @jax.custom_jvp
 def _fixed_point(problem: Problem, params: PyTree) -> PyTree:
-    return params
+    return by_rule_only(params, problem)
 
 
 @_fixed_point.defjvp

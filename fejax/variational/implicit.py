@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
-from fejax._base.derivatives import sparse_jvp
+from fejax._base.derivatives import by_rule_only, sparse_jvp
 from fejax._base.inputs import PyTree
 
 
@@ -25,7 +25,7 @@ def as_minimiser(
 
     This is the implicit function theorem. Nothing is compiled unless a derivative is asked for.
     """
-    return solution
+    return by_rule_only(solution, problem)
 
 
 @partial(as_minimiser.defjvp, symbolic_zeros=True)
@@ -58,7 +58,7 @@ def as_minimum(
 
     By the envelope theorem, only a second derivative needs to know how the minimiser moves.
     """
-    return value
+    return by_rule_only(value, problem)
 
 
 @partial(as_minimum.defjvp, symbolic_zeros=True)
