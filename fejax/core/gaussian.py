@@ -243,18 +243,22 @@ class DiagonalGaussian(Gaussian):
         object.__setattr__(new, "_ndim", new._ndim - added)
         return new
 
+    @per_member
     def flat_stddev(self) -> Array:
         scales = jax.tree.broadcast(self.scale, self.mean)
         full = jax.tree.map(lambda s, m: jnp.broadcast_to(s, jnp.shape(m)), scales, self.mean)
         flat = ravel_pytree(full)[0].astype(self.flat_mean()[0].dtype)
         return flat * inputs.nan_unless(flat > 0, flat.dtype)
 
+    @per_member
     def colour(self, noise: Array) -> Array:
         return noise * self.flat_stddev()
 
+    @per_member
     def whiten(self, deviation: Array) -> Array:
         return deviation / self.flat_stddev()
 
+    @per_member
     def log_det(self) -> Array:
         return jnp.sum(jnp.log(self.flat_stddev()))
 
@@ -282,6 +286,7 @@ class FullGaussian(Gaussian):
     def sweep_shape(self) -> tuple[int, ...]:
         return np.shape(self.scale_tril)[:-2]
 
+    @per_member
     def flat_stddev(self) -> Array:
         return jnp.linalg.norm(self._factor(), axis=1)
 
@@ -294,13 +299,16 @@ class FullGaussian(Gaussian):
             )
         return jnp.tril(jnp.asarray(self.scale_tril, mean.dtype))
 
+    @per_member
     def colour(self, noise: Array) -> Array:
         return matmul(noise, self._factor().T)
 
+    @per_member
     def whiten(self, deviation: Array) -> Array:
         columns = deviation.reshape(-1, deviation.shape[-1]).T
         return linalg.solve_lower(self._factor(), columns).T.reshape(deviation.shape)
 
+    @per_member
     def log_det(self) -> Array:
         return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(self._factor()))))
 
@@ -338,21 +346,25 @@ class LowRankGaussian(Gaussian):
         _, r = linalg.qr(jnp.concatenate([b, _eye(b)]))
         return scale, b, r.T * jnp.sign(jnp.diagonal(r))
 
+    @per_member
     def flat_stddev(self) -> Array:
         scale, b, _ = self._parts()
         return scale * jnp.sqrt(1 + jnp.sum(b**2, 1))
 
+    @per_member
     def colour(self, noise: Array) -> Array:
         scale, b, c = self._parts()
         back = linalg.solve_lower(c + _eye(c), b.T, transposed=True)
         return scale * (noise + matmul(matmul(noise, b), back))
 
+    @per_member
     def whiten(self, deviation: Array) -> Array:
         scale, b, c = self._parts()
         half = linalg.solve_lower(c + _eye(c), b.T)
         forth = linalg.solve_lower(c, b.T)
         return deviation / scale - matmul(matmul(deviation / scale, forth.T), half)
 
+    @per_member
     def log_det(self) -> Array:
         scale, _, c = self._parts()
         return jnp.sum(jnp.log(scale)) + jnp.sum(jnp.log(jnp.diagonal(c)))

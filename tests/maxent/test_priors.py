@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp, softmax
 
+import fejax
 from fejax import maxent
 from tests.maxent.test_fit import FEATURES, PRIOR, TARGETS, X, exact_fit, primal
 from tests.reference import REFERENCES, central_difference
@@ -74,3 +75,8 @@ def test_labelled_priors_and_bounds_are_matched_to_the_rows():
         result = maxent.fit(frame, TARGETS, bounds=(0, shuffled(upper)), **prior)
         assert_allclose(result.probs, expected.probs, atol=1e-6)
     assert_allclose(result.weight(frame, shuffled(PRIOR)), result.weight(FEATURES, PRIOR))
+
+
+def test_cvar_is_refused_since_it_prefers_no_weights():
+    with pytest.raises(ValueError, match="as bounds"):
+        maxent.fit([0, 1], 0.5, penalty=fejax.CVaR(0.5))
