@@ -85,7 +85,9 @@ def fields(result, names):
 
 
 def of_em(fit):
-    return fit.params, fit.log_likelihood, fit.free_energy, fit.bic
+    # The family holds only the unit in which the solver worked.
+    params = fit.params if isinstance(fit.params, jax.Array) else fit.params.replace(family=None)
+    return params, fit.log_likelihood, fit.free_energy, fit.bic
 
 
 CASES = {

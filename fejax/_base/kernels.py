@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
-from fejax._base.derivatives import sparse_jvp
+from fejax._base.derivatives import is_perturbed, sparse_jvp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -97,9 +97,23 @@ def _per_device(fn: Callable[[Any], Any], arrays: Any, axes: frozenset) -> Any:
 
         return jax.tree.map(varying, run(*args))
 
-    def backward(arrays: Any, cotangents: Any) -> tuple:
-        return unchecked(broadcasting(lambda a, c: jax.vjp(fn, a)[1](c)), arrays, cotangents)
+    def forward(given: dict[int, Any]) -> tuple[Any, tuple]:
+        values = {i: primal.value for i, primal in given.items()}
+        return unchecked(fn, values), (values, {i: None for i in given if given[i].perturbed})
+
+    def backward(saved: tuple, cotangents: Any) -> tuple:
+        # Only the results that are used, since another's derivative may be NaN.
+        used = {i: c for i, c in enumerate(jax.tree.leaves(cotangents)) if is_perturbed(c)}
+
+        def pull_back(values: dict[int, Any], used: dict[int, Any]) -> dict[int, Any]:
+            def results(moving: dict[int, Any]) -> dict[int, Any]:
+                leaves = jax.tree.leaves(fn(values | moving))
+                return {i: leaves[i] for i in used}
+
+            return jax.vjp(results, {i: values[i] for i in saved[1]})[1](used)[0]
+
+        return (dict.fromkeys(saved[0]) | unchecked(broadcasting(pull_back), saved[0], used),)
 
     whole = jax.custom_vjp(partial(unchecked, fn))
-    whole.defvjp(lambda arrays: (unchecked(fn, arrays), arrays), backward)
+    whole.defvjp(forward, backward, symbolic_zeros=True)
     return whole(jax.tree.map(varying, arrays))

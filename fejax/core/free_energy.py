@@ -230,7 +230,7 @@ def _log_gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
         return problem.checked(log_or_minus_inf(duality.minimiser(penalty, problem)[0]))
     # At T = 0 the score of a state that is only a little worse is huge, but finite.
     is_removed = ((problem.temperature == 0) & (problem.gap > 0)) | jnp.isinf(problem.gap)
-    logits = jnp.where(is_removed, -jnp.inf, problem.score)
+    logits = jnp.where(is_removed, 0, problem.score) + jnp.where(is_removed, -jnp.inf, 0)
     if problem.prior is not None:
         logits = jnp.where(problem.prior > 0, logits + log_or_minus_inf(problem.prior), -jnp.inf)
     total = positive_or_one(problem.sum(jnp.exp(logits)))

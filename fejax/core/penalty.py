@@ -99,9 +99,11 @@ class Penalty(Record):
         total = self.total(q, problem.prior, problem.axis)
         if problem.handicap is None:
             return total
-        total += problem.sum(weigh(q, problem.handicap))
-        # A high temperature would magnify the weight that raising the prior has added.
-        return total - lax.stop_gradient(jnp.where(total < least_prior(q.dtype) ** 0.6, total, 0))
+        # Raising the prior also added a cost at q = 0, which a high temperature would magnify.
+        added = self.terms(jnp.zeros((), q.dtype), problem.reference)
+        total += problem.sum(weigh(q, problem.handicap) - jnp.where(problem.handicap > 0, added, 0))
+        is_rounding = jnp.abs(total) < least_prior(q.dtype) ** 0.6
+        return total - lax.stop_gradient(jnp.where(is_rounding, total, 0))
 
     def handicap(self, log_prior: Array, shortfall: Array) -> Array | None:
         """How far `mirror` rises when the prior's logarithm falls by ``shortfall``.
