@@ -17,7 +17,6 @@ from fejax._base.derivatives import (
     value_and_slope,
     with_derivatives_of,
 )
-from fejax._base.inputs import nan_unless
 from fejax._base.numerics import weigh
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -46,7 +45,7 @@ def _solve_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     change = slope * d_score if is_perturbed(d_score) else 0
     if is_perturbed((d_penalty, d_prior)):
         change += penalty.drift(q, slope, score - tau, prior, (d_penalty, d_prior))
-    d_tau = jnp.sum(change, axis, keepdims=True) * (nan_unless(tau == tau, q.dtype) / total_slope)
+    d_tau = jnp.sum(change, axis, keepdims=True) / total_slope
     return (q, tau), (change - slope * d_tau, d_tau)
 
 

@@ -123,8 +123,8 @@ class Penalty(Record):
     def slopes_and_total(
         self, q: Array, score: Array, prior: Array, axis: int
     ) -> tuple[Array, Array]:
-        """`slopes`, and their sum made safe to divide by."""
-        slopes = self.slopes(q, score, prior)
+        """`slopes`, and their sum made safe to divide by. They are NaN if ``q`` is."""
+        slopes = self.slopes(q, score, prior) + 0 * lax.stop_gradient(q)
         return slopes, positive_or_one(jnp.sum(slopes, axis, keepdims=True))
 
     def drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
@@ -210,9 +210,9 @@ class Penalty(Record):
         root = find_root(newton, start, lower, upper, tol)
         q = weights_at(root.value)[0]
         (mass,) = self.sums((q,), axis)
-        tau = root.value + 0 * mass
         if not self._may_leap:
-            return q / positive_or_one(mass), tau
+            # Anything more done with the mass would split XLA's one kernel for this.
+            return q / (mass + jnp.finfo(mass.dtype).tiny), root.value
         is_steep = (jnp.abs(mass - 1) > 2 * tol) & (root.upper > root.lower)
 
         def between_floats() -> Array:
@@ -225,7 +225,8 @@ class Penalty(Record):
                 jnp.where(is_steep, least + share * (most - least), mass)
             )
 
-        return lax.cond(for_all(~is_steep), lambda: q / positive_or_one(mass), between_floats), tau
+        q = lax.cond(for_all(~is_steep), lambda: q / positive_or_one(mass), between_floats)
+        return q, root.value
 
     def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
         """What the search for ``τ`` evaluates. An overflow or a pole counts as too much weight."""
