@@ -89,8 +89,9 @@ def row(name, call):
     # A sweep of training runs costs as many runs, and no derivative flows through one.
     cells.append("" if call.trains else cell(jnp.asarray(SWEEP), usual, swept))
     cells.append(cell(1.0, usual, gradient) if call.has_derivative else "")
-    with jax.enable_x64():
-        cells.append("" if call.trains else cell(1.0, on_device(call.rows, dtype=float)))
+    jax.config.update("jax_enable_x64", True)
+    cells.append("" if call.trains else cell(1.0, on_device(call.rows, dtype=float)))
+    jax.config.update("jax_enable_x64", False)
     return [*cells, f"{warm(big, 1.0, *large) / jitted:.1f}", f"{memory(big) / memory(small):.1f}"]
 
 
