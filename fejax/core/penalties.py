@@ -236,9 +236,8 @@ class Tsallis(_Uncapped):
 
     def handicap(self, log_prior: Array, shortfall: Array) -> Array:
         order = self.alpha - 1
-        return (
-            jnp.exp(order * log_prior) * shortfall * expm1_over(jnp.minimum(-order * shortfall, 40))
-        )
+        growth = expm1_over(jnp.minimum(-order * shortfall, 40))
+        return jnp.exp(order * log_prior) * shortfall * growth
 
     def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
         return self._by_order(
@@ -333,11 +332,9 @@ class CVaR(Penalty):
         return jnp.where(score > 0, prior / self.level, 0)
 
     def pivoted(self, problem: Problem) -> Problem:
-        return (
-            super()
-            .pivoted(problem)
-            .replace(temperature=jnp.minimum(lax.stop_gradient(problem.temperature), 0))
-        )
+        # At T = 0 every score keeps its sign. A temperature that is not valid stays so.
+        cold = jnp.minimum(lax.stop_gradient(problem.temperature), 0)
+        return super().pivoted(problem).replace(temperature=cold)
 
     def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
         """The states that tie at the pivot, whose score is 0, share what the better ones leave."""

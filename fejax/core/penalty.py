@@ -100,9 +100,11 @@ class Penalty(Record):
         if problem.handicap is None:
             return total
         # Raising the prior also added a cost at q = 0, which a high temperature would magnify.
-        added = self.terms(jnp.zeros((), q.dtype), problem.reference)
-        total += problem.sum(weigh(q, problem.handicap) - jnp.where(problem.handicap > 0, added, 0))
+        is_raised = problem.handicap > 0
+        added = jnp.where(is_raised, self.terms(jnp.zeros((), q.dtype), problem.reference), 0)
+        total += problem.sum(weigh(q, problem.handicap) - added)
         is_rounding = jnp.abs(total) < least_prior(q.dtype) ** 0.6
+        is_rounding &= jnp.any(is_raised, problem.axis, keepdims=True)
         return total - lax.stop_gradient(jnp.where(is_rounding, total, 0))
 
     def handicap(self, log_prior: Array, shortfall: Array) -> Array | None:
