@@ -99,6 +99,7 @@ def test_a_sweep_of_posteriors_has_each_ones_spread_entropy_and_draws():
     assert_array_equal(sweep.draws(KEY, 5)["params"][1], sweep[1].draws(KEY, 5)["params"])
 
 
+@pytest.mark.slow
 def test_sweeps_of_fitted_models_answer_for_each_member():
     def ask_mixture(fit):
         model = fit.params

@@ -138,6 +138,7 @@ def test_the_importance_weighted_bound_rises_from_the_elbo_to_the_evidence():
     assert_allclose(many, -3, atol=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_the_path_derivative_has_the_same_mean_and_no_noise_at_the_posterior(is_weighted):
     def bound(x, key, is_by_path):

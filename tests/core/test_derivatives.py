@@ -17,6 +17,7 @@ def unpack(x):
     return x[:4], x[4], x[5:]
 
 
+@pytest.mark.slow
 def test_first_and_second_derivatives_match_finite_differences(reference, float64):
     def ours(x):
         options = {"penalty": reference.penalty}

@@ -85,6 +85,7 @@ def test_units_do_not_matter(reference, scale):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [1e-3, 1.0, 1e4])
 def test_many_states_keep_their_relative_accuracy(reference, temperature):
     rng = np.random.default_rng(0)
@@ -94,6 +95,7 @@ def test_many_states_keep_their_relative_accuracy(reference, temperature):
     assert_allclose(min_free_energy(*problem, **options), reference.minimum(*problem), atol=5e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kl", "euclidean"])
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_any_axis_and_broadcast_temperatures_solve_each_problem(name, axis):

@@ -21,6 +21,7 @@ def padded(values, *junk):
     return np.insert(values, [1, 2], junk).astype("f")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["none", "prior", "log_prior"])
 def test_a_masked_state_is_absent_whatever_it_holds(reference, given):
     q, prior = np.array([0.2, 0.3, 0.5]), None if given == "none" else PRIOR
@@ -65,6 +66,7 @@ def test_a_mask_broadcasts_and_float64_keeps_its_differences_beside_padding():
     assert np.isnan(gibbs(jnp.zeros(2), where=jnp.array([0, -INF]))).all()
 
 
+@pytest.mark.slow
 def test_a_log_prior_is_the_prior_at_every_temperature(reference):
     temperatures, options = np.array([0, 1e-3, 1, 1e6, INF]), {"penalty": reference.penalty}
     log_prior = np.append(np.log(PRIOR, dtype=float) - 1000, [-INF, -1e9])

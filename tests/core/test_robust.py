@@ -44,6 +44,7 @@ def test_the_worst_case_is_the_value_of_the_dual(penalty, dual):
     assert found.temperature[np.array([0, -2, -1])].tolist() == [np.inf, 0, 0]
 
 
+@pytest.mark.slow
 def test_any_penalty_spends_its_budget_on_a_gibbs_distribution(reference):
     found = worst_case(1e3 * LOSS, 0.003, penalty=reference.penalty)
     q = reference.gibbs(-1e3 * LOSS, float(found.temperature))

@@ -91,6 +91,7 @@ def measure(name, loss, temperature, prior):
     return {"energy": energy, "entropy": entropy, "kl": q @ np.log(q / p), "ess": 1 / (q @ q)}[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["entropy", "kl", "ess", "energy"])
 @pytest.mark.parametrize("has_prior", [False, True])
 def test_solving_recovers_the_temperature_in_any_units(name, has_prior):

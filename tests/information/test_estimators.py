@@ -23,6 +23,7 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.mark.slow
 def test_information_ignores_units_offsets_and_containers():
     x, y = dependence.sparse(rng(), ROWS, 1, 0.8)
     plain = estimate_mutual_information(KEY, x, y)
@@ -95,6 +96,7 @@ def test_a_label_tells_its_entropy_about_itself_and_nothing_about_a_constant():
     assert estimate_mutual_information(KEY, labels, np.ones(ROWS)).value < 1e-3
 
 
+@pytest.mark.slow
 def test_information_in_several_columns_is_estimated_under_vmap():
     names = ["Student 3, ν=2", "warped, then mixed"]
     pairs = [TASKS[name][0](rng(), ROWS) for name in names]

@@ -62,6 +62,7 @@ def test_smoothing_is_the_gibbs_distribution_over_paths(seed, temperature, has_z
     assert_allclose(decoding.log_prob, log_probs.max(), rtol=1e-6, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "time"), [(False, 2500), (None, 2500), (True, 130)])
 def test_every_scan_agrees_with_float64(parallel, time):
     for has_zeros in (False, True):

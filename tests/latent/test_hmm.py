@@ -103,6 +103,7 @@ def test_masked_steps_are_ignored_whatever_they_hold():
     )
 
 
+@pytest.mark.slow
 def test_zeros_in_given_transitions_stay_zero():
     counts = np.random.default_rng(0).poisson(np.repeat([40, 5, 100], 40))
     given = np.array([[0.5, 0.5, 0], [0, 0.5, 0.5], [0, 0, 1]])
@@ -119,6 +120,7 @@ def test_a_state_that_is_never_visited_keeps_its_parameters():
     assert_allclose(fit.params.transitions[2], TRANSITIONS[2])
 
 
+@pytest.mark.slow
 def test_a_long_series_far_from_zero_is_recovered():
     states = path(30_000)
     data = 1e9 + 3 * states + np.random.default_rng(0).normal(size=len(states))
@@ -172,6 +174,7 @@ def test_a_bad_step_is_named_by_its_sequence_even_if_sequences_share_a_lane():
         hmm.fit(KEY, data, 2)
 
 
+@pytest.mark.slow
 def test_default_starts_find_the_order_of_a_chain_that_runs_one_way():
     rng, k = np.random.default_rng(0), 10
     means, names = 2.5 * rng.normal(size=(k, 3)), rng.permutation(k)

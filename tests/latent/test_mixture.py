@@ -71,6 +71,7 @@ def test_every_step_agrees_with_scikit_learn(kind, unit):
     assert_allclose([fit.bic, fit.aic], [peer.bic(OVERLAPPING), peer.aic(OVERLAPPING)], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Best performing initialization")
 @pytest.mark.parametrize("offset", [0, 1e3])
 def test_many_wide_rows_agree_with_scikit_learn(offset):
@@ -206,6 +207,7 @@ def test_weights_count_rows(ignored, unit):
     assert_allclose(fit.log_likelihood, expected, rtol=1e-6, atol=1e-30)
 
 
+@pytest.mark.slow
 def test_screening_on_a_sample_finds_a_small_remote_cluster():
     data = np.random.default_rng(2).normal(size=(60_000, 2))
     data[:30_000] += 8
@@ -214,6 +216,7 @@ def test_screening_on_a_sample_finds_a_small_remote_cluster():
     assert_allclose(by_mean(fit)[0] * 60_000, [30_000, 29_980, 20], atol=0.1)
 
 
+@pytest.mark.slow
 def test_scratch_memory_does_not_grow_with_rows_times_components():
     def scratch(rows):
         fit = jax.jit(lambda data: mixture.fit(KEY, data, 64, num_starts=1).log_likelihood)
@@ -246,6 +249,7 @@ def test_a_result_pickles():
     )
 
 
+@pytest.mark.slow
 def test_one_bad_member_of_a_sweep_is_nan_and_leaves_the_rest():
     data = jnp.array([OVERLAPPING, OVERLAPPING, OVERLAPPING * np.nan, OVERLAPPING])
     sweep = jax.jit(jax.vmap(lambda x, t: mixture.fit(KEY, x, 2, t)))
@@ -257,6 +261,7 @@ def test_one_bad_member_of_a_sweep_is_nan_and_leaves_the_rest():
         assert_allclose(fits.bic[index], alone.bic, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 def test_derivatives_of_the_value_and_the_solution_match_differences():
     start = Mixture([0.5, 0.5], Gaussian().components(START))
@@ -285,6 +290,7 @@ def test_a_model_answers_as_bayes_rule_does():
     assert_allclose(np.cov(draws[labels == 0].T), [[2, 1], [1, 1]], atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full", "diagonal"])
 def test_online_em_at_falling_rates_is_the_fit_to_all_batches(kind):
     batches = [NOISE * (1 + i) + 3 * i + 50 * SIDES for i in range(4)]
@@ -357,6 +363,7 @@ def test_new_rows_are_matched_to_the_fitted_columns_by_name():
         mixture.fit(frame, 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fejax.latent.CollapseWarning")
 @pytest.mark.parametrize(
     ("rows", "value", "origin"),
@@ -390,6 +397,7 @@ def test_an_outlier_among_counts_leaves_the_other_rates_exact():
     assert_allclose(np.sort(rates[:, 0]), [*counts.mean(1), 999999999], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_are_matched_to_rows_by_label():
     frame, weights = pd.DataFrame(APART), pd.Series(np.repeat([1.0, 9.0], 200))
     shuffled = weights.sample(frac=1, random_state=0)

@@ -90,6 +90,7 @@ def test_an_outlier_does_not_blunt_the_tolerance():
     assert_allclose(np.asarray(result.probs, float) @ np.append(X[:4], 1e8), 1, atol=1e-5)
 
 
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 10**6),
     kind=st.sampled_from(["heavy", "binary", "powers", "collinear"]),
@@ -125,6 +126,7 @@ def test_every_penalty_gives_the_closest_weights(name):
     assert_allclose(result.weight(FEATURES, PRIOR / PRIOR.sum()), expected, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_intervals_slack_and_bounds_hold_together():
     lower, upper = np.array([0.5, -np.inf, -1]), np.array([0.7, -0.4, 1])
     for slack, bounds in itertools.product([[0, 0, 0], [0.3, 0, 0.1]], [(1e-9, 1), (0.002, 0.07)]):
@@ -233,6 +235,7 @@ def test_the_divergence_has_the_inverse_variance_as_its_curvature():
     assert_allclose(curvature, 1 / (MEAN_THREE @ (X - 3) ** 2), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_respect_intervals_slack_and_bounds():
     def arguments(x):
         return x[:3], x[:3] + 0.5, {"slack": x[3] * np.array([1, 0, 0]), "bounds": (1e-9, x[4])}
@@ -262,6 +265,7 @@ def test_two_moments_give_a_gaussian_and_a_mean_and_log_mean_a_gamma():
         assert_allclose(log_density, target.logpdf(grid), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "convert", [scipy.sparse.csr_array, BCOO.fromdense, BCSR.fromdense, np.asarray]
 )
@@ -272,6 +276,7 @@ def test_hundreds_of_features_are_fitted_without_a_hessian(convert):
     assert_allclose(maxent.fit(convert(features), expected @ features).probs, expected, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_tall_matrix_with_a_rare_feature_is_fitted_in_little_scratch():
     rng = np.random.default_rng(0)
     features = np.c_[rng.normal(size=(60_000, 29)), np.arange(60_000) == 1].astype("f")

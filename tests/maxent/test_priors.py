@@ -43,6 +43,7 @@ def test_a_log_prior_that_is_linear_in_the_features_changes_only_the_multipliers
     assert_allclose(result.divergence, divergence, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["euclidean", "chi_square", "hellinger"])
 def test_every_penalty_takes_a_log_prior(name):
     reference = REFERENCES[name]

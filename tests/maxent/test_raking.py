@@ -164,6 +164,7 @@ def test_rounded_margins_of_nested_variables_are_matched_to_their_rounding():
 GROUPS, BASE = [0, 0, 0, 1, 1], np.array([1.0, 2, 3, 1, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -187,6 +188,7 @@ def test_a_ratio_bound_fixes_the_weight_of_a_cell(options):
     assert_allclose(result.weights, [42.5, 27.5, 27.5, 2.5], atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -204,6 +206,7 @@ def test_bounds_that_cannot_hold_are_errors(options, message):
         maxent.rake(GROUPS, [[70, 30]], BASE, **options)
 
 
+@pytest.mark.slow
 def test_trimmed_weights_have_two_derivatives_in_bounds_margins_and_design(float64):
     def weights(x):
         options = {"weight_bounds": (0, x[0]), "ratio_bounds": (x[1] * np.eye(5)[4], None)}

@@ -259,6 +259,7 @@ def test_unnormalised_weights_are_multiplied():
     assert_allclose(weights, 7 * START * np.exp(-0.5 * GRADIENTS.cumsum(0)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_penalty_takes_its_own_proximal_step(reference):
     expected = np.asarray(START, float)
     for weights, gradient in zip(
@@ -268,6 +269,7 @@ def test_each_penalty_takes_its_own_proximal_step(reference):
         assert_allclose(weights, expected, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kl", "euclidean", "chi_square", "tsallis_1.5"])
 def test_the_pull_leads_to_the_gibbs_distribution_at_any_step_size(name):
     reference, loss, prior = REFERENCES[name], [0.3, 0.0, 1.5], [8, 1, 4]

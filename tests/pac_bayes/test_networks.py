@@ -50,6 +50,7 @@ def exact_risk(q, x, labels):
     return norm.cdf(-margin / np.sqrt(x**2 @ np.float64(q.stddev) ** 2)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "n"), [("learnt", 300), ("free", N)])
 def test_a_certificate_is_the_formula_of_its_parts_and_holds(kind, n, request):
     trained = request.getfixturevalue(kind)
@@ -166,6 +167,7 @@ def nnx_linear():
     return nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, use_bias=False, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Convolutional, nnx_linear])
 def test_flax_modules_are_certified(make):
     trained = pac_bayes.train(KEY, make(), X, LABELS, prior_fraction=0, **SHORT)
@@ -174,6 +176,7 @@ def test_flax_modules_are_certified(make):
     assert error < pac_bayes.certify(KEY, trained, delta=DELTA).bound < 0.4
 
 
+@pytest.mark.slow
 @modules.both_libraries
 def test_batch_statistics_come_from_the_prior_s_examples_alone(library):
     x, network = 50 * X + 500, modules.mlp(library, 2, 2)

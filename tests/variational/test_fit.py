@@ -36,6 +36,7 @@ def conjugate(temperature, x=X, y=Y):
     return mean, np.linalg.inv(precision), -energy - np.linalg.slogdet(4 * precision)[1] / 2
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_conjugate_model_matches_its_closed_form_in_one_compilation(compilations):
     sweep = jax.jit(jax.vmap(lambda t: fit(KEY, regression, np.zeros(3), t, PRIOR)))
     temperatures = np.array([0.01, 1, 100, np.inf, -1], np.float32)
@@ -82,6 +83,7 @@ def test_a_gaussian_is_recovered_in_any_units(seed, log_units):
     assert result.log_evidence == pytest.approx(0, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_derivatives_are_those_of_the_closed_form():
     def summary(y, temperature):
         result = fit(KEY, regression, np.zeros(3), temperature, PRIOR, args=(X, y), num_starts=1)
@@ -124,6 +126,7 @@ def test_second_derivatives_are_those_of_the_closed_form_and_diagnostics_have_no
     assert np.isnan(curvature(1.0, 10.0)).all()
 
 
+@pytest.mark.slow
 def test_the_diagonal_family_matches_the_precision_and_says_that_it_is_far():
     with pytest.warns(ApproximationWarning, match="richer family"):
         result = fit(KEY, regression, np.zeros(3), 1.0, PRIOR, args=(X + 3, Y), family="diagonal")
@@ -132,12 +135,14 @@ def test_the_diagonal_family_matches_the_precision_and_says_that_it_is_far():
     np.testing.assert_allclose(result.q.scale**-2, np.diag(np.linalg.inv(covariance)), rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fejax.variational.ApproximationWarning")
 def test_one_stiff_direction_does_not_hide_the_scales_of_300_parameters():
     result = fit(KEY, lambda x: (0.1 * jnp.sum(x**2) + 0.9 * x.sum() ** 2) / 2, np.ones(300))
     assert result.q.kl_divergence(fejax.DiagonalGaussian(np.zeros(300))) < 0.15
 
 
+@pytest.mark.slow
 def test_the_low_rank_family_recovers_a_low_rank_target_in_300_dimensions():
     rng = np.random.default_rng(1)
     exact = fejax.LowRankGaussian(
@@ -147,6 +152,7 @@ def test_the_low_rank_family_recovers_a_low_rank_target_in_300_dimensions():
     assert result.q.kl_divergence(exact) < 0.05
 
 
+@pytest.mark.slow
 def test_renyi_reaches_the_minimum_of_its_own_objective():
     def objective(theta):
         mean, variance = theta[0], np.exp(2 * theta[1])
@@ -161,6 +167,7 @@ def test_renyi_reaches_the_minimum_of_its_own_objective():
     assert abs(result.free_energy - best.fun) < 3 * result.free_energy_error
 
 
+@pytest.mark.slow
 def test_ten_times_kl_as_the_users_own_penalty_is_a_temperature_of_ten():
     def penalty(q, prior):
         return 10 * q.kl_divergence(prior)
@@ -174,6 +181,7 @@ def test_ten_times_kl_as_the_users_own_penalty_is_a_temperature_of_ten():
     assert not result.is_reliable
 
 
+@pytest.mark.slow
 def test_constrained_parameters_under_numpyro_priors_match_conjugate_forms():
     counts = np.array([30.0, 50.0, 20.0])
 
@@ -219,6 +227,7 @@ def numpyro_fit():
     return fit(KEY, info.potential_fn, info.param_info.z)
 
 
+@pytest.mark.slow
 def test_a_numpyro_potential_gives_the_evidence(numpyro_fit):
     assert numpyro_fit.log_evidence == pytest.approx(conjugate(1)[2], abs=1e-3)
     restored = pickle.loads(pickle.dumps(numpyro_fit))
@@ -277,6 +286,7 @@ def fit_case(case, init=1.0, key=KEY, **options):
     return fit(key, one_dimensional, init, args=(np.int32(case), CONTAMINATED), **options)
 
 
+@pytest.mark.slow
 def test_a_positive_parameter_without_its_transform_is_reported():
     for key in jax.random.split(KEY, 5):
         with pytest.raises(ValueError, match="Pass a transform"):
@@ -336,6 +346,7 @@ def test_mass_that_q_leaves_out_is_flagged_for_every_key(case):
             assert not fit_case(case, key=key).is_reliable
 
 
+@pytest.mark.slow
 def test_two_modes_in_40_dimensions_are_found_wherever_they_lie():
     def loss(x, modes, scale):
         return -jax.nn.logsumexp(norm.logpdf(x, modes, scale).sum(1))
