@@ -1,10 +1,9 @@
-"""One of every kind of result and solver state. Run as a program, it stores them in a folder.
+"""One of every kind of result and solver state. `store` writes them to a folder.
 
 Every release's code must be able to run this file, so it uses only the first release's names.
 """
 
 import pickle
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -43,10 +42,12 @@ def target(**options):
     return variational.pose(bowl, UNIFORM, **options)
 
 
-def classifier():
-    from flax import linen
+def linear(weights, x):
+    return x @ weights
 
-    return pac_bayes.train(KEY, linen.Dense(2), POINTS, CLASSES, prior_steps=3, **BRIEFLY)
+
+def classifier():
+    return pac_bayes.train(KEY, (linear, STICKY), POINTS, CLASSES, prior_steps=3, **BRIEFLY)
 
 
 # Each state comes with its solver's step.
@@ -139,7 +140,7 @@ def arrays(tree):
     return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in leaves}
 
 
-def main(folder):
+def store(folder):
     warnings.simplefilter("ignore")
     stored = {name: make() for name, make in EXAMPLES.items()}
     expected = {name: arrays(value) for name, value in stored.items()}
@@ -148,8 +149,4 @@ def main(folder):
     with ocp.StandardCheckpointer() as checkpointer:
         for name, value in stored.items():
             Path(folder, f"{name}.pickle").write_bytes(pickle.dumps(value))
-            checkpointer.save(Path(folder, name), value)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+            checkpointer.save(Path(folder, name).resolve(), value)

@@ -13,9 +13,9 @@ import orbax.checkpoint as ocp
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.stored import examples
 from tests.stored.examples import EXAMPLES, STATES, USES, arrays
 
+ROOT = Path(__file__).parents[2]
 FORMATS = ["b77b4c4"]
 
 pytestmark = [
@@ -29,10 +29,11 @@ pytestmark = [
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     archive = ["git", "archive", "--output", folder / "code.tar", request.param, "fejax"]
-    subprocess.run(archive, cwd=Path(__file__).parents[2], check=True)
-    shutil.unpack_archive(folder / "code.tar", folder)
-    environment = os.environ | {"PYTHONPATH": str(folder)}
-    subprocess.run([sys.executable, examples.__file__, folder], env=environment, check=True)
+    subprocess.run(archive, cwd=ROOT, check=True)
+    shutil.unpack_archive(folder / "code.tar", folder, filter="data")
+    program = ["-c", "from tests.stored import examples; examples.store('.')"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}  # After the folder, where it runs.
+    subprocess.run([sys.executable, *program], cwd=folder, env=environment, check=True)
     return folder
 
 
