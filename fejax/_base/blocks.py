@@ -1,40 +1,18 @@
 """Sums over more rows than should be held in memory at once."""
 
-import math
-import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.batching import sees_batch
-from fejax._base.derivatives import is_perturbed, value_and_slope
 from fejax._base.numerics import two_sum
-from fejax._base.sharding import by_shard, is_spread, sum_of_shards
-
-# Scratch values per block. A CPU wants them in its cache; an accelerator wants few, large kernels.
-_CPU_BLOCK = 2**18
-_ACCELERATOR_BLOCK = 2**26
+from fejax._base.sharding import by_shard, sum_of_shards
 
 # Terms that are added one after another, with an error that grows as their number does.
 _RUN = 16
-
-# From this length on a CPU shares a loop among its threads, and most numbers of them divide this.
-_SHARED_LOOP, _EVEN_LENGTH = 2**15, 3840
-
-
-def on_cpu() -> bool:
-    """Whether kernels are being built for a CPU."""
-    return jax.default_backend() == "cpu"
-
-
-def block_rows(width: int) -> int:
-    """How many rows to take at once, if each needs ``width`` values of scratch."""
-    values = _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK
-    return 1 << max(values // max(width, 1), 256).bit_length() - 1
 
 
 def blocked_sum(fn: Callable[..., Any], *arrays: Any, rows: int, axis: int = 0) -> Any:
@@ -93,59 +71,6 @@ def blocked_map(fn: Callable[[Array], Array], columns: Array, rows: int) -> Arra
         return lax.scan(fill, empty, jnp.arange(0, length, rows))[0]
 
     return lax.collapse(jnp.moveaxis(by_shard(map_blocks, columns, axis=-1), 0, -2), -2)
-
-
-def in_even_parts(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise function that takes the odd end of a long vector by itself.
-
-    XLA does not vectorise a loop that its threads share unequally, which makes a logarithm or an
-    exponential five times slower.
-    """
-
-    def split(arrays: tuple) -> Array:
-        length = _uneven_length(arrays)
-        if not length:  # Under vmap, the threads share the batch.
-            return fn(*arrays)
-
-        def part(rows: slice) -> Array:
-            return fn(*jax.tree.map(lambda a: a[..., rows] if a.size > 1 else a, arrays))
-
-        cut = length - length % _EVEN_LENGTH
-        return jnp.concatenate([part(slice(cut)), part(slice(cut, None))], -1)
-
-    @jax.custom_jvp
-    def in_parts(*arrays: Any) -> Array:
-        return sees_batch(split)(arrays)
-
-    @partial(in_parts.defjvp, symbolic_zeros=True)
-    def in_parts_jvp(arrays: tuple, tangents: tuple) -> tuple[Array, Any]:
-        moving = [(i, t) for i, t in enumerate(jax.tree.leaves(tangents)) if is_perturbed(t)]
-        changes = (in_even_parts(partial(_slope, fn, i))(*arrays) * t for i, t in moving)
-        return in_parts(*arrays), sum(changes)
-
-    @wraps(fn)
-    def wrapped(*arrays: Any) -> Array:
-        return (in_parts if _uneven_length(arrays) else fn)(*arrays)
-
-    return wrapped
-
-
-def _slope(fn: Callable[..., Array], index: int, *arrays: Any) -> Array:
-    """The derivative of an elementwise function in one leaf of its arguments."""
-    leaves, structure = jax.tree.flatten(arrays)
-
-    def of_leaf(leaf: Array) -> Array:
-        return fn(*jax.tree.unflatten(structure, [*leaves[:index], leaf, *leaves[index + 1 :]]))
-
-    return value_and_slope(of_leaf, leaves[index])[1]
-
-
-def _uneven_length(arrays: tuple) -> int:
-    """The length of the one vector that the arrays broadcast to, if it needs splitting; else 0."""
-    shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(arrays)))
-    size = math.prod(shape)
-    is_uneven = size >= _SHARED_LOOP and size == shape[-1] and size % (os.cpu_count() or 1)
-    return size if is_uneven and on_cpu() and not is_spread(arrays) else 0
 
 
 def fused_sums(arrays: tuple[Array, ...], axis: int) -> list[Array]:

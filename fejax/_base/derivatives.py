@@ -57,19 +57,6 @@ def clip_rounding(x: Array) -> Array:
     return x - lax.stop_gradient(jnp.minimum(x, 0))
 
 
-def implicit_root(residual: Callable[[Array], Array], root: Array) -> Array:
-    """A root of an elementwise equation, differentiated by the implicit function theorem."""
-
-    def solve_tangent(linearised: Callable[[Array], Array], change: Array) -> Array:
-        slope = linearised(jnp.ones_like(change))
-        return change / jnp.where(slope == 0, jnp.inf, slope)
-
-    def solve(residual: Callable[[Array], Array], root: Array) -> Array:
-        return by_rule_only(root, residual(root))
-
-    return lax.custom_root(residual, lax.stop_gradient(root), solve, solve_tangent)
-
-
 def undifferentiated(name: str, tree: Any) -> Any:
     """The inputs of ``name``, which has no derivative: asking for one raises, and is never 0."""
     return jax.tree.map(lambda x: _refused(name, x) if isinstance(x, jax.core.Tracer) else x, tree)
@@ -113,3 +100,19 @@ _first.def_abstract_eval(lambda value, *_: value)
 mlir.register_lowering(_first, lambda context, value, *_: [value])
 batching.primitive_batchers[_first] = lambda values, axes: (_first.bind(*values), axes[0])
 ad.primitive_jvps[_first] = _rule_was_dropped
+
+
+@jax.custom_jvp
+def unknown_slope(x: Array) -> Array:
+    """0, with a derivative of NaN wherever ``x`` moves. Add it to a field that has none."""
+    return jnp.zeros_like(x)
+
+
+@unknown_slope.defjvp
+def _unknown_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # A plain NaN factor would spoil the gradients of the other fields, where this one's is 0.
+    def solve(_: Any, change: Array) -> Array:
+        return jnp.where(change == 0, change, jnp.nan)
+
+    change = lax.custom_linear_solve(lambda x: 0 * x, tangents[0], solve, symmetric=True)
+    return unknown_slope(*primals), change

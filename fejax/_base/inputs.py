@@ -4,9 +4,12 @@ Host values (Python, NumPy, pandas) are checked here and raise. Device values ar
 since that would wait for the device: kernels turn a bad one into NaN with `nan_unless`.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any, TypeAlias
 
 import jax
@@ -116,12 +119,11 @@ def _warn_if_rounded_away(name: str, rows: np.ndarray) -> None:
         is_lost = (high - low > 1e-13 * abs(low)) & (high - low < 1e-5 * abs(low))
     if np.any(is_lost):
         column = np.argmax(is_lost)
-        warnings.warn(
+        warn(
             f"{name}{f'[:, {column}]' if rows.ndim == 2 else ''} varies by about "
             f"{high[column] - low[column]:.2g} around {low[column]:.2g}, and float32 rounds much "
             "of that away. Subtract an origin from it, or enable float64.",
             RuntimeWarning,
-            stacklevel=2,
         )
 
 
@@ -145,6 +147,14 @@ def as_key(key: Any) -> Array:
     raise ValueError(
         f"key must be one PRNG key, but found {found}. Pass `jax.random.key(0)` first."
     )
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line of the user's own code that led here."""
+    inside = ("fejax", "jax", "contextlib")
+    stack = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    depth = sum(1 for _ in takewhile(lambda module: module.partition(".")[0] in inside, stack))
+    warnings.warn(message, category, stacklevel=depth + 1)
 
 
 def listed(items: Sequence[Any]) -> str:

@@ -6,44 +6,16 @@ of matrices, or a ``vmap``, into a loop. Their derivative rules call only each o
 derivatives are guarded too, and take their products at full precision, which JAX's own do not.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from fejax._base import kernels
-from fejax._base.blocks import on_cpu
 from fejax._base.numerics import matmul
-
-
-def _one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:
-    """``fn(*matrices)``. Further matrices are right-hand sides, whose columns are independent."""
-    if not on_cpu():
-        return fn(*matrices)
-
-    @custom_vmap
-    def single(*matrices: Array) -> Any:
-        return fn(*matrices)
-
-    @single.def_vmap
-    def batched(size: int, is_batched: list[bool], *matrices: Array) -> tuple[Any, Any]:
-        if is_batched[0]:
-            full = [jnp.broadcast_to(a, (size, *a.shape[-2:])) for a in matrices]
-            results = lax.map(lambda member: single(*member), full)
-        else:
-            matrix, sides = matrices
-            columns = single(matrix, lax.collapse(sides.swapaxes(0, 1), 1))
-            results = columns.reshape(len(matrix), size, sides.shape[-1]).swapaxes(0, 1)
-        return results, jax.tree.map(lambda _: True, results)
-
-    each = single
-    for _ in matrices[0].shape[:-2]:
-        each = jax.vmap(each)
-    return each(*matrices)
+from fejax._base.platform import one_at_a_time
 
 
 @partial(kernels.jit, static_argnames="transposed")
@@ -53,7 +25,7 @@ def solve_lower(lower: Array, b: Array, *, transposed: bool = False) -> Array:
 
     def solve(transposed: bool, _: Any, b: Array) -> Array:
         options = {"left_side": True, "lower": True, "transpose_a": transposed}
-        return _one_at_a_time(partial(lax.linalg.triangular_solve, **options), lower, b)
+        return one_at_a_time(partial(lax.linalg.triangular_solve, **options), lower, b)
 
     is_vector = b.ndim < lower.ndim
     solution = lax.custom_linear_solve(
@@ -82,7 +54,7 @@ def _symmetric(square: Array) -> Array:
 @jax.custom_jvp
 def _cholesky(matrix: Array) -> Array:
     """The lower triangular ``L`` with ``L·Lᵀ = matrix``; NaN unless that is positive definite."""
-    return _one_at_a_time(jnp.linalg.cholesky, matrix)
+    return one_at_a_time(jnp.linalg.cholesky, matrix)
 
 
 @_cholesky.defjvp
@@ -95,7 +67,7 @@ def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _qr(matrix: Array) -> tuple[Array, Array]:
     """The thin factors of a matrix that is at least as tall as it is wide."""
-    return tuple(_one_at_a_time(jnp.linalg.qr, matrix))
+    return tuple(one_at_a_time(jnp.linalg.qr, matrix))
 
 
 @_qr.defjvp
@@ -109,7 +81,7 @@ def _qr_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 @jax.custom_jvp
 def _eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues of a symmetric matrix, and eigenvectors as columns."""
-    return tuple(_one_at_a_time(jnp.linalg.eigh, matrix))
+    return tuple(one_at_a_time(jnp.linalg.eigh, matrix))
 
 
 @_eigh.defjvp
@@ -124,7 +96,7 @@ def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 @jax.custom_jvp
 def _eigvalsh(matrix: Array) -> Array:
     """The eigenvalues alone, which have a derivative even where they coincide."""
-    return _one_at_a_time(jnp.linalg.eigvalsh, matrix)
+    return one_at_a_time(jnp.linalg.eigvalsh, matrix)
 
 
 @_eigvalsh.defjvp
@@ -136,7 +108,7 @@ def _eigvalsh_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @kernels.jit
 def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """The thin ``U``, ``s`` and ``Vᵀ``, for searches: ``grad`` cannot pass through it."""
-    return tuple(_one_at_a_time(partial(jnp.linalg.svd, full_matrices=False), matrix))
+    return tuple(one_at_a_time(partial(jnp.linalg.svd, full_matrices=False), matrix))
 
 
 # Jitted, so that a user's function that calls them is the same program each time it is traced.

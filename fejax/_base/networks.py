@@ -20,14 +20,15 @@ from flax import linen
 from jax import Array, lax
 
 from fejax._base import callables, progress, training
-from fejax._base.blocks import block_rows
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import PyTree
+from fejax._base.platform import block_rows
 from fejax._base.records import static
 from fejax._base.results import Result, per_member
 from fejax._base.rows import map_rows
 from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
+from fejax._base.stored import by_name
 
 State: TypeAlias = dict[str, Array]
 """The variables that a network changes in training, such as batch statistics, by their paths."""
@@ -330,6 +331,7 @@ def _some_rows(
     return map_rows(lambda row: fn(jax.random.fold_in(key, row[0]), *row[1:]), (index, *data), rows)
 
 
+@by_name
 class MLP(linen.Module):
     """The default network: dense layers of the given widths, of which the last is linear."""
 

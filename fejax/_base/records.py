@@ -7,6 +7,8 @@ from typing import Any, Self, dataclass_transform
 import jax
 import numpy as np
 
+from fejax._base.stored import by_name
+
 _LONGEST_ARRAY_SHOWN = 6
 _LONGEST_LINE = 100
 
@@ -16,6 +18,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+@by_name
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Record:
     """Subclasses become frozen dataclasses, registered with JAX, with a short ``repr``."""

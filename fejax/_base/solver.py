@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import progress
+from fejax._base import inputs, progress
 from fejax._base.results import Result
 
 
@@ -144,5 +143,5 @@ def report(
         message = explain[worst]() if explain and worst in explain else f"{solver} {_ADVICE[worst]}"
         if worst >= Status.INVALID:
             raise ValueError(message)
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        inputs.warn(message, ConvergenceWarning)
     return result

@@ -24,6 +24,7 @@ from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import PyTree
 from fejax._base.sharding import spread_rows
 from fejax._base.solver import Solution, Status, first_status, is_traced
+from fejax._base.stored import by_name
 
 Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
 
@@ -35,6 +36,7 @@ _LEVEL_SHARE = 0.05
 _GENERATOR = "threefry2x32"
 
 
+@by_name
 class TrainState(NamedTuple):
     """All that training needs to go on. ``num_skipped`` counts the steps that were not finite."""
 

@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs, labels
-from fejax._base.blocks import in_even_parts
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
+from fejax._base.platform import in_even_parts
 from fejax.core.arguments import Arguments, along, kernel
 from fejax.core.free_energy import min_free_energy
 from fejax.core.penalties import KL

@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base.batching import sees_batch
-from fejax._base.blocks import block_rows, blocked_sum, fused_sums, in_even_parts, on_cpu
+from fejax._base.blocks import blocked_sum, fused_sums
 from fejax._base.numerics import einsum, positive_or_one, weigh
+from fejax._base.platform import block_rows, in_even_parts, on_cpu
 from fejax.core.problem import Optimum, Problem, lowest_score, score
 
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.

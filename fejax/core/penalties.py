@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.batching import for_all
-from fejax._base.blocks import fused_sums, in_even_parts
+from fejax._base.blocks import fused_sums
 from fejax._base.derivatives import (
     clip_rounding,
     is_perturbed,
@@ -18,6 +18,7 @@ from fejax._base.derivatives import (
     with_derivatives_of,
 )
 from fejax._base.numerics import expm1_over, log1p_over, log_ratio, positive_or_one, xlogx
+from fejax._base.platform import in_even_parts
 from fejax.core import partition
 from fejax.core.penalty import Penalty
 from fejax.core.problem import Optimum, Problem, lowest_score

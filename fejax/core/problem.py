@@ -11,6 +11,7 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.derivatives import is_perturbed
 from fejax._base.numerics import difference, positive_or_one
+from fejax._base.platform import materialised
 from fejax._base.records import Record, static
 from fejax.core.arguments import along
 
@@ -157,7 +158,7 @@ def _score_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple
         change = jnp.where(is_frozen, 0, change + jnp.where(is_frozen, 0, value) * d_temperature)
     slope = jnp.where(temperature == 0, 0, -1 / positive_or_one(temperature))
     # XLA would write out a constant slope for every state.
-    return value, jnp.broadcast_to(change * lax.optimization_barrier(slope), value.shape)
+    return value, jnp.broadcast_to(change * materialised(slope), value.shape)
 
 
 class Optimum(NamedTuple):

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
-from fejax._base.derivatives import implicit_root, value_and_slope, with_derivatives_of
+from fejax._base.derivatives import value_and_slope, with_derivatives_of
+from fejax._base.implicit import as_elementwise_root
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import positive_or_one
 from fejax._base.roots import Root, find_root
@@ -213,7 +214,7 @@ def find_temperature(
         value = _measure(name, penalty, problem, rank, jnp.exp(log_t))
         return value - jnp.where(at_limit, 0, target)
 
-    interior = jnp.exp(implicit_root(residual, jnp.where(at_limit, 0, root.value)))
+    interior = jnp.exp(as_elementwise_root(residual, jnp.where(at_limit, 0, root.value)))
     temperature = jnp.where(at_limit, jnp.where(past_cold >= 0, 0, jnp.inf), interior)
     temperature *= inputs.nan_unless(has_answer(status), temperature.dtype)
 

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.sparse.linalg import cg
 
 from fejax._base import inputs
-from fejax._base.blocks import on_cpu
-from fejax._base.derivatives import by_rule_only, sparse_jvp
+from fejax._base.implicit import as_minimum, as_root, solve_positive
 from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.platform import on_cpu
 from fejax._base.solver import (
     Solution,
     Status,
@@ -116,7 +115,6 @@ def solve(
     return iterate(advance, state, max_steps)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def fixed_point(update: Update, point: Array, problem: Any, weights: Array, error: Array) -> Array:
     """Probabilities that ``update`` leaves as they are, as a function of the problem.
 
@@ -125,13 +123,11 @@ def fixed_point(update: Update, point: Array, problem: Any, weights: Array, erro
     ``(1 − J)·d(point) = ∂update/∂problem·d(problem)``. ``error`` is how far an
     unfinished iteration may have put an eigenvalue above 1.
     """
-    return by_rule_only(point, problem)
+    return as_root(partial(_unmoved, update), point, problem, (weights, error))
 
 
-@partial(fixed_point.defjvp, symbolic_zeros=True)
-def _fixed_point_jvp(update: Update, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    point, problem, eps = fixed_point(update, *primals), primals[1], jnp.finfo(primals[0].dtype).eps
-    known, _, weights, error = lax.stop_gradient(primals)
+def _unmoved(update: Update, point: Array, problem: Any, given: tuple) -> tuple[Any, Any]:
+    known, (weights, error), eps = lax.stop_gradient(point), given, jnp.finfo(point.dtype).eps
     # What has died out, or has no weight, follows the rest and does not act on it.
     is_free = (known > eps**1.5) & (weights > 0)
     scale = jnp.sqrt(jnp.where(is_free, known / positive_or_one(weights), 0))
@@ -143,27 +139,16 @@ def _fixed_point_jvp(update: Update, primals: tuple, tangents: tuple) -> tuple[A
     def times(move: Array) -> Array:
         return (1 + error + 16 * eps) * move - inverse * response(move)
 
-    def solve(times: Callable[[Array], Array], b: Array) -> Array:
-        # When it is cold, the squares of `b` itself would underflow.
-        size = positive_or_one(jnp.abs(b).max())
-        move = cg(times, b / size, tol=16 * eps, maxiter=_MAX_CG_STEPS)[0]
-        is_solved = jnp.abs(times(move) - b / size).max() <= 1e-2 + 16 * eps * jnp.abs(move).max()
-        return move * size * inputs.nan_unless(is_solved, b.dtype)
+    def invert(push: Array) -> Array:
+        move = solve_positive(times, inverse * push, 16 * eps, max_steps=_MAX_CG_STEPS)
+        return push + response(move)
 
-    push = sparse_jvp(lambda problem: update(point, problem)[0], (problem,), (tangents[1],))
-    return point, push + response(lax.custom_linear_solve(times, inverse * push, solve, solve))
+    return lambda problem: point - update(point, problem)[0], invert
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def optimal_value(objective: Callable[[Array, Any], Array], point: Array, problem: Any) -> Array:
     """``objective`` at its optimal point, which by the envelope theorem may be held fixed."""
-    return objective(point, problem)
-
-
-@partial(optimal_value.defjvp, symbolic_zeros=True)
-def _optimal_value_jvp(objective: Any, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    change = sparse_jvp(partial(objective, primals[0]), primals[1:], tangents[1:])
-    return optimal_value(objective, *primals), change
+    return as_minimum(objective, objective(point, problem), point, problem)
 
 
 def sweep(fn: Callable[..., State], state: State, *values: Array) -> State:

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs, kernels
-from fejax._base.blocks import in_even_parts
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
+from fejax._base.platform import in_even_parts
+from fejax._base.stored import by_name
 from fejax.core.bounds import as_scores, dv_bound
 from fejax.core.free_energy import min_free_energy
 
@@ -60,6 +61,7 @@ def smile_bound(scores_p: ArrayLike, scores_q: ArrayLike, clip: ArrayLike = 5.0)
     return _smile_bound(*_checked(scores_p, scores_q), inputs.as_non_negative("clip", clip))
 
 
+@by_name
 class MovingAverage(NamedTuple):
     """The state of `mine_bound`. ``MovingAverage()`` is the state before the first batch.
 

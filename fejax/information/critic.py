@@ -20,6 +20,7 @@ from fejax._base.numerics import einsum
 from fejax._base.rows import split_rows
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Solution, has_answer, report
+from fejax._base.stored import by_name
 from fejax.core.bounds import dv_bound
 from fejax.information import bounds, samples
 
@@ -48,6 +49,7 @@ class CriticFit(Solution):
     critic: Network = dataclasses.field(repr=False)
 
 
+@by_name
 class _Separable(linen.Module):
     """``f(x)·g(y)``."""
 

@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.blocks import block_rows
+from fejax._base.platform import block_rows
 from fejax._base.rows import map_batches
 from fejax.information.spacings import surprisals
 

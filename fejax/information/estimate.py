@@ -1,7 +1,6 @@
 """What the estimators return, and how a fitted log-ratio becomes a divergence."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from fejax._base import kernels
-from fejax._base.blocks import on_cpu
+from fejax._base import inputs, kernels
 from fejax._base.inputs import nan_unless
+from fejax._base.platform import on_cpu
 from fejax._base.results import Result
 from fejax._base.solver import is_traced
 
@@ -80,7 +79,7 @@ def announced(name: str, estimate: Estimate, reason: str) -> Estimate:
             f"The sample cannot support {name}: {reason}, or it has fewer than "
             f"{_LEAST_ROWS_PER_COLUMN} rows for each column. Treat the value as a guess."
         )
-        warnings.warn(message, UnreliableEstimateWarning, stacklevel=3)
+        inputs.warn(message, UnreliableEstimateWarning)
     return estimate
 
 

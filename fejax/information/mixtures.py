@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base import linalg
-from fejax._base.blocks import block_rows
 from fejax._base.numerics import matmul
+from fejax._base.platform import block_rows
 from fejax._base.records import Record
 from fejax._base.rows import map_batches
 from fejax.core.free_energy import gibbs, min_free_energy

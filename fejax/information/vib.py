@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from functools import partial
 from typing import Any
 
@@ -18,9 +17,9 @@ from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh, on_any_mesh
 from fejax._base.solver import report
+from fejax._base.standard import Units
 from fejax.core.divergences import entropy
 from fejax.latent import amortised
-from fejax.latent.amortised import Units
 
 # Labels above this are more likely a measurement than a class.
 _MOST_CLASSES = 100_000
@@ -133,10 +132,9 @@ def fit(
         )
     _check_rows(x, y)
     if inputs.on_host(temperature) and temperature > 1:
-        warnings.warn(
+        inputs.warn(
             f"temperature = {temperature} is above 1, where the best code is empty. If it is the β "
-            "of `I(X; Z) − β·I(Z; Y)`, pass `1 / β`.",
-            stacklevel=2,
+            "of `I(X; Z) − β·I(Z; Y)`, pass `1 / β`."
         )
     build_key, train_key = jax.random.split(key)
     codec = amortised.build(

@@ -11,18 +11,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from fejax._base import inputs, kernels, labels, networks, training
+from fejax._base import inputs, kernels, networks, training
 from fejax._base.callables import trace
-from fejax._base.inputs import ArrayLike, Numbers, PyTree
+from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.networks import MLP, Mode, Network, State, as_network
 from fejax._base.records import Record, static
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import Solution, Status, first_status, has_answer
+from fejax._base.standard import Units
 from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import DiagonalGaussian
 
@@ -32,45 +32,6 @@ _LEARNING_RATE = 5e-3
 _LEAST_LOG_NOISE = math.log(1e-3)
 # So few rows go through a network as one batch, which needs no compilation.
 _ROWS_AT_ONCE = 256
-
-
-class Units(Record):
-    """The origin and scale that make data standard.
-
-    The origin is the sum of two float32 arrays, so that it does not round a float64 offset.
-    New data frames are matched to ``columns`` by name.
-    """
-
-    origin: Array
-    remainder: Array
-    scale: Array
-    columns: labels.Labels = static()
-
-    @classmethod
-    def of(cls, data: Numbers, columns: labels.Labels, *, per_column: bool) -> Self:
-        """Each column's mean, and its own or the columns' common standard deviation."""
-        xp: Any = np if inputs.on_host(data) else jnp
-        data = data.astype(np.float64 if xp is np else inputs.float_dtype(data))
-        mean, variance = data.mean(0), data.var(0)
-        scale = xp.sqrt(variance if per_column else xp.full_like(variance, variance.mean()))
-        scale = xp.where((data == data[0]).all(0) & (per_column | (scale == 0)), 1, scale)
-        origin = mean.astype(jax.dtypes.canonicalize_dtype(mean.dtype))
-        return cls(jnp.asarray(origin), jnp.asarray(mean - origin), jnp.asarray(scale), columns)
-
-    @classmethod
-    def none(cls, data: Numbers, columns: labels.Labels) -> Self:
-        zeros = jnp.zeros(data.shape[1:], inputs.float_dtype(data))
-        return cls(zeros, zeros, zeros + 1, columns)
-
-    def standardise(self, name: str, data: ArrayLike) -> Array:
-        data = labels.as_new_rows(name, data, self.origin.shape, self.columns)
-        # In two parts, since the origin may be traced and the data would be rounded before it.
-        rounded = data.astype(np.float32) if inputs.is_narrowed(data) else data
-        remainder = self.remainder if rounded is data else self.remainder - (data - rounded)
-        return ((jnp.asarray(rounded) - self.origin) - remainder) / self.scale
-
-    def restore(self, standard: Array) -> Array:
-        return self.origin + (self.remainder + self.scale * standard)
 
 
 class Codec(Record):

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fejax._base import standard
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.labels import Labels
 from fejax._base.numerics import positive_or_one
 from fejax._base.records import Record
-from fejax.latent import spreads
 
 # The share of each row that a start spreads over all components, so that none rules a row out.
 _START_BLUR = 0.05
@@ -61,7 +61,7 @@ class Family(Record):
         shared = jnp.mean(responsibilities, 1, keepdims=True)
         weights = responsibilities.sum(1)
         # Even a small share of an outlier would drag every component away.
-        is_near = jnp.max(spreads.standardised(data, weights) ** 2, 1) * weights <= 1
+        is_near = jnp.max(standard.standardised(data, weights) ** 2, 1) * weights <= 1
         blurred = responsibilities + _START_BLUR * is_near[:, None] * (shared - responsibilities)
         return self.maximise(None, self.statistics(None, data, blurred), blurred.sum(0))
 
@@ -95,7 +95,7 @@ class Family(Record):
 
     def features(self, data: Array, weights: Array) -> Array:
         """The coordinates in which starts are clustered."""
-        return spreads.standardised(data, weights)
+        return standard.standardised(data, weights)
 
     def distance(self, new: PyTree, old: PyTree, shares: Array) -> Array:
         """The size of a step, ideally ``Σ shares·KL(new‖old)``. EM stops when it is below tol."""

@@ -1,7 +1,6 @@
 """A whole fit: several starts, the best of them, and what the user is told."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
@@ -13,9 +12,9 @@ from jax import Array, lax
 
 from fejax._base import callables, inputs, kernels, progress
 from fejax._base.batching import for_all
-from fejax._base.blocks import on_cpu
 from fejax._base.derivatives import by_rule_only, is_perturbed, sparse_jvp, with_derivatives_of
 from fejax._base.inputs import PyTree
+from fejax._base.platform import on_cpu
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, has_answer, is_traced
 from fejax.latent import loop
@@ -474,10 +473,9 @@ def warn_of_collapse(name: str, fit: Fit) -> None:
         )
         is_wide = fit.num_rows <= collapsed.shape[1]
         hint = " The data has no more rows than columns: is it transposed?" if is_wide else ""
-        warnings.warn(
+        inputs.warn(
             f"{name}: components {components} collapsed in columns {columns}, where their rows are "
             "constant or follow from other columns, so a floor sets the likelihood. Drop such "
             f"columns, fit fewer components, or pass `Gaussian(ridge=...)`.{hint}",
             CollapseWarning,
-            stacklevel=3,
         )

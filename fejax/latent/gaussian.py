@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels, linalg
+from fejax._base import inputs, labels, linalg, standard
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import static
-from fejax.latent import spreads, triangular
+from fejax.latent import triangular
 from fejax.latent.components import GaussianComponents, eye, outer, times
 from fejax.latent.family import Family, columns_differ
 from fejax.latent.simplex import LEAST_COUNT
@@ -208,7 +208,7 @@ class Gaussian(Family):
         own = unit * jnp.sqrt(squares / positive_or_one(counts))
         # Clusters pool their variances, since one could be zero, except those that span outliers.
         is_wide = (own > 2 * self.spread) & (self.covariance != "tied")
-        pooled = jnp.where(is_wide, 0, counts) * spreads.in_units(own, self.spread) ** 2
+        pooled = jnp.where(is_wide, 0, counts) * standard.in_units(own, self.spread) ** 2
         scale = jnp.where(is_wide, own, self.spread * jnp.sqrt(pooled.sum(0) / counts.sum()))
         if self.covariance == "spherical":
             largest = positive_or_one(scale.max(1, keepdims=True))
@@ -267,14 +267,14 @@ class Gaussian(Family):
         return params
 
     def prepare(self, data: Array, weights: Array) -> Self:
-        centre, spread = spreads.centre_and_spread(data, weights)
+        centre, spread = standard.centre_and_spread(data, weights)
         eps = jnp.finfo(data.dtype).eps
         if self.covariance in ("spherical", "fixed"):
             spread = jnp.full_like(spread, jnp.max(spread))
         is_redundant, spread = spread == 0, positive_or_one(spread)
         if self._is_matrix and len(data) > data.shape[1] > 1:
             # A floor that all components share makes a redundant column change none of them.
-            rows = jax.lax.stop_gradient(spreads.some_rows(data, max(1024, 2 * data.shape[1])))
+            rows = jax.lax.stop_gradient(standard.some_rows(data, max(1024, 2 * data.shape[1])))
             central = rows[jnp.argmin(jnp.max(jnp.abs(rows - centre) / spread, 1))]
             # Shrinking a row keeps what is dependent so, and stops an outlier drowning the rest.
             rows = (rows - central) / spread
@@ -285,8 +285,8 @@ class Gaussian(Family):
 
     def features(self, data: Array, weights: Array) -> Array:
         unit = jnp.sqrt(self.variance / jnp.max(self.variance)) if self.is_distortion else 1
-        centre, _ = spreads.centre_and_spread(data, weights)
-        return spreads.in_units(data - centre, self.spread * unit)
+        centre, _ = standard.centre_and_spread(data, weights)
+        return standard.in_units(data - centre, self.spread * unit)
 
     def distance(self, new: Any, old: Any, shares: Array) -> Array:
         if self.is_distortion:

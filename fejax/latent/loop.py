@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from fejax._base import callables
-from fejax._base.derivatives import by_rule_only
+from fejax._base.implicit import as_root
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
 from fejax._base.records import Record
@@ -98,7 +98,7 @@ class Problem(Record):
 
     def with_derivatives(self, params: PyTree) -> PyTree:
         """A fixed point of `step`, as a differentiable function of the problem."""
-        return _fixed_point(self, params)
+        return as_root(_fixed_point, params, self, None)
 
 
 class Run(Solution):
@@ -213,24 +213,19 @@ def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:
     return advance(problem.replace(temperature=filled(problem.temperature, 1)), again, 0, tol)
 
 
-@jax.custom_jvp
-def _fixed_point(problem: Problem, params: PyTree) -> PyTree:
-    return by_rule_only(params, problem)
-
-
-@_fixed_point.defjvp
-def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
-    """``θ = M(θ, problem)`` gives ``(I − ∂M/∂θ)·dθ = ∂M/∂problem·d problem``."""
-    problem, params = primals[0], _fixed_point(*primals)
+def _fixed_point(params: PyTree, problem: Problem, _: None) -> tuple[Any, Any]:
+    """For `as_root`: ``θ − M(θ, problem) = 0``, where ``M`` is one step of EM."""
     flat, unravel = ravel_pytree(params)
 
     def update(problem: Problem, flat: Array) -> Array:
         return ravel_pytree(problem.step(unravel(flat)).update)[0]
 
-    _, push = jax.jvp(lambda problem: update(problem, flat), (problem,), (tangents[0],))
     _, contract = jax.linearize(partial(update, problem), flat)
-    change = lax.custom_linear_solve(lambda x: x - contract(x), push, _neumann, _neumann)
-    return params, unravel(change)
+
+    def invert(push: Array) -> PyTree:
+        return unravel(lax.custom_linear_solve(lambda x: x - contract(x), push, _neumann, _neumann))
+
+    return lambda problem: flat - update(problem, flat), invert
 
 
 def _neumann(residual: Any, target: Array) -> Array:

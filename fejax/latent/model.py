@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels
-from fejax._base.blocks import block_rows
+from fejax._base import inputs, labels, standard
 from fejax._base.inputs import Numbers, PyTree
+from fejax._base.platform import block_rows
 from fejax._base.records import static
 from fejax._base.results import Result
 from fejax._base.sharding import heaviest_row
 from fejax._base.solver import is_traced
-from fejax.latent import simplex, spreads
+from fejax._base.stored import by_name
+from fejax.latent import simplex
 from fejax.latent.discrete import Categorical
 from fejax.latent.family import Family
 from fejax.latent.zeros import Factored
 
 
+@by_name
 class Statistics(NamedTuple):
     """What an E-step passes to the M-step.
 
@@ -245,7 +247,7 @@ def centred(
     columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
     columns = np.ascontiguousarray(columns).reshape(data.shape[-1], -1)
     with np.errstate(over="ignore"):
-        origin = spreads.origins(columns)
+        origin = standard.origins(columns)
         return (data - origin).astype(np.float32), origin
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.platform import materialised
 from fejax._base.sharding import by_shard
 from fejax.latent.family import Family
 
@@ -102,7 +103,7 @@ def components(
     shape = num_starts, k + min(k, _MOST_SPARES) if k > _FEW else k, 2 + int(math.log(k))
     # XLA compiles a flat draw in a third of the time.
     flat = jax.random.uniform(jax.random.clone(key), (math.prod(shape),), weights.dtype)
-    uniforms = lax.optimization_barrier(flat).reshape(shape)
+    uniforms = materialised(flat).reshape(shape)
 
     def start(index: Array, uniforms: Array) -> PyTree:
         # Refining makes starts better but more alike, so half go without.

@@ -14,10 +14,10 @@ from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh, on_any_mesh
 from fejax._base.solver import report
+from fejax._base.standard import Units
 from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.latent import amortised
-from fejax.latent.amortised import Units
 
 _LIKELIHOODS = "gaussian", "diagonal_gaussian", "bernoulli"
 

@@ -1,15 +1,14 @@
 """The fitted distribution in the user's units, with implicit derivatives."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base import inputs, kernels, labels
-from fejax._base.derivatives import by_rule_only, sparse_jvp, with_derivatives_of
+from fejax._base.derivatives import with_derivatives_of
+from fejax._base.implicit import as_root
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import static
 from fejax._base.results import per_member
@@ -93,7 +92,8 @@ def _weight(penalty: Penalty, score: Array, prior: Array) -> Array:
 def summarise(problem: Problem, dual: Dual, state: solver.State) -> Distribution:
     """Read a state, which was found without derivatives, as a function of the problem."""
     state = lax.stop_gradient(state)
-    multipliers = _multipliers(dual.widened(state.is_widened), state)
+    widened = dual.widened(state.is_widened)
+    multipliers = as_root(_matched_targets, state.multipliers, widened, state)
     scores = _scores(dual, multipliers, state.scores)
     probs, threshold, _ = with_derivatives_of(Dual.weights, state.weights, dual, scores)
     mean = with_derivatives_of(_mean, state.mean, dual, probs)
@@ -135,16 +135,8 @@ def _mean(dual: Dual, probs: Array) -> Array:
     return dual.features.sum(probs)
 
 
-@jax.custom_jvp
-def _multipliers(dual: Dual, state: solver.State) -> Array:
-    return by_rule_only(state.multipliers, dual)
-
-
-@partial(_multipliers.defjvp, symbolic_zeros=True)
-def _multipliers_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The multipliers of the targets that bind move so that Φ's gradient stays zero."""
-    dual, state = primals
-    multipliers = _multipliers(dual, state)
+def _matched_targets(multipliers: Array, dual: Dual, state: solver.State) -> tuple[Any, Any]:
+    """For `as_root`: the multipliers of the targets that bind keep Φ's gradient at zero."""
     is_active = (dual.lower == dual.upper) | (state.multipliers != 0)
 
     def gradient(dual: Dual) -> Array:
@@ -164,5 +156,4 @@ def _multipliers_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def solve(times: Any, b: Array) -> Array:
         return model.solve(b, is_active)
 
-    push = sparse_jvp(gradient, (dual,), (tangents[0],))
-    return multipliers, -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
+    return gradient, lambda push: lax.custom_linear_solve(hessian, push, solve, symmetric=True)

@@ -15,6 +15,7 @@ from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
 from fejax._base.numerics import positive_or_one, weigh
 from fejax._base.records import Record
+from fejax._base.stored import by_name
 from fejax.core import duality
 from fejax.core import problem as core
 from fejax.core.penalties import KL
@@ -24,6 +25,7 @@ from fejax.maxent.features import Features
 from fejax.maxent.problem import Problem, is_probability_bound
 
 
+@by_name
 class Weights(NamedTuple):
     """``q*`` for some scores, the threshold that is taken from them, and ``∂q/∂score``."""
 

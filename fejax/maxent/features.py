@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.blocks import block_rows, blocked_sum, on_cpu
+from fejax._base.blocks import blocked_sum
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.platform import block_rows, on_cpu
 from fejax._base.records import Record, static
 from fejax._base.sharding import by_shard
 

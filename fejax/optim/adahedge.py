@@ -15,10 +15,12 @@ from jax import Array, lax
 from fejax._base import inputs, kernels
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import log_or_minus_inf, two_sum
+from fejax._base.stored import by_name
 from fejax.core.free_energy import gibbs, log_gibbs, min_free_energy
 from fejax.optim.maps import Simplex, status_of
 
 
+@by_name
 class AdaHedgeState(NamedTuple):
     """The state of `exponentiated_gradient` with no learning rate.
 

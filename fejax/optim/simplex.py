@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.sparse.linalg import cg
 
 from fejax._base import callables, inputs
 from fejax._base.callables import Traced, trace_scalar
-from fejax._base.derivatives import by_rule_only, sparse_jvp
+from fejax._base.implicit import as_minimum, as_root, solve_positive
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import difference, log_ratio
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
@@ -256,53 +255,37 @@ def _conclude(fun: Traced, state: MinimizeState) -> Minimum:
     constant, state = lax.stop_gradient((fun, state))
     is_active = state.params * _variation(constant, state.params) > _above_least(state.gradient)
     is_active |= state.params == state.params.max(-1, keepdims=True)
-    params = _minimiser(fun, state.params, is_active)
+    params = as_root(_equal_gradients, state.params, fun, is_active)
     factor = inputs.nan_unless(has_answer(state.status), params.dtype)
     return Minimum(
         jnp.where(params > SMALLEST_WEIGHT, params, 0) * factor,
-        _minimum(fun, params, state.value) * factor,
+        as_minimum(_value, state.value, params, fun) * factor,
         state.gap * factor,
         status=state.status,
         num_steps=state.num_steps,
     )
 
 
-@jax.custom_jvp
-def _minimiser(fun: Traced, params: Array, is_active: Array) -> Array:
-    return by_rule_only(params, fun)
+def _value(params: Array, fun: Traced) -> Array:
+    return fun(params).astype(params.dtype)
 
 
-@partial(_minimiser.defjvp, symbolic_zeros=True)
-def _minimiser_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The active weights move so that their gradients stay equal."""
-    fun, solved, is_active = primals
-    params = _minimiser(*primals)
+def _equal_gradients(params: Array, fun: Traced, is_active: Array) -> tuple[Callable, Callable]:
+    """For `as_root`: the active weights move so that their gradients stay equal."""
     # In these units an entropy's Hessian is the identity, however small its weights.
-    unit = jnp.where(is_active, jnp.sqrt(lax.stop_gradient(solved)), 0)
+    unit = jnp.where(is_active, jnp.sqrt(lax.stop_gradient(params)), 0)
 
     def on_simplex(v: Array) -> Array:
         along_normal = jnp.sum(unit * v, -1, keepdims=True) / jnp.sum(unit**2, -1, keepdims=True)
         return jnp.where(is_active, v - unit * along_normal, 0)
 
     def hessian(v: Array) -> Array:
-        return on_simplex(unit * jax.jvp(jax.grad(fun), (params,), (unit * on_simplex(v),))[1])
+        along = on_simplex(v)
+        # Across the simplex it is the identity, so that rounding there has a solution too.
+        return v - along + on_simplex(unit * jax.jvp(jax.grad(fun), (params,), (unit * along,))[1])
 
-    def solve(matvec: Callable[[Array], Array], b: Array) -> Array:
-        return cg(matvec, on_simplex(b), tol=64 * jnp.finfo(b.dtype).eps)[0]
+    def invert(push: Array) -> Array:
+        tol = 64 * jnp.finfo(push.dtype).eps
+        return unit * on_simplex(solve_positive(hessian, on_simplex(unit * push), tol))
 
-    push = sparse_jvp(lambda fun: jax.grad(fun)(params), (fun,), (tangents[0],))
-    change = lax.custom_linear_solve(hessian, on_simplex(unit * push), solve, symmetric=True)
-    return params, -unit * on_simplex(change)
-
-
-@jax.custom_jvp
-def _minimum(fun: Traced, params: Array, value: Array) -> Array:
-    return by_rule_only(value, fun)
-
-
-@partial(_minimum.defjvp, symbolic_zeros=True)
-def _minimum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The envelope theorem."""
-    fun, params, value = primals
-    change = sparse_jvp(lambda fun: fun(params).astype(value.dtype), (fun,), (tangents[0],))
-    return _minimum(*primals), change
+    return lambda fun: jax.grad(fun)(params), invert

@@ -15,6 +15,7 @@ from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import weigh
 from fejax._base.solver import Status, is_traced
+from fejax._base.stored import by_name
 from fejax.core.arguments import along
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
@@ -27,6 +28,7 @@ from fejax.optim.maps import MirrorMap, Orthant, PenalisedSimplex, Simplex, stat
 _LAST_AXIS: Any = np.int64(-1)
 
 
+@by_name
 class MirrorDescentState(NamedTuple):
     """The state of `mirror_descent`, and of `exponentiated_gradient` with a learning rate.
 

@@ -9,10 +9,11 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from fejax._base import callables, inputs, kernels, labels
-from fejax._base.blocks import block_rows, blocked_sum
+from fejax._base.blocks import blocked_sum
 from fejax._base.callables import trace_scalar
-from fejax._base.derivatives import implicit_root
+from fejax._base.implicit import as_elementwise_root
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.platform import block_rows
 from fejax._base.records import static
 from fejax._base.results import Result
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
@@ -221,7 +222,9 @@ def _fit(
     first = _Search(grid[values.argmin()], status=status, num_steps=jnp.int32(0))
     search = iterate(step, first, max_steps)
 
-    log_temperature = implicit_root(partial(_mismatch, bound, *problem), search.log_temperature)
+    log_temperature = as_elementwise_root(
+        partial(_mismatch, bound, *problem), search.log_temperature
+    )
     temperature = jnp.exp(log_temperature) * (loss_range[1] - loss_range[0])
     temperature *= inputs.nan_unless(has_answer(search.status), dtype)
     result = _certified(bound, problem[0], prior, temperature, n, delta, loss_range)

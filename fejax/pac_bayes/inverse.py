@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs, kernels, labels
-from fejax._base.blocks import in_even_parts
 from fejax._base.inputs import ArrayLike
+from fejax._base.platform import in_even_parts
 from fejax.pac_bayes import elementary
 
 # Roundings, in units of eps, by which the answer is moved outward. The arithmetic loses about 4.

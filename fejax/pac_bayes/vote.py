@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs, kernels, labels, progress
-from fejax._base.blocks import block_rows, blocked_sum
+from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul
+from fejax._base.platform import block_rows
 from fejax._base.sharding import is_spread
 from fejax._base.solver import Solution, Status, has_answer, is_traced, iterate, pursue, report
 from fejax.core.divergences import kl_divergence

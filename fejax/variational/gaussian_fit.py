@@ -1,6 +1,5 @@
 """The Gaussian of least free energy, and whether it can be trusted."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import callables, inputs, kernels
+from fejax._base.derivatives import unknown_slope
+from fejax._base.implicit import as_minimiser, as_minimum
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.records import Record
 from fejax._base.solver import Status, first_status, has_answer, is_traced, report
@@ -26,7 +27,6 @@ from fejax.variational.evidence import (
     estimates,
 )
 from fejax.variational.families import Diagonal
-from fejax.variational.implicit import as_minimiser, as_minimum, unknown_slope
 from fejax.variational.quasi_newton import select
 from fejax.variational.target import Target, explain_invalid, pose
 from fejax.variational.transforms import push_forward
@@ -157,7 +157,7 @@ def fit(
     if not is_traced(result.status) and result.converged:
         doubts = _doubts(lax.stop_gradient(result), found, target)
         if doubts:
-            warnings.warn(" ".join(doubts), ApproximationWarning, stacklevel=2)
+            inputs.warn(" ".join(doubts), ApproximationWarning)
     return result
 
 

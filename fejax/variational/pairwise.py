@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs, kernels, labels
+from fejax._base.implicit import as_minimiser, as_minimum
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.arguments import as_loss
 from fejax.core.free_energy import free_energy, gibbs
-from fejax.variational.implicit import as_minimiser, as_minimum
 
 # Sweeps that compute fewer values than this end too soon to need interrupting.
 _MOST_WORK_AT_ONCE = 2**15

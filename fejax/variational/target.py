@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from fejax._base import inputs
-from fejax._base.blocks import block_rows
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.platform import block_rows
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
 from fejax.core.bounds import elbo_of_draws

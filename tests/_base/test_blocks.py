@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fejax._base.batching import sees_batch
-from fejax._base.blocks import blocked_sum, fused_sums, in_even_parts
+from fejax._base.blocks import blocked_sum, fused_sums
+from fejax._base.platform import in_even_parts
 
 
 @pytest.mark.parametrize("length", [5, 8, 16, 29])

@@ -9,7 +9,6 @@ from flax import linen
 from scipy.stats import norm
 
 from fejax import DiagonalGaussian, Status, pac_bayes
-from fejax._base import blocks
 from fejax._base.networks import as_network
 from fejax.pac_bayes import networks, sampling
 from tests._base import modules
@@ -195,7 +194,7 @@ def test_batch_statistics_come_from_the_prior_s_examples_alone(library):
 
 
 def test_accelerator_blocks_allow_for_activations(monkeypatch):
-    monkeypatch.setattr(blocks, "on_cpu", lambda: False)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     layers = [linen.Conv(32, (3, 3)), linen.relu, lambda x: x.mean((1, 2)), linen.Dense(10)]
     x = jax.ShapeDtypeStruct((60_000, 28, 28, 1), jnp.float32)
     labels = np.zeros(60_000)

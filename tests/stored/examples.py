@@ -146,6 +146,10 @@ def store(folder):
     expected = {name: arrays(value) for name, value in stored.items()}
     answers = {name: jax.device_get(use(stored[name])) for name, use in USES.items()}
     Path(folder, "expected").write_bytes(pickle.dumps((fejax.__file__, expected, answers)))
+    packages = fejax, information, latent, maxent, optim, pac_bayes, variational, hmm, mixture
+    public = {(p.__name__, name): getattr(p, name) for p in packages for name in p.__all__}
+    classes = {name: pickle.dumps(kind) for name, kind in public.items() if isinstance(kind, type)}
+    Path(folder, "classes").write_bytes(pickle.dumps(classes))
     with ocp.StandardCheckpointer() as checkpointer:
         for name, value in stored.items():
             Path(folder, f"{name}.pickle").write_bytes(pickle.dumps(value))

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.batching import for_all
-from fejax._base.blocks import on_cpu
 from fejax._base.numerics import einsum
+from fejax._base.platform import on_cpu
 from fejax.core.free_energy import gibbs
 from fejax.latent import simplex
 from fejax.latent.hmm.messages import Messages, ScaledMessages, relative

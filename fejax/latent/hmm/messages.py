@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.numerics import matmul, positive_or_one, two_sum
+from fejax._base.platform import materialised
 from fejax._base.records import Record
 from fejax.core.free_energy import gibbs
 from fejax.core.problem import score
@@ -181,7 +182,7 @@ def _identities(gap: Array) -> Array:
 
 def _with_total(matrix: Array) -> Array:
     """A last row of ones, so that one product also gives the sum of a message."""
-    return lax.optimization_barrier(jnp.concatenate([matrix, jnp.ones_like(matrix[:1])]))
+    return materialised(jnp.concatenate([matrix, jnp.ones_like(matrix[:1])]))
 
 
 def _predicted(matrix: Array, joint: Array, is_cut: Array) -> tuple[Array, Array]:

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs, kernels, labels
-from fejax._base.blocks import blocked_map, on_cpu
+from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
+from fejax._base.platform import materialised, on_cpu
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh, spread_rows
 from fejax.latent.gaussian import Gaussian
@@ -135,7 +136,7 @@ class HMM(Model):
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
     """Columns ``(d, time, lanes)`` with gaps filled, what is observed, and each lane's validity."""
     # XLA would spend seconds folding sums of constants.
-    sequences = jax.lax.optimization_barrier(spread_rows(sequences, sequences.values))
+    sequences = materialised(spread_rows(sequences, sequences.values))
     columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
     is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
     filled = without_unused(joined(columns), joined(observed))

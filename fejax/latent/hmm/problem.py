@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels
-from fejax._base.blocks import blocked_sum, on_cpu
+from fejax._base import inputs, kernels, standard
+from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import einsum, matmul, positive_or_one
+from fejax._base.platform import on_cpu
 from fejax._base.records import static
 from fejax._base.sharding import by_shard, sum_of_shards
-from fejax.latent import spreads, starts
+from fejax.latent import starts
 from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
 from fejax.latent.hmm import arranging, chain
@@ -129,7 +130,7 @@ class ChainProblem(ModelProblem):
         # Windows of the lanes joined end to end, each taken as the start of a sequence.
         # An eighth of them favour distant steps, so that a rare, remote state is not missed.
         weights, count = joined(self.weights), size // _WINDOW
-        remote = weights * spreads.remoteness(joined(self.columns).T, weights)
+        remote = weights * standard.remoteness(joined(self.columns).T, weights)
         keys = jax.random.split(key)
         middles = jnp.concatenate(
             [

@@ -12,6 +12,7 @@ from jax import Array
 from fejax._base import inputs, kernels
 from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
+from fejax._base.platform import materialised
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
@@ -102,7 +103,7 @@ def _answer(
 ) -> Array:
     dtype = inputs.float_dtype(data, model.weights)
     # XLA would spend seconds folding constant data, and in JAX 0.7 folds its check wrongly.
-    data = jax.lax.optimization_barrier(data)
+    data = materialised(data)
     model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
 
     def block(columns: Array) -> Array:

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs, kernels, standard
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
+from fejax._base.platform import materialised
 from fejax._base.sharding import spread_rows
 from fejax._base.solver import is_traced
 from fejax.core.free_energy import min_free_energy
 from fejax.core.problem import normalised
-from fejax.latent import spreads, starts
+from fejax.latent import starts
 from fejax.latent.family import Family
 from fejax.latent.fitting import ModelProblem
 from fejax.latent.loop import e_step
@@ -85,7 +86,7 @@ class MixtureProblem(ModelProblem):
         if size == len(self.weights):
             return self
         # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
-        boost = 1 + spreads.remoteness(self.columns.T, self.weights)
+        boost = 1 + standard.remoteness(self.columns.T, self.weights)
         rows = starts.stratified(key, self.weights * boost, size)
         return self.replace(
             columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0], given=None
@@ -135,7 +136,7 @@ def _pose(
     weights = jnp.ones(len(data), dtype) if given is None else given.astype(dtype)
     total = jnp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
     # XLA would spend seconds folding sums of constants.
-    columns, weights = lax.optimization_barrier((columns, spread_rows(weights, data)))
+    columns, weights = materialised((columns, spread_rows(weights, data)))
     weights, has_weights = normalised(weights, 0)
     is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
     kept = columns if may_vary else None

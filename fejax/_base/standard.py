@@ -1,11 +1,16 @@
-"""Where the columns of data lie and how far they spread, by measures that outliers cannot move."""
+"""Standardising: where the columns of data lie, and how far they spread."""
 
+from typing import Any, Self
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base.inputs import Numbers
+from fejax._base import inputs, labels
+from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.records import Record, static
 from fejax._base.sharding import heaviest_row
 
 # About this many rows are sorted.
@@ -71,3 +76,42 @@ def origins(columns: np.ndarray) -> np.ndarray:
         return np.sum(np.minimum(roundings / np.where(gaps > 0, gaps, 1), 1), 0, where=gaps > 0)
 
     return np.where(blurred(nearest) > 2 * blurred(median) + 1, median, nearest).astype(np.float32)
+
+
+class Units(Record):
+    """The origin and scale that make data standard.
+
+    The origin is the sum of two float32 arrays, so that it does not round a float64 offset.
+    New data frames are matched to ``columns`` by name.
+    """
+
+    origin: Array
+    remainder: Array
+    scale: Array
+    columns: labels.Labels = static()
+
+    @classmethod
+    def of(cls, data: Numbers, columns: labels.Labels, *, per_column: bool) -> Self:
+        """Each column's mean, and its own or the columns' common standard deviation."""
+        xp: Any = np if inputs.on_host(data) else jnp
+        data = data.astype(np.float64 if xp is np else inputs.float_dtype(data))
+        mean, variance = data.mean(0), data.var(0)
+        scale = xp.sqrt(variance if per_column else xp.full_like(variance, variance.mean()))
+        scale = xp.where((data == data[0]).all(0) & (per_column | (scale == 0)), 1, scale)
+        origin = mean.astype(jax.dtypes.canonicalize_dtype(mean.dtype))
+        return cls(jnp.asarray(origin), jnp.asarray(mean - origin), jnp.asarray(scale), columns)
+
+    @classmethod
+    def none(cls, data: Numbers, columns: labels.Labels) -> Self:
+        zeros = jnp.zeros(data.shape[1:], inputs.float_dtype(data))
+        return cls(zeros, zeros, zeros + 1, columns)
+
+    def standardise(self, name: str, data: ArrayLike) -> Array:
+        data = labels.as_new_rows(name, data, self.origin.shape, self.columns)
+        # In two parts, since the origin may be traced and the data would be rounded before it.
+        rounded = data.astype(np.float32) if inputs.is_narrowed(data) else data
+        remainder = self.remainder if rounded is data else self.remainder - (data - rounded)
+        return ((jnp.asarray(rounded) - self.origin) - remainder) / self.scale
+
+    def restore(self, standard: Array) -> Array:
+        return self.origin + (self.remainder + self.scale * standard)
