@@ -1,13 +1,12 @@
 from . import natural, pairwise, quasi_newton, stein
-from .comparison import Ranking, compare
-from .gaussian_fit import ApproximationWarning, Posterior, fit
+from .constraints import Interval, Positive, Simplex, Transformed
+from .evidence import Ranking, compare
 from .minibatch import MinibatchPosterior, fit_minibatch
 from .pairwise import MeanField, PairwiseModel, ising, mean_field, potts
-from .priors import Renyi
+from .posterior import ApproximationWarning, Posterior, fit
 from .robust import density_power_loss, gaussian_power_loss
 from .stein import Particles, fit_particles
-from .target import pose
-from .transforms import Interval, Positive, Simplex, Transformed
+from .target import Renyi, pose
 
 __all__ = [
     "ApproximationWarning",

@@ -1,4 +1,8 @@
-"""Variational inference by stochastic gradients, for large data and for network weights."""
+"""Variational inference by stochastic gradients, for large data and for network weights.
+
+``J(q) = E_q[Σ_rows L] + T·D(q)`` is estimated on a random batch of rows and a mirrored pair of
+reparameterised draws (Titsias and Lázaro-Gredilla 2014; Blundell et al. 2015).
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,13 +20,13 @@ from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.sharding import fits_on_any_mesh, num_shards
 from fejax._base.solver import has_answer, report
+from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
-from fejax.variational import families, priors
-from fejax.variational.draws import Approximation
+from fejax.variational import families
 from fejax.variational.families import Diagonal
-from fejax.variational.target import Target, pose
-from fejax.variational.transforms import push_forward
+from fejax.variational.posterior import Approximation
+from fejax.variational.target import Target, as_gaussian, pose
 
 _PAIRS_FOR_RESULT = 16
 _PAIRS_FOR_MOMENTS = 256
@@ -114,14 +118,15 @@ def fit_minibatch(
     losses = {rows: traced_for(rows) for rows in {batch_size, left_over}}
     target, losses, data = undifferentiated("fit_minibatch", (target, losses, data))
     is_plain = target.penalty is None and all(t is None for t in space.transforms)
-    gaussian = priors.as_gaussian(prior, space.start) if is_plain else None
+    gaussian = as_gaussian(prior, space.start) if is_plain else None
 
     def objective(q: Diagonal, carry: None, key: Array, batch: PyTree) -> tuple[Array, Any]:
-        points = _mirrored(key, q, 1)
-        mean_loss = jnp.mean(jax.vmap(losses[batch_size], (0, None))(points, batch)) / batch_size
-        # For each row, so that an optimiser's rate means the same for any amount of data.
-        penalty = target.temperature * _divergence(target, gaussian, q, points) / num_rows
-        return mean_loss + penalty, (None, None)
+        deviation = q.deviations(jax.random.normal(key, (1, q.noise_size), q.mean.dtype))
+        points = q.mean + jnp.concatenate([deviation, -deviation])
+        # Per row, so that an optimiser's rate means the same for any amount of data.
+        row_loss = jax.vmap(losses[batch_size], (0, None))(points, batch) / batch_size
+        divergence = _divergence(target, gaussian, q, points) / num_rows
+        return -elbo_of_draws(-row_loss, divergence, target.temperature), (None, None)
 
     init_key, train_key, result_key = jax.random.split(key, 3)
     optimizer = optimizer or _default_optimizer(num_steps)
@@ -149,11 +154,6 @@ def _default_optimizer(num_steps: int) -> optax.GradientTransformation:
         return updates.replace(mean=mean, mixing=mixing)
 
     return optax.chain(training.default_optimizer(0.02, num_steps), optax.stateless(in_proportion))
-
-
-def _mirrored(key: Array, q: Diagonal, num_pairs: int) -> Array:
-    deviations = q.deviations(jax.random.normal(key, (num_pairs, q.noise_size), q.mean.dtype))
-    return q.mean + jnp.concatenate([deviations, -deviations])
 
 
 def _divergence(target: Target, prior: Gaussian | None, q: Diagonal, points: Array) -> Array:
@@ -185,10 +185,9 @@ def _conclude(
     totals = blocked_sum(loss_of_each_draw, data, rows=batch_size).reshape(2, -1).mean(0)
     divergence = _divergence(target, prior, q, points)
     noise = jax.random.normal(moments_key, (_PAIRS_FOR_MOMENTS, q.mean.size), q.mean.dtype)
-    gaussian = families.structured(q.gaussian(), target.space.unravel)
     return MinibatchPosterior(
-        push_forward(gaussian, target.space.transforms, noise),
-        totals.mean() + target.temperature * divergence,
+        target.space.distribution(q.gaussian(), noise),
+        -elbo_of_draws(-totals, divergence, target.temperature),
         totals.std(ddof=1) / len(totals) ** 0.5,
         run.losses * len(jax.tree.leaves(data)[0]),
         status=run.status,

@@ -1,10 +1,10 @@
-"""Natural-gradient descent for a full Gaussian under KL, with no learning rate.
+"""Natural-gradient descent (Amari 1998) on ``J/T = E_q[U] − H(q)``, for a full Gaussian.
 
 In the coordinates where ``q`` is standard normal, the optimum has ``E[∇U] = 0`` and ``E[∇²U] = I``
-for the energy ``U``. Both expectations come from gradients at the mean and along a random
-orthonormal frame, which is exact when ``U`` is quadratic. The *search* holds those points fixed,
-so that it can backtrack on the free energy. The *refinement* draws new points at each step and
-averages, until the noise that is left is under the tolerance.
+for the energy ``U = L/T − log prior``. Both expectations come from gradients at the mean and along
+a random orthonormal frame, which is exact when ``U`` is quadratic. The *search* holds those points
+fixed, so that it can backtrack on the free energy. The *refinement* draws new points at each step
+and averages, until the noise that is left is under the tolerance.
 """
 
 import jax
@@ -17,9 +17,10 @@ from fejax._base.records import Record
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, first_status
 from fejax.core.gaussian import FullGaussian
-from fejax.variational import seeds
 from fejax.variational.families import Full
-from fejax.variational.target import Target
+from fejax.variational.target import Target, as_seed, nth_key
+
+__all__ = ["State", "init", "step"]
 
 # Low dimensions take several frames a step: for about 8 directions, and for up to 32 while the
 # loss is so small that they cost less than the rest of a step.
@@ -81,8 +82,8 @@ class State(Solution):
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
     mean = target.space.flat_start() if mean is None else mean
-    seed = seeds.of(key)
-    q = target.around(seeds.key(seed, 0), mean).gaussian()
+    seed = as_seed(key)
+    q = target.around(nth_key(seed, 0), mean).gaussian()
     if not isinstance(q, FullGaussian) or target.penalty is not None:
         raise ValueError("This solver needs the full family and KL. Use `quasi_newton`.")
     one, zero = jnp.ones((), mean.dtype), jnp.int32(0)
@@ -109,7 +110,7 @@ def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     """Measure the trial Gaussian and propose the next; ``tol`` is in nats for each parameter."""
 
     def new_rule() -> tuple[Array, Array]:
-        key = seeds.key(state.key, state.num_steps)
+        key = nth_key(state.key, state.num_steps)
         return _rule(key, _num_frames(target), state.trial.mean, state.is_searching)
 
     rule = lax.cond(state.is_searching & (state.num_steps > 0), lambda: state.rule, new_rule)
@@ -142,7 +143,7 @@ def _rule(key: Array, num_frames: int, mean: Array, is_fixed: Array) -> tuple[Ar
 def _measure(target: Target, q: FullGaussian, rule: tuple[Array, Array], is_fixed: Array) -> Site:
     points, weights = rule
     values, gradients = target.map(jax.value_and_grad(target.energy), q.mean + q.colour(points))
-    # What is left of the gradient after q's own; a point that is not finite adds nothing to it.
+    # The whitened gradient less that of −log q. A point that is not finite counts as 0.
     residuals = matmul(gradients, q.scale_tril) - points
     is_usable = jnp.isfinite(values + residuals.sum(1))
     residuals = jnp.where(is_usable[:, None], residuals, 0) * weights[:, None]

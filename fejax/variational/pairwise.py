@@ -1,4 +1,8 @@
-"""Free-form mean field for discrete pairwise models, such as Ising's and Potts's."""
+"""Free-form mean field for discrete pairwise models, such as Ising's and Potts's.
+
+Over products ``q = Π q_i``, the free energy ``E_q[L] − T·H(q)`` is least in one factor at
+``q_i = gibbs(E[L | x_i], T)``. `step` makes that update at each site in turn.
+"""
 
 from functools import partial
 from typing import Any
@@ -15,6 +19,8 @@ from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.arguments import as_loss
 from fejax.core.free_energy import free_energy, gibbs
+
+__all__ = ["State", "init", "step"]
 
 # Sweeps that compute fewer values than this end too soon to need interrupting.
 _MOST_WORK_AT_ONCE = 2**15
@@ -86,6 +92,37 @@ class State(Solution):
 
     q: Array
     colours: Array
+
+
+@kernels.broadcasting
+def step(
+    state: State, model: PairwiseModel, temperature: ArrayLike = 1.0, tol: float | Array = 1e-5
+) -> State:
+    """One sweep: each colour's sites in turn take the Gibbs distribution of their expected loss."""
+    model = _cast(model, state.q.dtype)
+
+    def update(colour: Array, q: Array) -> Array:
+        updated = gibbs(model.unary + _field(q, model), temperature)
+        return jnp.where(state.colours[:, None] == colour, updated, q)
+
+    q = lax.fori_loop(0, state.colours.max() + 1, update, state.q)
+    is_done = ~(jnp.abs(q - state.q).max() > tol)
+    status = first_status((is_done, Status.CONVERGED))
+    return state.replace(q=q, status=status, num_steps=state.num_steps + 1)
+
+
+def _field(q: Array, model: PairwiseModel) -> Array:
+    """The pairwise loss that each state of each site expects from its neighbours."""
+    i, j = model.edges.T
+    from_second = jnp.sum(model.pairwise * q[j][:, None, :], 2)
+    from_first = jnp.sum(model.pairwise * q[i][:, :, None], 1)
+    return jnp.zeros_like(q).at[i].add(from_second).at[j].add(from_first)
+
+
+def _free_energy(q: Array, problem: tuple[PairwiseModel, Array]) -> Array:
+    model, temperature = problem
+    # Each edge is seen from both of its ends.
+    return jnp.sum(free_energy(q, model.unary + _field(q, model) / 2, temperature))
 
 
 def mean_field(
@@ -268,34 +305,3 @@ def init(key: Array, model: PairwiseModel) -> State:
     colours, _ = lax.while_loop(lambda carry: jnp.any(carry[0] < 0), paint, blank)
     q = jnp.full(unary.shape, 1 / unary.shape[1], inputs.float_dtype(unary, model.pairwise))
     return State(q, colours, status=first_status(), num_steps=jnp.int32(0))
-
-
-@kernels.broadcasting
-def step(
-    state: State, model: PairwiseModel, temperature: ArrayLike = 1.0, tol: float | Array = 1e-5
-) -> State:
-    """One sweep: each colour's sites in turn take the Gibbs distribution of their expected loss."""
-    model = _cast(model, state.q.dtype)
-
-    def update(colour: Array, q: Array) -> Array:
-        updated = gibbs(model.unary + _field(q, model), temperature)
-        return jnp.where(state.colours[:, None] == colour, updated, q)
-
-    q = lax.fori_loop(0, state.colours.max() + 1, update, state.q)
-    is_done = ~(jnp.abs(q - state.q).max() > tol)
-    status = first_status((is_done, Status.CONVERGED))
-    return state.replace(q=q, status=status, num_steps=state.num_steps + 1)
-
-
-def _field(q: Array, model: PairwiseModel) -> Array:
-    """The pairwise loss that each state of each site expects from its neighbours."""
-    i, j = model.edges.T
-    from_second = jnp.sum(model.pairwise * q[j][:, None, :], 2)
-    from_first = jnp.sum(model.pairwise * q[i][:, :, None], 1)
-    return jnp.zeros_like(q).at[i].add(from_second).at[j].add(from_first)
-
-
-def _free_energy(q: Array, problem: tuple[PairwiseModel, Array]) -> Array:
-    model, temperature = problem
-    # Each edge is seen from both of its ends.
-    return jnp.sum(free_energy(q, model.unary + _field(q, model) / 2, temperature))

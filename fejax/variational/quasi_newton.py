@@ -1,8 +1,8 @@
-"""Descent for any Gaussian family and any penalty, with no learning rate.
+"""Descent on ``J/T = E_q[L]/T + D(q)`` for any Gaussian family and penalty, with no learning rate.
 
-Each step draws new noise. The mean and the mixing take an L-BFGS step, with a line search on that
-same noise. The scales take a damped natural-gradient step, since a line search would let them fit
-the noise. Steps are averaged over epochs, and each average is scored on draws that no step sees.
+Each step draws new noise. The mean and the mixing take an L-BFGS step (Liu and Nocedal 1989), with
+a line search on that same noise. The scales take a damped natural-gradient step, since a line
+search would let them fit the noise. Each epoch's average is scored on draws that no step sees.
 The *search* repeats short epochs while that score falls; the *refinement* then doubles their
 length and lowers the rate, until one gains less than the tolerance.
 """
@@ -14,18 +14,20 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from optax.tree import where
 
-from fejax._base import kernels
+from fejax._base import kernels, linalg
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
-from fejax.variational import seeds
 from fejax.variational.families import Diagonal, matched_noise
-from fejax.variational.stiffness import Stiffness
-from fejax.variational.target import Target
+from fejax.variational.target import Target, as_seed, nth_key
+
+__all__ = ["State", "init", "step"]
 
 _NUM_PAIRS = 16
 _MEMORY = 10
+_NUM_DIRECTIONS = 4
 _FIRST_EPOCH = 8
 _SHORTEST_STEP = 1e-10
 
@@ -39,6 +41,41 @@ class Memory(Record):
     def pushed(self, step: Array, change: Array) -> "Memory":
         newest = Memory(step[None], change[None])
         return jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), newest, self)
+
+
+class Stiffness(Record):
+    """Orthonormal directions, in units of the scales, and the curvature along each.
+
+    A direction far stiffer than the rest, such as uncentred features give a regression, adds noise
+    to the gradient of every scale. Power iteration tracks a few, so that it can be subtracted.
+    """
+
+    directions: Array
+    curvatures: Array
+
+    @classmethod
+    def unknown(cls, mean: Array) -> "Stiffness":
+        count = min(_NUM_DIRECTIONS, mean.size)
+        return cls(jnp.eye(mean.size, count, dtype=mean.dtype), jnp.zeros(count, mean.dtype))
+
+    def error(self, noise: Array) -> Array:
+        """What these directions add to the log scales' gradient on this noise: 0 on average."""
+        sampled = matmul(noise.T, matmul(noise, self.directions)) / len(noise)
+        return jnp.sum((sampled - self.directions) * self.directions * self.curvatures, 1)
+
+    def updated(self, noise: Array, slopes: Array) -> "Stiffness":
+        """Learn from the gradients at ``noise``, in the same units, less those at ``−noise``."""
+        along, response = matmul(noise, self.directions), matmul(slopes, self.directions)
+        curvatures = jnp.sum(along * response, 0) / positive_or_one(jnp.sum(along**2, 0))
+        images = matmul(slopes.T, response / jnp.abs(response).max())
+        directions, _ = linalg.qr(images)
+        # A curvature holds only for the direction on which it was measured.
+        overlap = jnp.sum(directions * self.directions, 0) ** 2
+        is_finite = jnp.isfinite(directions.sum() + curvatures.sum())
+        return Stiffness(
+            jnp.where(is_finite, directions, self.directions),
+            jnp.where(is_finite & (overlap > 0.5), curvatures, 0),
+        )
 
 
 class State(Solution):
@@ -76,8 +113,8 @@ class State(Solution):
 @kernels.broadcasting
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
-    seed = seeds.of(key)
-    q = target.around(seeds.key(seed, 0), target.space.flat_start() if mean is None else mean)
+    seed = as_seed(key)
+    q = target.around(nth_key(seed, 0), target.space.flat_start() if mean is None else mean)
     empty = jnp.zeros((_MEMORY, q.mean.size * (1 + target.columns)), q.mean.dtype)
     one, zero = jnp.ones((), q.mean.dtype), jnp.int32(0)
     return State(
@@ -102,10 +139,10 @@ def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     # The last pass of an epoch scores its average, and shares the compiled loss with the others.
     is_scoring = state.position == _FIRST_EPOCH << jnp.minimum(state.level, 20)
     count = jnp.where(is_scoring, 0, state.num_steps + 1)
-    noise = matched_noise(seeds.key(state.key, count + 1), state.q, _NUM_PAIRS)
-    q = select(is_scoring, state.average, state.iterate)
+    noise = matched_noise(nth_key(state.key, count + 1), state.q, _NUM_PAIRS)
+    q = where(is_scoring, state.average, state.iterate)
     value, gradient, slopes = _measure(target, q, noise)
-    # With a pair of draws for each dimension, the noise has no error of this kind.
+    # With a pair of draws for each dimension, the noise's covariance is exact and needs no repair.
     if len(slopes) < q.noise_size:
         own = noise[: len(slopes), -q.mean.size :]
         gradient = gradient.replace(log_scale=gradient.log_scale - state.stiffness.error(own))
@@ -118,13 +155,8 @@ def step(state: State, target: Target, tol: float | Array = 5e-4) -> State:
     return state.replace(num_steps=state.num_steps + 1)
 
 
-def select(condition: Array, then: Any, otherwise: Any) -> Any:
-    """One of two pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), then, otherwise)
-
-
 def _measure(target: Target, q: Diagonal, noise: Array) -> tuple[Array, Diagonal, Array]:
-    """`Target.objective` and its gradient, over the finite pairs; and each pair's own slopes."""
+    """``J/T`` and its gradient, over the finite pairs; and each pair's own slopes."""
     points, pull_back = jax.vjp(lambda q: q.mean + q.deviations(noise), q)
     values, gradients = target.map(jax.value_and_grad(target.integrand), points)
 
@@ -191,7 +223,7 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
     is_informative = (curvature > 0) & (curvature < jnp.inf) & (-slope * length > rounding / 1000)
     # Where most draws are not finite, draw in towards the mean.
     narrower = q.replace(log_scale=q.log_scale - 2, mixing=optax.tree.scale(1 / 8, q.mixing))
-    q = select(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
+    q = where(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
     position = state.position + 1
     square = jnp.mean(jnp.fmin(gradient.log_scale**2, 1e3))
     return state.replace(
@@ -199,14 +231,14 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
         average=jax.tree.map(
             lambda a, x: a + (x - a) / position, state.average, q.aligned(state.average)
         ),
-        memory=select(is_informative, pushed, state.memory),
+        memory=where(is_informative, pushed, state.memory),
         noise=state.noise + (square - state.noise) / 3,
         position=position,
     )
 
 
 def times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
-    """L-BFGS's two loops. optax's start from a multiple of the identity, and not from q's units."""
+    """L-BFGS's two loops, from a preconditioner; optax's can only start from the identity."""
     curvatures = jnp.sum(memory.steps * memory.changes, 1)
     rows = memory.steps, memory.changes, positive_or_one(curvatures)
 

@@ -1,4 +1,8 @@
-"""A family with no formula: particles, moved by Stein variational gradient descent."""
+"""Particles, moved by Stein variational gradient descent (Liu and Wang 2016).
+
+Each moves along ``Σ_j ∇_j k(x_j, x) − k(x_j, x)·∇U(x_j)``, for the energy ``U = L/T − log prior``:
+the steepest descent of ``J/T = E_q[U] − H(q)`` among the smooth maps of the kernel ``k``.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +21,11 @@ from fejax._base.results import per_member
 from fejax._base.rows import map_rows
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
-from fejax.variational import seeds, starts
-from fejax.variational.draws import as_chain
-from fejax.variational.target import Space, Target, explain_invalid, pose
+from fejax.variational import modes
+from fejax.variational.posterior import as_chain
+from fejax.variational.target import Target, as_seed, explain_invalid, pose
+
+__all__ = ["State", "init", "step"]
 
 _MOMENTUM = 0.9
 # In standard deviations of the best Gaussian.
@@ -120,17 +126,11 @@ def fit_particles(
         )
     tol = inputs.as_non_negative("tol", tol)
     target = undifferentiated("fit_particles", target)
-    result = _fit(key, target, max_steps, tol, num_particles, num_starts)
-    return report("fit_particles", result, {Status.INVALID: lambda: explain_invalid(target)})
-
-
-def _fit(
-    key: Array, target: Target, max_steps: int, tol: float, num_particles: int, num_starts: Any
-) -> Particles:
     state = init(key, target, num_particles, num_starts)
-    work = num_particles * (target.width + num_particles * target.space.flat.size)
+    work = num_particles * (target.width + num_particles * size)
     state = pursue("fit_particles", partial(_advance, target, tol), state, max_steps, work)
-    return _conclude(target.space, state)
+    explain = {Status.INVALID: lambda: explain_invalid(target)}
+    return report("fit_particles", _conclude(target, state), explain)
 
 
 @callables.jit
@@ -138,11 +138,10 @@ def _advance(target: Target, tol: float, state: State, limit: Any) -> State:
     return iterate(partial(step, target=target, tol=tol), state, limit)
 
 
-@kernels.jit
-def _conclude(space: Space, state: State) -> Particles:
+@callables.jit
+def _conclude(target: Target, state: State) -> Particles:
     points = state.points * inputs.nan_unless(has_answer(state.status), state.positions.dtype)
-    particles, _ = jax.vmap(space.constrain)(points)
-    return Particles(particles, status=state.status, num_steps=state.num_steps)
+    return Particles(jax.vmap(target.shown)(points), status=state.status, num_steps=state.num_steps)
 
 
 @kernels.broadcasting
@@ -151,21 +150,21 @@ def init(
 ) -> State:
     """Particles drawn from the Gaussian on each mode that the starts find."""
     solver_key, draw_key = jax.random.split(inputs.as_key(key))
-    num_starts = starts.as_num_starts(num_starts, target.space.flat.size)
-    found = starts.solve("fit_particles", seeds.of(solver_key), target, num_starts, 1000, 5e-3)
-    return _scatter(draw_key, *found, num_particles)
+    num_starts = modes.as_num_starts(num_starts, target.space.flat.size)
+    found = modes.solve("fit_particles", as_seed(solver_key), target, num_starts, 1000, 5e-3)
+    return _scatter(draw_key, found, num_particles)
 
 
 @partial(kernels.jit, static_argnames="num_particles")
-def _scatter(key: Array, best: Any, modes: starts.Modes, num_particles: int) -> State:
+def _scatter(key: Array, best: modes.Modes, num_particles: int) -> State:
     frame, dtype = best.q.gaussian(), best.q.mean.dtype
     noise = jax.random.normal(key, (num_particles, best.q.mean.size), dtype)
     # Particles seldom cross between modes, so their shares are set here, without sampling noise.
     quantiles = (jnp.arange(num_particles, dtype=dtype) + 0.5) / num_particles
-    homes = jnp.sum(quantiles[:, None] > jnp.cumsum(modes.weights)[:-1], 1)
-    draws = jax.vmap(lambda q: q.mean + q.gaussian().colour(noise))(modes.q)
+    homes = jnp.sum(quantiles[:, None] > jnp.cumsum(best.weights)[:-1], 1)
+    draws = jax.vmap(lambda q: q.mean + q.gaussian().colour(noise))(best.found)
     positions = frame.whiten(draws[homes, jnp.arange(num_particles)] - frame.mean)
-    positions = jnp.where(modes.weights.any(), positions, noise)
+    positions = jnp.where(best.weights.any(), positions, noise)
     zeros, rates = jnp.zeros_like(positions), jnp.full((num_particles, 1), 0.1, dtype)
     status = first_status((best.status == Status.INVALID.value, Status.INVALID))
     return State(frame, positions, zeros, zeros, rates, status=status, num_steps=jnp.int32(0))

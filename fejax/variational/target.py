@@ -1,6 +1,14 @@
-"""A user's problem, restated over one flat vector of unconstrained parameters."""
+"""A user's problem as the Gibbs distribution ``prior·exp(−loss/T)`` of one unconstrained vector.
 
-from collections.abc import Callable
+`pose` traces the loss and the prior once, and every solver sees only the `Target` that it returns.
+
+A prior is a distribution with ``log_prob``, fejax's or NumPyro's; a pytree of them with the keys of
+the parameters; or a function that gives the log density. A distribution over arrays applies to each
+array below it, and is broadcast.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -8,17 +16,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import block_diag
 
-from fejax._base import inputs
+from fejax._base import inputs, linalg
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.platform import block_rows
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
-from fejax.core.bounds import elbo_of_draws
+from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
 from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
-from fejax.variational import families, priors, transforms
+from fejax.variational import constraints, families
 from fejax.variational.families import Diagonal
 
 # Fewer points than this at once would waste the matrix products in a loss.
@@ -47,66 +56,17 @@ class Space(Record):
 
     def constrain(self, point: Array) -> tuple[PyTree, Array | float]:
         """The parameters at a flat point, and the logarithm of the Jacobian's determinant."""
-        return transforms.constrain(self.transforms, self.unravel(point))
+        return constraints.constrain(self.transforms, self.unravel(point))
+
+    def distribution(self, q: Gaussian, noise: Array) -> Gaussian | constraints.Transformed:
+        """A Gaussian over the flat vector, as a distribution of the user's parameters."""
+        base = families.structured(q, self.unravel)
+        return constraints.push_forward(base, self.transforms, noise)
 
     @property
     def flat(self) -> jax.ShapeDtypeStruct:
         leaves = jax.tree.leaves(self.start)
         return jax.ShapeDtypeStruct((sum(leaf.size for leaf in leaves),), leaves[0].dtype)
-
-
-def as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:
-    """Check a first guess, and take it to the unconstrained space."""
-    labelled = jax.tree.leaves(init, inputs.is_list_of_numbers)
-    init = jax.tree.map(
-        lambda x: inputs.as_array("init", x), init, is_leaf=inputs.is_list_of_numbers
-    )
-    leaves = jax.tree.leaves(init)
-    if not sum(map(np.size, leaves)):
-        raise ValueError(f"init = {init!r} has no parameters. Pass a first guess of them.")
-    for leaf in leaves:
-        inputs.require("init", leaf, np.isfinite, "is not finite. Pass a finite first guess.")
-    dtype = inputs.float_dtype(*leaves)
-    init = jax.tree.map(lambda x: (np if inputs.on_host(x) else jnp).asarray(x, dtype), init)
-    given, implied = transforms.per_leaf(transform, init), priors.implied_transforms(prior, init)
-    chosen = [b if a is None else a for a, b in zip(given, implied, strict=True)]
-    chosen = [transforms.in_order_of(x, t) for x, t in zip(labelled, chosen, strict=True)]
-    return Space(transforms.unconstrain(chosen, init), chosen)
-
-
-def as_temperature(temperature: ArrayLike) -> Any:
-    """One temperature above 0: at 0 the answer is a point, which has no density."""
-    temperature = inputs.as_one_temperature(temperature, finite=False)
-    advice = "is not allowed. Pass one above 0; for the limit, minimise the loss itself."
-    inputs.require("temperature", temperature, lambda t: t > 0, advice)
-    return temperature
-
-
-def trace_penalty(penalty: Any, prior: Any, space: Space, example: Diagonal) -> Traced | None:
-    """``D`` as a function of a family's coordinates; ``None`` for KL, which needs none."""
-    if isinstance(penalty, KL):
-        return None
-    if isinstance(penalty, Penalty) or not callable(penalty):
-        raise ValueError(
-            f"penalty = {penalty!r} does not apply to Gaussians. Pass `fejax.KL()`, "
-            "`Renyi(alpha)`, or a function of q and the prior."
-        )
-    if any(transform is not None for transform in space.transforms):
-        raise ValueError(
-            "A penalty other than KL needs parameters without constraints. Apply the transform "
-            "inside the loss, and put the prior on its argument."
-        )
-    if isinstance(penalty, priors.Renyi):
-        alpha = inputs.as_array("alpha", penalty.alpha)
-        advice = "is not allowed. Pass a finite order above 0."
-        inputs.require("alpha", alpha, lambda a: (a > 0) & (a < np.inf), advice)
-
-    def divergence(q: Diagonal, penalty: Any) -> Array:
-        return penalty(families.structured(q.gaussian(), space.unravel), prior)
-
-    if isinstance(penalty, Record):
-        return trace_scalar("penalty", divergence, example, args=(penalty,))
-    return trace_scalar("penalty", lambda q: divergence(q, penalty), example)
 
 
 class Target(Record):
@@ -135,6 +95,10 @@ class Target(Record):
         loss, log_prior = self.terms(point)
         return loss / self.temperature - log_prior
 
+    def shown(self, point: Array) -> PyTree:
+        """What users see of a flat point: constrained parameters, and any deterministic sites."""
+        return self.space.constrain(point)[0]
+
     def integrand(self, point: Array) -> Array:
         """The part of ``J/T`` that is an expectation under ``q``."""
         return (
@@ -144,11 +108,6 @@ class Target(Record):
     def regulariser(self, q: Diagonal) -> Array:
         """The rest of ``J/T``."""
         return -q.gaussian().entropy() if self.penalty is None else self.penalty(q)
-
-    def objective(self, q: Diagonal, noise: Array) -> Array:
-        """``J/T``, with the expectation taken over the draws that ``noise`` gives."""
-        values = self.map(self.integrand, q.mean + q.deviations(noise))
-        return -elbo_of_draws(-values, self.regulariser(q))
 
     @property
     def width(self) -> int:
@@ -183,6 +142,24 @@ class Target(Record):
         return families.around(key, self.family, self.columns, mean, scale)
 
 
+class Renyi(Record):
+    """The Rényi divergence of order ``alpha`` from a Gaussian prior, as the ``penalty`` of `fit`.
+
+    Below 1 it gives a wider posterior than KL does, and one that a wrong prior pulls less.
+    """
+
+    alpha: ArrayLike
+
+    def __call__(self, q: Gaussian, prior: Any) -> Array:
+        gaussian = as_gaussian(prior, q.mean)
+        if gaussian is None:
+            raise ValueError(
+                "Renyi needs a Gaussian prior: a fejax Gaussian, or NumPyro's Normal or "
+                "MultivariateNormal. For another prior, pass your own function as the penalty."
+            )
+        return q.renyi_divergence(gaussian, self.alpha)
+
+
 def pose(
     loss: Callable[..., Array],
     init: PyTree,
@@ -196,7 +173,10 @@ def pose(
     penalty: Any = KL(),
 ) -> Target:
     """The problem that `fit` solves, with its arguments, for driving a solver step by step."""
-    temperature, space = as_temperature(temperature), as_space(init, prior, transform)
+    temperature = inputs.as_one_temperature(temperature, finite=False)
+    advice = "is not allowed. Pass one above 0; for the limit, minimise the loss itself."
+    inputs.require("temperature", temperature, lambda t: t > 0, advice)
+    space = _as_space(init, prior, transform)
     kind, columns = families.choose(family, rank, space.flat.size)
     if not callable(loss):
         raise ValueError(f"loss must be a function, but is a {type(loss).__name__}.")
@@ -209,12 +189,15 @@ def pose(
             raise ValueError(
                 f"loss must return a scalar, but returns shape {found}. Sum its terms."
             )
-        log_prior = priors.log_prior(prior, params) + log_det
-        return jnp.asarray(value, point.dtype), jnp.asarray(log_prior, point.dtype)
+        density = log_prior(prior, params) + log_det
+        return jnp.asarray(value, point.dtype), jnp.asarray(density, point.dtype)
 
     def draw(seed: Array) -> Array:
-        params = priors.draw(seed, prior, space.constrain(space.flat_start())[0])
-        return ravel_pytree(transforms.unconstrain(space.transforms, params))[0].astype(flat.dtype)
+        start = space.constrain(space.flat_start())[0]
+        factors = enumerate(_factors(prior, start))
+        parts = [_draw_factor(nth_key(seed, i), *factor) for i, factor in factors]
+        free = constraints.unconstrain(space.transforms, jax.tree.leaves(parts))
+        return ravel_pytree(free)[0].astype(flat.dtype)
 
     flat = space.flat
     mixing = jax.ShapeDtypeStruct((flat.size, columns), flat.dtype) if columns else None
@@ -223,7 +206,7 @@ def pose(
         space,
         trace("loss", terms, flat, args=args),
         (np if inputs.on_host(temperature) else jnp).asarray(temperature, flat.dtype),
-        trace_penalty(penalty, prior, space, example),
+        _trace_penalty(penalty, prior, space, example),
         trace("prior", draw, jax.ShapeDtypeStruct((2,), np.uint32)),
         kind,
         columns,
@@ -245,3 +228,146 @@ def explain_invalid(target: Target) -> str:
         "The loss, its gradient or the penalty is not finite close to init. Start inside the "
         "support, and pass a transform for each constrained parameter."
     )
+
+
+def as_seed(key: Array) -> Array:
+    """Two raw words, which a state can hold and save like any other array. It uses the key up."""
+    return jax.random.bits(inputs.as_key(key), (2,), jnp.uint32)
+
+
+def nth_key(seed: Array, count: Array | int) -> Array:
+    """The key of this number in a seed's stream."""
+    # Threefry allows consecutive keys, and each `fold_in` would be another loop to compile.
+    return jax.random.wrap_key_data(seed + jnp.asarray(count, jnp.uint32), impl="threefry2x32")
+
+
+def _as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:
+    """Check a first guess, and take it to the unconstrained space."""
+    labelled = jax.tree.leaves(init, inputs.is_list_of_numbers)
+    init = jax.tree.map(
+        lambda x: inputs.as_array("init", x), init, is_leaf=inputs.is_list_of_numbers
+    )
+    leaves = jax.tree.leaves(init)
+    if not sum(map(np.size, leaves)):
+        raise ValueError(f"init = {init!r} has no parameters. Pass a first guess of them.")
+    for leaf in leaves:
+        inputs.require("init", leaf, np.isfinite, "is not finite. Pass a finite first guess.")
+    dtype = inputs.float_dtype(*leaves)
+    init = jax.tree.map(lambda x: (np if inputs.on_host(x) else jnp).asarray(x, dtype), init)
+    given = constraints.per_leaf(transform, init)
+    implied = [_onto_support(p) for p, part in _factors(prior, init) for _ in jax.tree.leaves(part)]
+    chosen = [b if a is None else a for a, b in zip(given, implied, strict=True)]
+    chosen = [constraints.in_order_of(x, t) for x, t in zip(labelled, chosen, strict=True)]
+    return Space(constraints.unconstrain(chosen, init), chosen)
+
+
+def _trace_penalty(penalty: Any, prior: Any, space: Space, example: Diagonal) -> Traced | None:
+    """``D`` as a function of a family's coordinates; ``None`` for KL, which needs none."""
+    if isinstance(penalty, KL):
+        return None
+    if isinstance(penalty, Penalty) or not callable(penalty):
+        raise ValueError(
+            f"penalty = {penalty!r} does not apply to Gaussians. Pass `fejax.KL()`, "
+            "`Renyi(alpha)`, or a function of q and the prior."
+        )
+    if any(transform is not None for transform in space.transforms):
+        raise ValueError(
+            "A penalty other than KL needs parameters without constraints. Apply the transform "
+            "inside the loss, and put the prior on its argument."
+        )
+    if isinstance(penalty, Renyi):
+        alpha = inputs.as_array("alpha", penalty.alpha)
+        advice = "is not allowed. Pass a finite order above 0."
+        inputs.require("alpha", alpha, lambda a: (a > 0) & (a < np.inf), advice)
+
+    def divergence(q: Diagonal, penalty: Any) -> Array:
+        return penalty(families.structured(q.gaussian(), space.unravel), prior)
+
+    if isinstance(penalty, Record):
+        return trace_scalar("penalty", divergence, example, args=(penalty,))
+    return trace_scalar("penalty", lambda q: divergence(q, penalty), example)
+
+
+def _is_function(prior: Any) -> bool:
+    return callable(prior) and not hasattr(prior, "log_prob")
+
+
+def _factors(prior: Any, params: PyTree) -> Iterator[tuple[Any, PyTree]]:
+    """Each independent factor of the prior, or ``None``, and the parameters that it is over."""
+    prior = None if _is_function(prior) else prior
+    for distribution, part in constraints.spread_over("prior", prior, params, "log_prob"):
+        if isinstance(distribution, Gaussian) and not jax.tree_util.all_leaves([distribution.mean]):
+            yield distribution, part
+            continue
+        for leaf in jax.tree.leaves(part):
+            shape = distribution.shape() if hasattr(distribution, "shape") else ()
+            shape = np.shape(distribution.mean) if isinstance(distribution, Gaussian) else shape
+            sizes = zip(reversed(shape), reversed(leaf.shape), strict=False)
+            if len(shape) > leaf.ndim or any(own not in (1, size) for own, size in sizes):
+                raise ValueError(
+                    f"prior has shape {shape} for a parameter of shape {leaf.shape}. Pass one "
+                    "that broadcasts to the parameter."
+                )
+            yield distribution, leaf
+
+
+def log_prior(prior: Any, params: PyTree) -> Array | float:
+    """The log density; parameters that the prior leaves out have a flat one."""
+    if _is_function(prior):
+        return jnp.sum(prior(params))
+    return sum(jnp.sum(p.log_prob(x)) for p, x in _factors(prior, params) if p is not None) + 0.0
+
+
+def _draw_factor(key: Array, distribution: Any, part: PyTree) -> PyTree:
+    """A draw with the structure of ``part``; NaN if its prior cannot be sampled."""
+    if (gaussian := _gaussian_block(distribution, part)) is not None:
+        return gaussian.sample(key)
+    if hasattr(distribution, "expand"):
+        # A prior needs only a density. Its sampler may be missing, or need another package.
+        with suppress(Exception):
+            batch = part.shape[: part.ndim - distribution.event_dim]
+            return distribution.expand(batch).sample(key)
+    return jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), part)
+
+
+def _onto_support(distribution: Any) -> Any:
+    if not hasattr(distribution, "support"):
+        return None
+    from numpyro.distributions import biject_to
+    from numpyro.distributions.constraints import real
+
+    support = distribution.support
+    return None if getattr(support, "base_constraint", support) == real else biject_to(support)
+
+
+def as_gaussian(prior: Any, params: PyTree) -> Gaussian | None:
+    """The prior as one Gaussian over all of ``params``, if it is one."""
+    blocks = [_gaussian_block(p, part) for p, part in _factors(prior, params)]
+    found = [block for block in blocks if block is not None]
+    if len(found) < len(blocks):
+        return None
+    structure: Any = jax.tree.structure(params)
+    mean = structure.unflatten(jax.tree.leaves([block.mean for block in found]))
+    if all(isinstance(block, DiagonalGaussian) for block in found):
+        return DiagonalGaussian(
+            mean, structure.unflatten(jax.tree.leaves([b.stddev for b in found]))
+        )
+    if len(found) == 1:
+        return found[0].replace(mean=mean) if isinstance(found[0], FullGaussian) else found[0]
+    return FullGaussian(mean, linalg.cholesky(block_diag(*(b.covariance for b in found))))
+
+
+def _gaussian_block(distribution: Any, part: PyTree) -> Gaussian | None:
+    while type(distribution).__name__ in ("Independent", "ExpandedDistribution"):
+        distribution = distribution.base_dist
+    if type(distribution).__name__ == "Normal":
+        distribution = DiagonalGaussian(distribution.loc, distribution.scale)
+    elif type(distribution).__name__ == "MultivariateNormal" and not distribution.batch_shape:
+        distribution = FullGaussian(distribution.loc, distribution.scale_tril)
+    if isinstance(distribution, DiagonalGaussian):
+        mean = jax.tree.map(lambda m, x: jnp.broadcast_to(m, x.shape), distribution.mean, part)
+        return distribution.replace(mean=mean)
+    is_whole = isinstance(distribution, Gaussian) and (
+        jax.tree.map(jnp.shape, distribution.mean) == jax.tree.map(jnp.shape, part)
+    )
+    return distribution if is_whole else None

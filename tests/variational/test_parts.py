@@ -10,8 +10,10 @@ from scipy import integrate, stats
 
 import fejax
 from fejax import variational
-from fejax.variational import priors, rounding, scouts
+from fejax.variational import modes
+from fejax.variational.checks import rounding_error
 from fejax.variational.evidence import pareto_k
+from fejax.variational.target import as_gaussian, log_prior
 
 
 @pytest.mark.parametrize("shape", [-0.3, 0.3, 0.7, 1.2])
@@ -58,7 +60,7 @@ def test_the_power_loss_is_the_log_loss_at_zero_and_ignores_an_impossible_point(
 
 @jax.jit
 def _both_log_priors(prior, params):
-    return [priors.log_prior(prior, params), priors.as_gaussian(prior, params).log_prob(params)]
+    return [log_prior(prior, params), as_gaussian(prior, params).log_prob(params)]
 
 
 def test_a_pytree_of_gaussian_priors_is_one_gaussian():
@@ -69,8 +71,8 @@ def test_a_pytree_of_gaussian_priors_is_one_gaussian():
     for rest in (dist.Normal(1.0, 3.0), fejax.DiagonalGaussian(1.0, 3.0)):
         prior = {"a": dist.MultivariateNormal(np.zeros(2), covariance), "b": rest}
         assert _both_log_priors(prior, params) == pytest.approx([expected] * 2, rel=1e-5)
-    assert priors.as_gaussian({"b": rest}, params) is None
-    assert priors.log_prior(lambda p: -p["b"]["d"], params) == -2
+    assert as_gaussian({"b": rest}, params) is None
+    assert log_prior(lambda p: -p["b"]["d"], params) == -2
 
 
 def test_labelled_inputs_are_matched_by_label():
@@ -93,7 +95,7 @@ def test_scouts_set_out_from_the_prior_where_it_can_be_sampled():
     @jax.jit
     def first_pair(key):
         frame = target.around(key, jnp.zeros(3))
-        return scouts.points(scouts.launch(key, target, frame, 2), frame)
+        return modes._new_scouts(key, target, frame, 2).points(frame)
 
     np.testing.assert_allclose(first_pair(jax.random.key(0)), [[50, -900, 0]] * 2, atol=5)
 
@@ -111,14 +113,14 @@ def _in_a_loop(fn):
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.checkpoint, _in_a_loop])
 def test_the_rounding_error_of_a_cancellation_is_that_of_its_terms(wrap):
-    found = jax.jit(lambda x: rounding.error(wrap(lambda x: (x + 3e7) - 3e7), x))(0.7)
+    found = jax.jit(lambda x: rounding_error(wrap(lambda x: (x + 3e7) - 3e7), x))(0.7)
     assert 0.5 <= found / np.spacing(np.float32(3e7)) <= 1
 
 
 def test_the_rounding_errors_of_equal_terms_add_up_and_those_of_others_cancel():
     @jax.jit
     def error(terms):
-        return rounding.error(lambda x: jnp.sum((x + terms) - terms), jnp.float32(0.3))
+        return rounding_error(lambda x: jnp.sum((x + terms) - terms), jnp.float32(0.3))
 
     each = 1e4 * np.finfo(np.float32).eps / 2
     assert error(np.full(10_000, 1e4)) == pytest.approx(10_000 * each, rel=0.01)

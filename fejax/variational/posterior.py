@@ -1,4 +1,9 @@
-"""The Gaussian of least free energy, and whether it can be trusted."""
+"""The Gaussian of least free energy, ``J(q) = E_q[L] + T·D(q‖prior)``.
+
+Under KL, ``−J/T`` is the ELBO of the joint density ``prior·exp(−L/T)``: Bayes's at ``T = 1`` with
+``L = −log p(y | θ)``, and otherwise generalized Bayes (Bissiri et al. 2016; Knoblauch et al. 2022).
+`fit` minimises it by `natural` or `quasi_newton` steps from several starts, and checks the answer.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,48 +12,51 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from fejax._base import callables, inputs, kernels
 from fejax._base.derivatives import unknown_slope
 from fejax._base.implicit import as_minimiser, as_minimum
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.records import Record
-from fejax._base.solver import Status, first_status, has_answer, is_traced, report
+from fejax._base.solver import Solution, Status, first_status, has_answer, is_traced, report
+from fejax.core.bounds import elbo_of_draws
+from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
-from fejax.variational import chains, families, seeds, starts
-from fejax.variational.draws import Approximation
-from fejax.variational.evidence import (
-    LARGEST_SHIFT,
-    LARGEST_SPREAD,
-    Assessment,
-    Misfit,
-    assess,
-    estimates,
-)
+from fejax.variational import checks, evidence, families, modes
+from fejax.variational.constraints import Transformed
+from fejax.variational.evidence import Assessment, Misfit
 from fejax.variational.families import Diagonal
-from fejax.variational.quasi_newton import select
-from fejax.variational.target import Target, explain_invalid, pose
-from fejax.variational.transforms import push_forward
+from fejax.variational.target import Target, explain_invalid, nth_key, pose
 
-_LARGEST_PARETO_K = 0.7
-_LARGEST_GAP = 0.5
-# Any skew gives a high k̂. Below this gap, the wide draws have found little mass in that tail.
-_NEGLIGIBLE_GAP = 0.1
-# Chains check the moments unless the weights put them this close.
-_CLEAR_SHIFT, _CLEAR_SPREAD = 0.15, 1.2
-_LARGEST_ROUNDING = 0.5
-_LARGEST_MISSED_MASS = 0.05
 # With more of q than this outside the support, its moments mean nothing.
 _LARGEST_SHARE_OUTSIDE = 0.002
-_NEGLIGIBLE_SHARE_OUTSIDE = 1e-4
 _PAIRS_FOR_DERIVATIVES = 128
 # A fit whose steps compute fewer values than this ends too soon to need interrupting.
 _MOST_WORK_AT_ONCE = 2**15
 
 
+def objective(q: Diagonal, target: Target, noise: Array) -> Array:
+    """``J(q)/T``, with the expectation taken over the draws of ``q`` that ``noise`` gives."""
+    loss, log_prior = target.map(target.terms, q.mean + q.deviations(noise))
+    if target.penalty is None:
+        return -elbo_of_draws(log_prior - loss / target.temperature, -q.gaussian().entropy())
+    return -elbo_of_draws(-loss / target.temperature, target.penalty(q))
+
+
 class ApproximationWarning(UserWarning):
     """The fit converged, but its family is far from the posterior."""
+
+
+class Approximation(Solution):
+    """A result that holds a distribution ``q`` of the parameters."""
+
+    q: Gaussian | Transformed
+
+    def draws(self, key: Array, num_samples: int = 1000) -> dict[str, np.ndarray]:
+        """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
+        num_samples = inputs.as_count("num_samples", num_samples)
+        return as_chain(self.q.sample(inputs.as_key(key), num_samples), self.sweep_shape)
 
 
 class Posterior(Approximation):
@@ -134,16 +142,16 @@ def fit(
     options = {"family": family, "rank": rank, "transform": transform, "penalty": penalty}
     target = pose(loss, init, temperature, prior, args=args, **options)
     size = target.space.flat.size
-    num_starts = starts.as_num_starts(num_starts, size)
+    num_starts = modes.as_num_starts(num_starts, size)
     num_samples = min(max(2**17 // size, 256), 4096) if num_samples is None else num_samples
     if inputs.as_count("num_samples", num_samples) < 64:
         raise ValueError(f"num_samples = {num_samples} cannot show a tail. Pass at least 64.")
     tol = inputs.as_non_negative("tol", tol)
     kernel = _fit_at_once if target.work <= _MOST_WORK_AT_ONCE else _fit
-    result, found = kernel(key, target, max_steps, tol, num_starts, num_samples)
+    result, verdict, found = kernel(key, target, max_steps, tol, num_starts, num_samples)
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
-        Status.INFEASIBLE: lambda: _outside_advice(result),
+        Status.INFEASIBLE: lambda: checks.explain_outside(lax.stop_gradient(result.outside)),
         Status.STALLED: lambda: (
             "fit could not refine its answer, since the loss overflows nearby. Try another init, "
             "another parameterisation, or float64."
@@ -155,130 +163,93 @@ def fit(
     }
     report("fit", result, explain)
     if not is_traced(result.status) and result.converged:
-        doubts = _doubts(lax.stop_gradient(result), found, target)
+        doubts = checks.doubts(*lax.stop_gradient((verdict, found)), target)
         if doubts:
             inputs.warn(" ".join(doubts), ApproximationWarning)
     return result
 
 
-class _Findings(Record):
-    """What the checks found beyond the fields of `Posterior`."""
-
-    assessment: Assessment
-    misfit: Misfit
-    passes: dict[str, Array]
-
-
 def _fit(
     key: Array, target: Target, max_steps: int, tol: float, num_starts: int, num_samples: int
-) -> tuple[Posterior, _Findings]:
-    """Each stage is a kernel that a direct call can interrupt."""
+) -> tuple[Posterior, checks.Verdict, Assessment]:
+    """Minimise, weigh and check. Each stage is a kernel that a direct call can interrupt."""
     fixed = lax.stop_gradient(target)
     (solver_seed, chain_seed, slope_seed), noise = _draw(key, fixed.space.flat, num_samples)
-    state, modes = starts.solve("fit", solver_seed, fixed, num_starts, max_steps, tol)
-    q = _answer(state)
-    found = assess(fixed, q, noise)
-    misfit = found.misfit
-    if target.penalty is None:
-        misfit = chains.misfit(chain_seed, fixed, q, noise, _needs_chains(state, found))
-    return _conclude(slope_seed, target, state, modes, noise, found, misfit)
+    best = modes.solve("fit", solver_seed, fixed, num_starts, max_steps, tol)
+    found = evidence.assess(fixed, best.q, noise)
+    misfit = checks.measure_misfit(chain_seed, fixed, best.status, best.q, noise, found)
+    return *_conclude(slope_seed, target, best, noise, found, misfit), found
 
 
 _fit_at_once = callables.jit(_fit, static_argnames=("num_starts", "num_samples"))
-_answer = kernels.jit(lambda state: state.q)
 
 
 @partial(kernels.jit, static_argnames=("flat", "num_samples"))
 def _draw(key: Array, flat: jax.ShapeDtypeStruct, num_samples: int) -> tuple[list[Array], Array]:
     seed, *others = jax.random.bits(key, (4, 2), jnp.uint32)
-    return others, jax.random.normal(seeds.key(seed, 0), (num_samples, flat.size), flat.dtype)
-
-
-@kernels.jit
-def _needs_chains(state: Any, found: Assessment) -> Array:
-    """Whether the gap is small enough to pass, but the weights leave the moments in doubt."""
-    is_light = (found.pareto_k <= _LARGEST_PARETO_K) | (found.gap < _NEGLIGIBLE_GAP)
-    is_clear = (
-        is_light & (found.misfit.shift <= _CLEAR_SHIFT) & (found.misfit.spread <= _CLEAR_SPREAD)
-    )
-    return state.converged & (found.largest_gap <= _LARGEST_GAP) & ~is_clear
+    return others, jax.random.normal(nth_key(seed, 0), (num_samples, flat.size), flat.dtype)
 
 
 @callables.jit
 def _conclude(
-    seed: Array,
-    target: Target,
-    state: Any,
-    modes: starts.Modes,
-    noise: Array,
-    found: Assessment,
-    misfit: Misfit,
-) -> tuple[Posterior, _Findings]:
+    seed: Array, target: Target, best: modes.Modes, noise: Array, found: Assessment, misfit: Misfit
+) -> tuple[Posterior, checks.Verdict]:
+    """The result, with its derivatives by the envelope and implicit function theorems."""
     # The gradient's noise near an edge of the support can keep the solver from settling.
-    share = jnp.where(state.converged, _LARGEST_SHARE_OUTSIDE, 0)
-    is_unbounded = starts.is_unbounded(state.q)
+    share = jnp.where(best.converged, _LARGEST_SHARE_OUTSIDE, 0)
+    is_unbounded = modes.is_unbounded(best.q)
     status = first_status(
-        (state.status == Status.INVALID.value, Status.INVALID),
+        (best.status == Status.INVALID.value, Status.INVALID),
         (~(found.outside <= share) | is_unbounded, Status.INFEASIBLE),
-        default=state.status,
+        default=best.status,
     )
-    missed_mass = jnp.where(modes.weights.any(), 1 - modes.weights.max(), 0)
-    misfit = select(_needs_chains(state, found), misfit, found.misfit)
-    passes = {
-        "support": found.outside < _NEGLIGIBLE_SHARE_OUTSIDE,
-        "rounding": found.rounding <= _LARGEST_ROUNDING,
-        "modes": missed_mass <= _LARGEST_MISSED_MASS,
-    }
-    # Under another penalty q is not meant to be the Gibbs posterior, which these compare it with.
-    if target.penalty is None:
-        passes["gap"] = found.largest_gap <= _LARGEST_GAP
-        passes["moments"] = misfit.is_small
-    has_looked = len(modes.weights) > 1
-    is_reliable = (status == Status.CONVERGED.value) & jnp.stack([*passes.values()]).all()
+    fixed = lax.stop_gradient(target)
+    verdict, has_looked = checks.judge(fixed, found, misfit, best.weights), len(best.weights) > 1
+    is_reliable = (status == Status.CONVERGED.value) & jnp.stack([*verdict.passes.values()]).all()
+    loss_rounding = jnp.where(jnp.isinf(fixed.temperature), 0, fixed.temperature) * verdict.rounding
 
-    q = as_minimiser(_objective, target.family.precondition, state.q, (target, seed))
+    q = as_minimiser(_smooth_objective, target.family.precondition, best.q, (target, seed))
     values = found.free_energy, found.log_evidence, found.gap
     free_energy, log_evidence, gap = as_minimum(_estimates, values, q, (target, noise, seed))
     unknown = unknown_slope(free_energy) + unknown_slope(log_evidence)
     factor = inputs.nan_unless(has_answer(status), noise.dtype)
-    gaussian = jax.tree.map(lambda leaf: leaf * factor, q.gaussian())
-    gaussian = families.structured(gaussian, target.space.unravel)
     result = Posterior(
-        q=push_forward(gaussian, target.space.transforms, noise),
+        q=target.space.distribution(optax.tree.scale(factor, q.gaussian()), noise),
         free_energy=free_energy * factor,
-        free_energy_error=found.free_energy_error * factor + unknown,
+        free_energy_error=jnp.hypot(found.free_energy_error, loss_rounding) * factor + unknown,
         log_evidence=log_evidence * factor,
-        log_evidence_error=found.log_evidence_error * factor + unknown,
+        log_evidence_error=jnp.hypot(found.log_evidence_error, verdict.rounding) * factor + unknown,
         pareto_k=found.pareto_k * factor + unknown,
-        # Only under KL is the gap level in q.
+        # Only under KL does q minimise the gap, which the envelope theorem needs.
         gap=gap * factor if target.penalty is None else gap * factor + unknown,
-        missed_mass=(missed_mass if has_looked else jnp.nan) + unknown,
+        missed_mass=(verdict.missed_mass if has_looked else jnp.nan) + unknown,
         outside=jnp.where(is_unbounded, jnp.nan, found.outside) + unknown,
         is_reliable=is_reliable & has_looked,
         status=status,
-        num_steps=state.num_steps,
+        num_steps=best.num_steps,
     )
-    return result, _Findings(found, misfit, passes)
+    return result, verdict
 
 
 def _estimates(q: Diagonal, problem: tuple[Target, Array, Array]) -> tuple[Array, Array, Array]:
-    """`estimates`, with ``J`` from matched draws, whose derivatives are exact for a quadratic."""
+    """`evidence.estimates`, with ``J`` from matched draws: its slopes are exact for a quadratic."""
     target, noise, seed = problem
-    free_energy, log_evidence, gap = estimates(q, target, noise)
-    matched = families.matched_noise(seeds.key(seed, 1), q, len(noise) // 4)
+    free_energy, log_evidence, gap = evidence.estimates(q, target, noise)
+    matched = families.matched_noise(nth_key(seed, 1), q, len(noise) // 4)
     is_finite = jnp.isfinite(target.temperature)
     temperature = jnp.where(is_finite, target.temperature, 1)
-    error = jnp.where(is_finite, free_energy, 0) / temperature - target.objective(q, matched)
+    error = jnp.where(is_finite, free_energy, 0) / temperature - objective(q, target, matched)
     error = jnp.where(is_finite, error, 0)
     shared = error if target.penalty is None else 0
     return free_energy - temperature * error, log_evidence + shared, gap
 
 
-def _objective(q: Diagonal, problem: tuple[Target, Array]) -> Array:
+def _smooth_objective(q: Diagonal, problem: tuple[Target, Array]) -> Array:
+    """`objective`, or NaN if kinks in the loss would make its second derivatives wrong."""
     target, seed = problem
-    noise = families.matched_noise(seeds.key(seed, 0), q, _PAIRS_FOR_DERIVATIVES)
+    noise = families.matched_noise(nth_key(seed, 0), q, _PAIRS_FOR_DERIVATIVES)
     is_smooth = _is_smooth(*lax.stop_gradient((target, q)), noise)
-    return target.objective(q, noise) * inputs.nan_unless(is_smooth, noise.dtype)
+    return objective(q, target, noise) * inputs.nan_unless(is_smooth, noise.dtype)
 
 
 def _is_smooth(target: Target, q: Diagonal, noise: Array) -> Array:
@@ -294,50 +265,13 @@ def _is_smooth(target: Target, q: Diagonal, noise: Array) -> Array:
     return jnp.all(jnp.abs(pairs.mean(0)) < 0.1 + 5 * pairs.std(0) / len(pairs) ** 0.5)
 
 
-def _outside_advice(result: Posterior) -> str:
-    if np.isnan(result.outside):
-        return (
-            "The free energy has no minimum: q spreads without limit, so the posterior is "
-            "improper. Give each parameter a prior, or remove those that the loss ignores. If "
-            "the loss is a log density, negate it."
-        )
-    return (
-        f"The loss or the log prior is not finite on {100 * result.outside:.2g}% of the best "
-        "Gaussian found. Pass a transform for each constrained parameter, such as "
-        "`transform=Positive()`. If the loss only overflows there, try another init, or float64. "
-        "If it is a log density, negate it."
-    )
+def as_chain(draws: PyTree, sweep_shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """One chain: an array of shape ``(1, draws, ...)`` for each leaf, named by its path.
 
-
-def _doubts(result: Posterior, findings: _Findings, target: Target) -> list[str]:
-    """What the checks that failed have to say."""
-    failed = {name for name, passes in jax.device_get(findings.passes).items() if not passes}
-    if "support" in failed:
-        return [_outside_advice(result)]
-    if "rounding" in failed:
-        return [
-            f"Rounding moves the loss by about {findings.assessment.rounding:.2g} nats, so the "
-            "evidence is that uncertain and q cannot be checked. Enable float64, or remove large "
-            "constants from the loss's terms."
-        ]
-    doubts = []
-    if failed & {"gap", "moments"}:
-        reason = (
-            f"the gap may be {findings.assessment.largest_gap:.2f} nats (at most {_LARGEST_GAP} is "
-            "safe)"
-            if "gap" in failed
-            else f"a mean may be off by {findings.misfit.shift:.2f} of q's standard deviation (at "
-            f"most {LARGEST_SHIFT} is safe), and a spread may be {findings.misfit.spread:.1f} "
-            f"times q's (at most {LARGEST_SPREAD})"
-        )
-        wider = "" if target.family is families.Full else "a richer family, "
-        doubts.append(
-            f"q is not close to the posterior: {reason}. Its spread and the evidence may be too "
-            f"low. Try {wider}another parameterisation, or MCMC."
-        )
-    if "modes" in failed:
-        doubts.append(
-            f"q covers one mode, and others hold about {result.missed_mass:.0%} of the posterior. "
-            "Use `fit_particles`, or remove the symmetry from the model."
-        )
-    return doubts
+    A sweep's axes come before these.
+    """
+    names = partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {
+        names(path) or "params": np.expand_dims(np.asarray(leaf), len(sweep_shape))
+        for path, leaf in jax.tree.leaves_with_path(draws)
+    }
