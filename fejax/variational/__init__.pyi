@@ -2,6 +2,7 @@ from . import natural, pairwise, quasi_newton, stein
 from .constraints import Interval, Positive, Simplex, Transformed
 from .evidence import Ranking, compare
 from .minibatch import MinibatchPosterior, fit_minibatch
+from .numpyro_model import NumPyroModel, from_numpyro
 from .pairwise import MeanField, PairwiseModel, ising, mean_field, potts
 from .posterior import ApproximationWarning, Posterior, fit
 from .robust import density_power_loss, gaussian_power_loss
@@ -13,6 +14,7 @@ __all__ = [
     "Interval",
     "MeanField",
     "MinibatchPosterior",
+    "NumPyroModel",
     "PairwiseModel",
     "Particles",
     "Positive",
@@ -26,6 +28,7 @@ __all__ = [
     "fit",
     "fit_minibatch",
     "fit_particles",
+    "from_numpyro",
     "gaussian_power_loss",
     "ising",
     "mean_field",

@@ -9,13 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import callables, inputs, labels
+from fejax._base.blocks import blocked_sum
+from fejax._base.callables import Traced, trace
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.platform import block_rows
 from fejax._base.records import Record
 from fejax._base.results import Result, per_member
 from fejax.core.gaussian import Gaussian
+from fejax.variational.numpyro_model import NumPyroModel
 
 
 class Positive(Record):
@@ -101,8 +106,13 @@ def in_order_of(leaf: Any, transform: Any) -> Any:
     return Interval(inputs.as_array("lower", lower), inputs.as_array("upper", upper))
 
 
-def constrain(transforms: list[Any], free: PyTree) -> tuple[PyTree, Array | float]:
-    """The parameters, and the logarithm of the Jacobian's determinant."""
+def constrain(transforms: Any, free: PyTree) -> tuple[PyTree, Array | float]:
+    """The parameters, and the logarithm of the Jacobian's determinant.
+
+    ``transforms`` is a list with one, or ``None``, for each leaf; or one function of all of them.
+    """
+    if callable(transforms):
+        return transforms(free)
     leaves, structure = jax.tree.flatten(free)
     log_det: Array | float = 0.0
     for i, (transform, x) in enumerate(zip(transforms, leaves, strict=True)):
@@ -112,8 +122,10 @@ def constrain(transforms: list[Any], free: PyTree) -> tuple[PyTree, Array | floa
     return jax.tree.unflatten(structure, leaves), log_det
 
 
-def unconstrain(transforms: list[Any], params: PyTree) -> PyTree:
-    """The inverse of `constrain`; NaN outside the support."""
+def unconstrain(transforms: Any, params: PyTree) -> PyTree:
+    """The inverse of `constrain`, from the list or an inverse function; NaN off the support."""
+    if callable(transforms):
+        return transforms(params)
     leaves, structure = jax.tree.flatten(params)
     # NumPyro indexes with JAX arrays, which a NumPy array cannot take under jit.
     free = [
@@ -129,53 +141,95 @@ class Transformed(Result):
         mean: The mean of the constrained parameters, estimated from draws.
         stddev: Their standard deviations, likewise.
         base: The Gaussian over the unconstrained parameters.
-        transforms: The transform, or ``None``, of each leaf.
+        transforms: The transform, or ``None``, of each leaf; or the `NumPyroModel` that has them.
     """
 
     mean: PyTree
     stddev: PyTree
     base: Gaussian
-    transforms: list[Any]
+    transforms: list[Any] | NumPyroModel
 
     @property
     def sweep_shape(self) -> tuple[int, ...]:
         return self.base.sweep_shape
 
     @per_member
-    @partial(kernels.jit, static_argnames="shape")
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
         """Draws of the constrained parameters; each leaf gains ``shape`` in front."""
-        return constrain(self.transforms, self.base.sample(key, shape))[0]
+        return _sample(self.base, self._forward(), key, shape)
 
     @per_member
-    @kernels.jit
     def log_prob(self, value: PyTree) -> Array:
-        """The log density of constrained parameters, which may have batch axes in front."""
+        """The log density of constrained parameters, which may have batch axes in front.
 
-        def single(params: PyTree) -> Array:
-            free = unconstrain(self.transforms, params)
-            log_prob = self.base.log_prob(free) - constrain(self.transforms, free)[1]
-            is_outside = jnp.isnan(log_prob) & ~jnp.isnan(_total(params) + _total(self.mean))
-            return jnp.where(is_outside, -jnp.inf, log_prob)
+        A NumPyro model's deterministic sites are ignored, and may be left out.
+        """
+        inverse: Any = self.transforms
+        like = self.mean
+        if isinstance(inverse, NumPyroModel):
+            value, like = ({name: tree[name] for name in self.base.mean} for tree in (value, like))
+            inverse = trace("model", inverse.unconstrain, like)
+        return _log_prob(self.base, self._forward(), inverse, like, value)
 
-        for _ in range(jax.tree.leaves(value)[0].ndim - jax.tree.leaves(self.mean)[0].ndim):
-            single = jax.vmap(single)
-        return single(jax.tree.map(lambda y, m: y.astype(m.dtype), value, self.mean))
+    def _forward(self) -> Any:
+        if isinstance(self.transforms, NumPyroModel):
+            return trace("model", self.transforms.constrain, self.base.mean)
+        return self.transforms
+
+
+@partial(callables.jit, static_argnames="shape")
+def _sample(base: Gaussian, forward: Any, key: Array, shape: int | tuple[int, ...]) -> PyTree:
+    return _each(lambda free: constrain(forward, free)[0], base.sample(key, shape), base.mean)
+
+
+@callables.jit
+def _log_prob(base: Gaussian, forward: Any, inverse: Any, mean: PyTree, value: PyTree) -> Array:
+    def single(params: PyTree) -> Array:
+        free = unconstrain(inverse, params)
+        log_prob = base.log_prob(free) - constrain(forward, free)[1]
+        is_outside = jnp.isnan(log_prob) & ~jnp.isnan(_total(params) + _total(mean))
+        return jnp.where(is_outside, -jnp.inf, log_prob)
+
+    return _each(single, jax.tree.map(lambda y, m: y.astype(m.dtype), value, mean), mean)
+
+
+def _each(fn: Any, values: PyTree, one: PyTree) -> PyTree:
+    """``fn`` over the axes that ``values`` has in front of those of ``one``."""
+    for _ in range(jax.tree.leaves(values)[0].ndim - jax.tree.leaves(one)[0].ndim):
+        fn = jax.vmap(fn)
+    return fn(values)
 
 
 def _total(tree: PyTree) -> Array:
     return sum(map(jnp.sum, jax.tree.leaves(tree)), jnp.zeros(()))
 
 
-def push_forward(base: Gaussian, transforms: list[Any], noise: Array) -> Gaussian | Transformed:
+def is_constrained(transforms: Any) -> bool:
+    """Whether users see anything but the Gaussian's own coordinates."""
+    return callable(transforms) or any(transform is not None for transform in transforms)
+
+
+def push_forward(base: Gaussian, transforms: Any, noise: Array) -> Gaussian | Transformed:
     """The distribution of the constrained parameters, with moments from rows of normal noise."""
-    if all(transform is None for transform in transforms):
+    if not is_constrained(transforms):
         return base
     centre, unravel = base.flat_mean()
     # Mirrored and rescaled draws leave only the transforms' curvature to chance.
     deviations = base.colour(noise)
     deviations *= base.flat_stddev() / jnp.sqrt(jnp.mean(deviations**2, 0))
     points = centre + jnp.concatenate([deviations, -deviations])
-    draws = jax.vmap(lambda point: constrain(transforms, unravel(point))[0])(points)
-    mean, stddev = (jax.tree.map(lambda x, f=f: f(x, 0), draws) for f in (jnp.mean, jnp.std))
-    return Transformed(mean, stddev, base, transforms)
+
+    def shown(point: Array) -> PyTree:
+        return optax.tree.cast(constrain(transforms, unravel(point))[0], centre.dtype)
+
+    def sums(block: Array) -> list[PyTree]:
+        offsets = optax.tree.sub(jax.vmap(shown)(block), middle)
+        powers = [offsets, jax.tree.map(jnp.square, offsets)]
+        return jax.tree.map(lambda x: x.sum(0) / len(points), powers)
+
+    # A deterministic site may be as large as the data, so the draws are not all held at once.
+    rows = block_rows(transforms.program.width) if isinstance(transforms, Traced) else len(points)
+    middle = shown(centre)
+    shift, square = blocked_sum(sums, points, rows=rows)
+    stddev = jax.tree.map(lambda m, s: jnp.sqrt(jnp.maximum(s - m**2, 0)), shift, square)
+    return Transformed(optax.tree.add(middle, shift), stddev, base, transforms)

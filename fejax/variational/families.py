@@ -20,7 +20,7 @@ from fejax.core.gaussian import (
 )
 
 # Past this many parameters a full covariance, which costs d³ a step, is no longer the default.
-_LARGEST_FULL_BY_DEFAULT = 256
+LARGEST_FULL_BY_DEFAULT = 256
 _DEFAULT_RANK = 8
 
 
@@ -118,7 +118,7 @@ _FAMILIES = {"full": Full, "diagonal": Diagonal, "low_rank": LowRank}
 def choose(family: str | None, rank: int | None, size: int) -> tuple[type[Diagonal], int]:
     """The class of the family that a user named, and how many columns its ``mixing`` has."""
     if family is None:
-        is_small = size <= _LARGEST_FULL_BY_DEFAULT
+        is_small = size <= LARGEST_FULL_BY_DEFAULT
         family = "low_rank" if rank is not None else "full" if is_small else "diagonal"
     if family not in _FAMILIES:
         raise ValueError(f"family = {family!r} is not known. Pass one of {list(_FAMILIES)}.")

@@ -198,9 +198,7 @@ def _advance(
         return (search.steps_left > 0) & search.scouts.is_running.any()
 
     def scout(search: _Starts) -> _Starts:
-        old = search.scouts
-        moved = jax.vmap(_move)(old, *target.whitened(search.frame, old.position + old.move))
-        moved = jax.vmap(where)(old.is_running, moved, old)
+        moved = _step_scouts(target, search.frame, search.scouts)
         counts = {"steps_left": search.steps_left - 1, "num_steps": search.num_steps + 1}
         return search.replace(scouts=moved, **counts)
 
@@ -348,6 +346,18 @@ def _scouts_at(position: Array) -> Scout:
     radius = (1 + jnp.linalg.norm(position, axis=1)) / 16
     energy, is_running = jnp.full(count, jnp.inf, dtype), jnp.ones(count, bool)
     return Scout(position, energy, zeros, Memory(empty, empty), zeros, radius, is_running)
+
+
+def downhill(target: Target, q: Diagonal) -> Array:
+    """Where one scout gets to from the mean of ``q``."""
+    scout = _scouts_at(jnp.zeros_like(q.mean)[None])
+    scout = lax.fori_loop(0, _SCOUT_STEPS, lambda _, s: _step_scouts(target, q, s), scout)
+    return scout.points(q)[0]
+
+
+def _step_scouts(target: Target, frame: Diagonal, scouts: Scout) -> Scout:
+    moved = jax.vmap(_move)(scouts, *target.whitened(frame, scouts.position + scouts.move))
+    return jax.vmap(where)(scouts.is_running, moved, scouts)
 
 
 def _move(scout: Scout, energy: Array, gradient: Array) -> Scout:

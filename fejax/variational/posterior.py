@@ -27,6 +27,7 @@ from fejax.variational import checks, evidence, families, modes
 from fejax.variational.constraints import Transformed
 from fejax.variational.evidence import Assessment, Misfit
 from fejax.variational.families import Diagonal
+from fejax.variational.numpyro_model import NumPyroModel
 from fejax.variational.target import Target, explain_invalid, nth_key, pose
 
 # With more of q than this outside the support, its moments mean nothing.
@@ -92,8 +93,8 @@ class Posterior(Approximation):
 
 def fit(
     key: Array,
-    loss: Callable[..., Array],
-    init: PyTree,
+    loss: Callable[..., Array] | NumPyroModel,
+    init: PyTree = None,
     temperature: ArrayLike = 1.0,
     prior: Any = None,
     *,
@@ -115,6 +116,7 @@ def fit(
     Args:
         key: A PRNG key.
         loss: ``loss(params, *args)``, a differentiable scalar: a sum over the data, not a mean.
+            Or a model from `from_numpyro`, which needs no ``init``, ``prior`` or ``transform``.
         init: A first guess of the parameters, as any pytree, at which the loss is finite.
         temperature: One number above 0.
         prior: A fejax Gaussian or NumPyro distribution, a pytree of them with the parameters'
@@ -166,6 +168,9 @@ def fit(
         doubts = checks.doubts(*lax.stop_gradient((verdict, found)), target)
         if doubts:
             inputs.warn(" ".join(doubts), ApproximationWarning)
+    if isinstance(loss, NumPyroModel):
+        # The kernels hold the model as a traced program, which cannot be pickled.
+        return result.replace(q=result.q.replace(transforms=loss))
     return result
 
 
@@ -178,7 +183,8 @@ def _fit(
     best = modes.solve("fit", solver_seed, fixed, num_starts, max_steps, tol)
     found = evidence.assess(fixed, best.q, noise)
     misfit = checks.measure_misfit(chain_seed, fixed, best.status, best.q, noise, found)
-    return *_conclude(slope_seed, target, best, noise, found, misfit), found
+    result, verdict = _conclude(slope_seed, target, best, noise, found, misfit)
+    return result, verdict, found
 
 
 _fit_at_once = callables.jit(_fit, static_argnames=("num_starts", "num_samples"))

@@ -22,6 +22,7 @@ from fejax._base.rows import map_rows
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import modes
+from fejax.variational.numpyro_model import NumPyroModel
 from fejax.variational.posterior import as_chain
 from fejax.variational.target import Target, as_seed, explain_invalid, pose
 
@@ -86,8 +87,8 @@ class State(Solution):
 
 def fit_particles(
     key: Array,
-    loss: Callable[..., Array],
-    init: PyTree,
+    loss: Callable[..., Array] | NumPyroModel,
+    init: PyTree = None,
     temperature: ArrayLike = 1.0,
     prior: Any = None,
     *,
@@ -126,11 +127,17 @@ def fit_particles(
         )
     tol = inputs.as_non_negative("tol", tol)
     target = undifferentiated("fit_particles", target)
+    result = _fit(key, target, max_steps, tol, num_particles, num_starts)
+    return report("fit_particles", result, {Status.INVALID: lambda: explain_invalid(target)})
+
+
+def _fit(
+    key: Array, target: Target, max_steps: int, tol: float, num_particles: int, num_starts: Any
+) -> Particles:
     state = init(key, target, num_particles, num_starts)
-    work = num_particles * (target.width + num_particles * size)
+    work = num_particles * (target.width + num_particles * target.space.flat.size)
     state = pursue("fit_particles", partial(_advance, target, tol), state, max_steps, work)
-    explain = {Status.INVALID: lambda: explain_invalid(target)}
-    return report("fit_particles", _conclude(target, state), explain)
+    return _conclude(target, state)
 
 
 @callables.jit

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import block_diag
 
-from fejax._base import inputs, linalg
+from fejax._base import callables, inputs, linalg
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.platform import block_rows
@@ -29,6 +29,7 @@ from fejax.core.penalties import KL
 from fejax.core.penalty import Penalty
 from fejax.variational import constraints, families
 from fejax.variational.families import Diagonal
+from fejax.variational.numpyro_model import NumPyroModel
 
 # Fewer points than this at once would waste the matrix products in a loss.
 _SMALLEST_BATCH = 32
@@ -39,11 +40,11 @@ class Space(Record):
 
     Attributes:
         start: The first guess, unconstrained.
-        transforms: The transform, or ``None``, of each leaf.
+        transforms: The transform, or ``None``, of each leaf; or a model's `Traced` map of them all.
     """
 
     start: PyTree
-    transforms: list[Any]
+    transforms: Any
 
     def flat_start(self) -> Array:
         return ravel_pytree(self.start)[0]
@@ -161,8 +162,8 @@ class Renyi(Record):
 
 
 def pose(
-    loss: Callable[..., Array],
-    init: PyTree,
+    loss: Callable[..., Array] | NumPyroModel,
+    init: PyTree = None,
     temperature: ArrayLike = 1.0,
     prior: Any = None,
     *,
@@ -176,10 +177,36 @@ def pose(
     temperature = inputs.as_one_temperature(temperature, finite=False)
     advice = "is not allowed. Pass one above 0; for the limit, minimise the loss itself."
     inputs.require("temperature", temperature, lambda t: t > 0, advice)
-    space = _as_space(init, prior, transform)
-    kind, columns = families.choose(family, rank, space.flat.size)
+    if isinstance(loss, NumPyroModel):
+        space, terms, draw = _read_model(loss, init, prior, args, transform)
+    else:
+        space, terms, draw = _read_loss(loss, init, prior, transform)
+    flat = space.flat
+    kind, columns = families.choose(family, rank, flat.size)
+    mixing = jax.ShapeDtypeStruct((flat.size, columns), flat.dtype) if columns else None
+    example = kind(flat, flat, mixing)  # type: ignore[arg-type]
+
+    def flat_draw(seed: Array) -> Array:
+        return ravel_pytree(draw(seed))[0].astype(flat.dtype)
+
+    return Target(
+        space,
+        trace("loss", terms, flat, args=args),
+        (np if inputs.on_host(temperature) else jnp).asarray(temperature, flat.dtype),
+        _trace_penalty(penalty, prior, space, example),
+        trace("prior", flat_draw, jax.ShapeDtypeStruct((2,), np.uint32)),
+        kind,
+        columns,
+    )
+
+
+def _read_loss(
+    loss: Any, init: PyTree, prior: Any, transform: PyTree
+) -> tuple[Space, Callable, Callable]:
+    """The space, and the functions that `pose` traces for `Target.terms` and `Target.draw`."""
     if not callable(loss):
         raise ValueError(f"loss must be a function, but is a {type(loss).__name__}.")
+    space = _as_space(init, prior, transform)
 
     def terms(point: Array, *args: Any) -> tuple[Array, Array]:
         params, log_det = space.constrain(point)
@@ -192,25 +219,39 @@ def pose(
         density = log_prior(prior, params) + log_det
         return jnp.asarray(value, point.dtype), jnp.asarray(density, point.dtype)
 
-    def draw(seed: Array) -> Array:
+    def draw(seed: Array) -> PyTree:
         start = space.constrain(space.flat_start())[0]
         factors = enumerate(_factors(prior, start))
         parts = [_draw_factor(nth_key(seed, i), *factor) for i, factor in factors]
-        free = constraints.unconstrain(space.transforms, jax.tree.leaves(parts))
-        return ravel_pytree(free)[0].astype(flat.dtype)
+        return constraints.unconstrain(space.transforms, jax.tree.leaves(parts))
 
-    flat = space.flat
-    mixing = jax.ShapeDtypeStruct((flat.size, columns), flat.dtype) if columns else None
-    example = kind(flat, flat, mixing)  # type: ignore[arg-type]
-    return Target(
-        space,
-        trace("loss", terms, flat, args=args),
-        (np if inputs.on_host(temperature) else jnp).asarray(temperature, flat.dtype),
-        _trace_penalty(penalty, prior, space, example),
-        trace("prior", draw, jax.ShapeDtypeStruct((2,), np.uint32)),
-        kind,
-        columns,
-    )
+    return space, terms, draw
+
+
+def _read_model(
+    model: NumPyroModel, init: Any, prior: Any, args: tuple, transform: PyTree
+) -> tuple[Space, Callable, Callable]:
+    """`_read_loss` for a model. Its data stay concrete, as in NumPyro, and become constants."""
+    if prior is not None or transform is not None or len(args):
+        raise ValueError(
+            "A NumPyro model brings its own prior, transform and args. Leave those out, and pass "
+            "its arguments to `from_numpyro`."
+        )
+    if not (init is None or isinstance(init, dict)):
+        raise ValueError(
+            f"init = {init!r} does not name sites. Pass a dictionary of first guesses, or leave it "
+            "out and pass the temperature by keyword."
+        )
+    start = _evaluate(trace("model", lambda: model.unconstrain(init or {})))
+    space = Space(start, trace("model", model.constrain, start))
+
+    def terms(point: Array) -> tuple[Array, ...]:
+        return tuple(jnp.asarray(x, point.dtype) for x in model.terms(space.unravel(point)))
+
+    return space, terms, lambda seed: model.draw(nth_key(seed, 0))
+
+
+_evaluate = callables.jit(lambda traced: traced())
 
 
 def explain_invalid(target: Target) -> str:
@@ -270,10 +311,10 @@ def _trace_penalty(penalty: Any, prior: Any, space: Space, example: Diagonal) ->
             f"penalty = {penalty!r} does not apply to Gaussians. Pass `fejax.KL()`, "
             "`Renyi(alpha)`, or a function of q and the prior."
         )
-    if any(transform is not None for transform in space.transforms):
+    if constraints.is_constrained(space.transforms):
         raise ValueError(
-            "A penalty other than KL needs parameters without constraints. Apply the transform "
-            "inside the loss, and put the prior on its argument."
+            "A penalty other than KL needs a loss of parameters without constraints. Apply any "
+            "transform inside the loss, and put the prior on its argument."
         )
     if isinstance(penalty, Renyi):
         alpha = inputs.as_array("alpha", penalty.alpha)

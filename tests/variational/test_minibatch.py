@@ -87,3 +87,27 @@ def test_a_posterior_over_a_networks_weights_classifies():
 def test_bad_input_is_named(loss, data, message):
     with pytest.raises(ValueError, match=message):
         fit_minibatch(KEY, loss, np.zeros(3), data)
+
+
+@pytest.mark.parametrize("family", ["full", pytest.param("diagonal", marks=pytest.mark.slow)])
+def test_features_need_no_centring_or_scaling(family):
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(20_000), rng.normal([2000, 0], [10, 1e-3], (20_000, 2))])
+    y = x @ [-400, 0.2, 3000] + rng.normal(size=20_000)
+    result = fit_minibatch(KEY, squared_error, np.zeros(3), (x, y), family=family)
+    precision = x.T @ x
+    error = result.q.mean - np.linalg.solve(precision, x.T @ y)
+    assert result.converged
+    assert error @ precision @ error < 0.5
+    variances = np.diag(np.linalg.inv(precision)) if family == "full" else 1 / np.diag(precision)
+    np.testing.assert_allclose(result.q.stddev, variances**0.5, rtol=0.1)
+
+
+@pytest.mark.slow
+def test_a_stall_on_a_ridge_of_300_parameters_is_not_convergence():
+    rng = np.random.default_rng(0)
+    units = 10 ** rng.uniform(-2, 2, 300)
+    x = rng.normal(5, 1, (20_000, 300)) * units
+    y = x @ (rng.normal(size=300) / units) + rng.normal(size=20_000)
+    with pytest.warns(fejax.ConvergenceWarning, match="centre and scale"):
+        assert not fit_minibatch(KEY, squared_error, np.zeros(300), (x, y)).converged

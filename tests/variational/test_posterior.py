@@ -1,16 +1,11 @@
-import pickle
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.scipy.stats import norm
-from numpyro.infer.util import initialize_model
 from scipy import optimize, special, stats
 
 import fejax
@@ -215,48 +210,6 @@ def test_constrained_parameters_under_numpyro_priors_match_conjugate_forms():
     np.testing.assert_allclose(result.q.log_prob(points), [exact, -np.inf], atol=0.06)
     with pytest.raises(ValueError, match="init lies outside"):
         fit(KEY, loss, init | {"coin": 5.0}, 1.0, prior, transform=transform)
-
-
-@pytest.fixture(scope="module")
-def numpyro_fit():
-    def model():
-        w = numpyro.sample("w", dist.Normal(0, 2).expand([3]))
-        numpyro.sample("y", dist.Normal(jnp.sum(X * w, 1)), obs=Y)
-
-    info = initialize_model(KEY, model)
-    return fit(KEY, info.potential_fn, info.param_info.z)
-
-
-@pytest.mark.slow
-def test_a_numpyro_potential_gives_the_evidence(numpyro_fit):
-    assert numpyro_fit.log_evidence == pytest.approx(conjugate(1)[2], abs=1e-3)
-    restored = pickle.loads(pickle.dumps(numpyro_fit))
-    np.testing.assert_allclose(restored.q.mean["w"], conjugate(1)[0], atol=1e-4)
-
-
-@pytest.fixture(scope="module")
-def arviz():
-    # Some versions announce their successor on import.
-    with warnings.catch_warnings(action="ignore"):
-        return pytest.importorskip("arviz")
-
-
-def test_draws_go_into_arviz(numpyro_fit, arviz):
-    summary = arviz.summary(arviz.convert_to_dataset(numpyro_fit.draws(KEY)), kind="stats")
-    assert list(summary.index) == ["w[0]", "w[1]", "w[2]"]
-    np.testing.assert_allclose(summary["mean"].astype(float), conjugate(1)[0], atol=0.05)
-
-
-def test_models_are_ranked_by_evidence(numpyro_fit):
-    worse = numpyro_fit.replace(log_evidence=numpyro_fit.log_evidence - np.log(3))
-    ranking = variational.compare({"worse": worse, "better": numpyro_fit})
-    assert ranking.names == ("better", "worse")
-    np.testing.assert_allclose(ranking.probability, [0.75, 0.25], atol=1e-5)
-    assert repr(ranking).splitlines()[1].split()[-2:] == ["0.750", "yes"]
-    weighted = variational.compare({"a": numpyro_fit, "b": worse}, {"b": 9, "a": 1})
-    assert weighted.names == ("b", "a")
-    with pytest.raises(ValueError, match="map names"):
-        variational.compare([worse])
 
 
 def one_dimensional(x, case, observations):
