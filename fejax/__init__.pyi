@@ -1,4 +1,4 @@
-from . import information, latent, maxent, optim, pac_bayes, variational
+from . import information, latent, maxent, optim, pac_bayes, sampling, variational
 from . import plot as plot
 from ._base.solver import ConvergenceWarning, Status
 from .core.bounds import dv_bound, elbo
@@ -52,6 +52,7 @@ __all__ = [
     "optim",
     "pac_bayes",
     "renyi_divergence",
+    "sampling",
     "solve_temperature",
     "thermodynamics",
     "variational",

@@ -174,9 +174,7 @@ def pose(
     penalty: Any = KL(),
 ) -> Target:
     """The problem that `fit` solves, with its arguments, for driving a solver step by step."""
-    temperature = inputs.as_one_temperature(temperature, finite=False)
-    advice = "is not allowed. Pass one above 0; for the limit, minimise the loss itself."
-    inputs.require("temperature", temperature, lambda t: t > 0, advice)
+    temperature = as_temperature(temperature)
     if isinstance(loss, NumPyroModel):
         space, terms, draw = _read_model(loss, init, prior, args, transform)
     else:
@@ -198,6 +196,14 @@ def pose(
         kind,
         columns,
     )
+
+
+def as_temperature(temperature: ArrayLike) -> Any:
+    """One temperature above 0: at 0 the answer is a point, which has no density."""
+    temperature = inputs.as_one_temperature(temperature, finite=False)
+    advice = "is not allowed. Pass one above 0; for the limit, minimise the loss itself."
+    inputs.require("temperature", temperature, lambda t: t > 0, advice)
+    return temperature
 
 
 def _read_loss(

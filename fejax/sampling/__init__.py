@@ -1,0 +1,25 @@
+"""Draws from ``q* ∝ prior·exp(−L/T)``, and its partition function, where states cannot be listed."""
+
+from fejax.sampling.continuous import init, result, sample, step
+from fejax.sampling.multistate import FreeEnergies, Mean, OverlapWarning, mbar
+from fejax.sampling.samples import Curve, Samples, SamplingWarning
+from fejax.sampling.spins import sample_pairwise
+from fejax.sampling.tempering import TemperingState
+from fejax.sampling.user_moves import sample_with
+
+__all__ = [
+    "Curve",
+    "FreeEnergies",
+    "Mean",
+    "OverlapWarning",
+    "Samples",
+    "SamplingWarning",
+    "TemperingState",
+    "init",
+    "mbar",
+    "result",
+    "sample",
+    "sample_pairwise",
+    "sample_with",
+    "step",
+]

@@ -1,0 +1,357 @@
+"""Tempered sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), on any space of states.
+
+Particles go from a start ``q₀`` to ``q* ∝ prior·exp(−L/T)`` through ``q₀·exp(−β·u)``, where
+``u = L/T − log(prior/q₀)`` and ``β`` rises from 0 to 1. Each stage is the core's problem, with the
+particles as its states, ``u`` as its loss and ``1/Δβ`` as its temperature. Moves then spread the
+particles out again. At ``β = 1`` they go on moving until they have settled.
+
+The particles form populations that are resampled apart, and whose spread gives the error bars.
+Arrays have the particles on their last axis, which is the layout that a CPU vectorises.
+"""
+
+import math
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base import callables, inputs, kernels
+from fejax._base.inputs import PyTree
+from fejax._base.numerics import positive_or_one
+from fejax._base.records import Record
+from fejax._base.sharding import spread_rows
+from fejax._base.solver import Solution, Status, first_status, iterate, pursue
+from fejax._base.stored import by_name
+from fejax.core.free_energy import gibbs, min_free_energy
+from fejax.core.temperature import solve_temperature
+
+NUM_POPULATIONS = 16
+# Each particle leaves a record of this many stages, chosen at random; some leave their states too.
+NUM_SLOTS, NUM_KEPT_WHOLE = 32, 16
+# Moves end when no feature correlates by more than this with where it was: on the way, and at last.
+_CORRELATION_ON_THE_WAY, _CORRELATION_AT_LAST = 0.3, 0.15
+_MOST_MOVES = 64
+# A feature whose mean moves by this many standard errors has not settled.
+_LARGEST_DRIFT = 4.5
+_NUM_PIVOTS = 16
+# Student's t for the populations' degrees of freedom, over the normal's, at 95%.
+_FEW_POPULATIONS = 1.09
+
+
+@by_name
+class Cloud(NamedTuple):
+    """Particles, with their loss, ``log q₀``, and ``log(prior/q₀)``."""
+
+    states: PyTree
+    loss: Array
+    log_start: Array
+    log_ratio: Array
+
+    def remaining(self, temperature: Array) -> Array:
+        """``u``. It is ``+inf`` for a state that ``q*`` cannot take."""
+        remaining = self.loss / temperature - self.log_ratio
+        return jnp.where(jnp.abs(remaining) < 1e30, remaining, jnp.inf)
+
+
+class Turn(NamedTuple):
+    """A move's ``β``, how many moves the stage has made, and how many stages have been calm."""
+
+    beta: Array
+    count: Array
+    num_settled: Array
+
+
+class Walk(Record):
+    """A space of states, with a loss and a way to move. ``tuning`` is whatever the moves learn."""
+
+    # The effective sample size that a stage keeps, as a share of the particles.
+    kept_share: ClassVar[float] = 0.6
+
+    def temperature(self) -> Array:
+        raise NotImplementedError
+
+    def work(self) -> int:
+        """About how many values it takes to move one particle once."""
+        raise NotImplementedError
+
+    def terms(self, states: PyTree) -> tuple[Array, Array]:
+        """Each particle's loss and log prior."""
+        raise NotImplementedError
+
+    def begin(self, key: Array, count: int) -> tuple[Cloud, Any]:
+        """Draws from ``q₀``, and the first tuning."""
+        raise NotImplementedError
+
+    def move(self, key: Array, cloud: Cloud, tuning: Any, turn: Turn) -> tuple[Cloud, Any]:
+        """One move of every particle, which leaves ``q₀·exp(−β·u)`` as it is."""
+        raise NotImplementedError
+
+    def adapt(self, cloud: Cloud, tuning: Any, correlations: Array) -> Any:
+        """The tuning for a stage, given how well the last stage's moves mixed each feature."""
+        return tuning
+
+    def review(self, state: "TemperingState") -> "TemperingState":
+        """A state that has settled. A walk that doubts it may give one that is `restarted`."""
+        return state
+
+    def features(self, cloud: Cloud) -> Array:
+        """The rows that moves must mix."""
+        return cloud.loss[None]
+
+    def shown(self, states: PyTree) -> PyTree:
+        """The states as users see them, with the particles first."""
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), states)
+
+    def is_unbounded(self, cloud: Cloud) -> Array:
+        """Whether particles have run off to infinity."""
+        return jnp.bool_(False)
+
+
+@by_name
+class Trail(NamedTuple):
+    """Particles from all stages: each array has the shape ``(..., slots, populations, rows)``."""
+
+    states: PyTree
+    loss: Array
+    log_ratio: Array
+    stage: Array
+
+
+class TemperingState(Solution):
+    """A run between stages.
+
+    Attributes:
+        beta: How far it has come, from 0 to 1.
+        log_z: Each population's estimate of the normaliser at ``beta``.
+    """
+
+    beta: Array
+    log_z: Array
+    least_variance: Array
+    kept_share: Array
+    num_stages: Array
+    cloud: Cloud
+    tuning: Any
+    correlations: Array
+    num_settled: Array
+    latest: Cloud
+    betas: Array
+    log_zs: Array
+    trail: Trail
+    seed: Array
+
+
+def stage(state: TemperingState, walk: Walk) -> TemperingState:
+    """Cool, reweight, resample and move."""
+    key = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
+    key, other = jax.random.split(jax.random.fold_in(key, state.num_steps))
+    uniforms = jax.random.uniform(other, state.cloud.loss.shape, state.beta.dtype)
+    loss = state.cloud.remaining(walk.temperature())
+
+    ess = jnp.maximum(state.kept_share * jnp.isfinite(loss).sum(), 1)
+    temperature = jnp.fmax(solve_temperature(loss, ess=ess).temperature, 1 / (1 - state.beta))
+    loss = by_population(loss)
+    weights = gibbs(loss, temperature)
+    gain = -min_free_energy(loss, temperature, jnp.ones_like(loss[0])) / temperature
+    is_cooling = state.beta < 1
+    beta = jnp.where(temperature <= 1 / (1 - state.beta), 1, state.beta + 1 / temperature)
+
+    cloud = _spread(_resampled(state.cloud, weights, by_population(uniforms)[:, :1]))
+    tuning = walk.adapt(cloud, state.tuning, state.correlations)
+    cloud, tuning, correlations, drift = _mixed(key, walk, cloud, tuning, beta, state.num_settled)
+
+    variance = jnp.mean(jnp.sum(weights**2, 1) - 1 / loss.shape[1]) / NUM_POPULATIONS
+    num_settled = jnp.where(is_cooling | (drift > _LARGEST_DRIFT), 0, state.num_settled + 1)
+    status = first_status(
+        (walk.is_unbounded(cloud), Status.INFEASIBLE),
+        (num_settled >= len(state.latest.loss), Status.CONVERGED),
+    )
+    state = state.replace(
+        beta=beta,
+        log_z=state.log_z + jnp.where(is_cooling, gain, 0),
+        least_variance=state.least_variance + variance,
+        cloud=cloud,
+        tuning=tuning,
+        correlations=correlations,
+        num_settled=num_settled,
+        status=status,
+        num_steps=state.num_steps + 1,
+        num_stages=state.num_stages + 1,
+    )
+    state = _recorded(state, uniforms[::-1])
+    return lax.cond(state.converged, walk.review, lambda state: state, state)
+
+
+def restarted(state: TemperingState, cloud: Cloud, tuning: Any, kept_share: Any) -> TemperingState:
+    """The state at ``β = 0`` again, with these draws from ``q₀``."""
+    names = "beta", "log_z", "least_variance", "num_stages", "num_settled", "betas", "log_zs"
+    state = state.replace(**{name: jnp.zeros_like(getattr(state, name)) for name in names})
+    share = jnp.asarray(kept_share, state.beta.dtype)
+    state = state.replace(cloud=cloud, tuning=tuning, kept_share=share, status=first_status())
+    return _recorded(state, cloud.loss)
+
+
+def log_evidence(state: TemperingState) -> tuple[Array, Array]:
+    """``log Z`` by the stages' weights, and its standard error."""
+    log_z = jax.nn.logsumexp(state.log_z) - math.log(NUM_POPULATIONS)
+    error = standard_error(jnp.exp(state.log_z - log_z))
+    return log_z, jnp.fmax(error, jnp.sqrt(state.least_variance))
+
+
+def standard_error(values: Array) -> Array:
+    """That of the mean of one value from each population."""
+    return _FEW_POPULATIONS * values.std(ddof=1) / math.sqrt(NUM_POPULATIONS)
+
+
+def by_population(values: Array) -> Array:
+    """The last axis as ``(populations, particles)``."""
+    return values.reshape(*values.shape[:-1], NUM_POPULATIONS, -1)
+
+
+def _spread(cloud: Cloud) -> Cloud:
+    """The cloud with its particles divided among the devices of the mesh, if there is one."""
+    return jax.tree.map(lambda a: spread_rows(a.T, ()).T, cloud)
+
+
+def _resampled(cloud: Cloud, weights: Array, offsets: Array) -> Cloud:
+    """Systematic resampling in each population. Equal weights leave the particles as they are."""
+    size = weights.shape[1]
+    edges = jnp.cumsum(weights * size, 1)
+    places = (jnp.arange(size) + jnp.clip(offsets, 0.001, 0.999)) * (edges[:, -1:] / size)
+    chosen = jax.vmap(partial(jnp.searchsorted, side="right"))(edges, places).clip(max=size - 1)
+    chosen = (chosen + size * jnp.arange(NUM_POPULATIONS)[:, None]).ravel()
+    return jax.tree.map(lambda a: a[..., chosen], cloud)
+
+
+def ranks(features: Array, others: Array) -> Array:
+    """Each feature's rough rank among ``others``, and then its distance from the middle rank.
+
+    Ranks are free of units and of heavy tails, and a few comparisons are cheaper than a sort.
+    """
+    pivots = others[:, :: others.shape[1] // _NUM_PIVOTS]
+    signs = sum(jnp.where(features > pivots[:, i, None], 1, -1) for i in range(_NUM_PIVOTS))
+    return jnp.concatenate([signs, jnp.abs(signs)]).astype(features.dtype)
+
+
+def _mixed(
+    key: Array, walk: Walk, cloud: Cloud, tuning: Any, beta: Array, num_settled: Array
+) -> tuple:
+    """Move until the particles forget where they were, or more moves no longer help.
+
+    Returns the cloud, the tuning, each feature's remaining correlation, and their worst drift.
+    """
+    features = walk.features(cloud)
+    before = ranks(features, features)
+    spread = 2 * before.var(1)
+    goal = 1 - jnp.where(beta < 1, _CORRELATION_ON_THE_WAY, _CORRELATION_AT_LAST)
+
+    def move(carry: tuple) -> tuple:
+        count, _, cloud, tuning, _, _, earlier = carry
+        cloud, tuning = walk.move(
+            jax.random.fold_in(key, count), cloud, tuning, Turn(beta, count, num_settled)
+        )
+        change = ranks(walk.features(cloud), features) - before
+        squares = jnp.mean(change**2, 1)
+        travelled = jnp.where(spread > 0, squares / positive_or_one(spread), 1)
+        drift = jnp.abs(change.mean(1)) * jnp.sqrt(change.shape[1] / positive_or_one(squares))
+        # A feature that doubling the moves has hardly taken further is held by a barrier.
+        count += 1
+        has_doubled = count & (count - 1) == 0
+        is_held = has_doubled & (count >= 8) & (travelled <= 1.1 * earlier)
+        is_done = jnp.all((travelled >= goal) | is_held) | (count >= _MOST_MOVES)
+        earlier = jnp.where(has_doubled, travelled, earlier)
+        return count, is_done, cloud, tuning, 1 - travelled, drift.max(), earlier
+
+    first = jnp.int32(0), jnp.bool_(False), cloud, tuning, spread, spread[0], spread
+    return lax.while_loop(lambda carry: ~carry[1], move, first)[2:-1]
+
+
+def _recorded(state: TemperingState, uniforms: Array) -> TemperingState:
+    """The state with this stage in its records, whose size does not grow (Vitter, 1985)."""
+    count, cloud = state.num_stages, state.cloud
+    slots = jnp.where(count < NUM_SLOTS, count, (uniforms * (count + 1)).astype(jnp.int32))
+    places = jnp.arange(NUM_SLOTS)[:, None, None]
+    # Slots that no stage has reached yet hold copies of the latest.
+    is_replaced = (by_population(slots) == places) | (places > count)
+
+    def kept(old: Array, new: Array) -> Array:
+        rows = old.shape[-1]
+        return jnp.where(is_replaced[..., :rows], by_population(new)[..., None, :, :rows], old)
+
+    new = Trail(cloud.states, cloud.loss, cloud.log_ratio, jnp.full(slots.shape, count))
+    return state.replace(
+        latest=jax.tree.map(
+            lambda old, new: old.at[count % len(old)].set(new), state.latest, cloud
+        ),
+        betas=state.betas.at[count].set(state.beta, mode="drop"),
+        log_zs=state.log_zs.at[count].set(state.log_z, mode="drop"),
+        trail=jax.tree.map(kept, state.trail, new),
+    )
+
+
+@partial(callables.jit, static_argnames=("num_particles", "num_samples", "max_steps"))
+def begin(
+    key: Array, walk: Walk, num_particles: int, num_samples: int, max_steps: int
+) -> TemperingState:
+    """The state at ``β = 0``, with room for ``max_steps`` stages."""
+    seeds = jax.random.bits(key, (2, 2), jnp.uint32)
+    walk = lax.stop_gradient(walk)
+    cloud, tuning = walk.begin(
+        jax.random.wrap_key_data(seeds[0], impl="threefry2x32"), num_particles
+    )
+    cloud, temperature = _spread(cloud), walk.temperature()
+    zero, num_latest = jnp.zeros_like(temperature), max(-(-num_samples // num_particles), 2)
+
+    def empty(values: Array, rows: int | None = None) -> Array:
+        shape = by_population(values)[..., :rows].shape
+        return jnp.zeros((*shape[:-2], NUM_SLOTS, *shape[-2:]), values.dtype)
+
+    states = jax.tree.map(partial(empty, rows=NUM_KEPT_WHOLE), cloud.states)
+    stages = empty(cloud.loss.astype(jnp.int32))
+    is_valid = jnp.isfinite(cloud.remaining(temperature)).any() & (temperature > 0)
+    state = TemperingState(
+        beta=zero,
+        log_z=jnp.broadcast_to(zero, NUM_POPULATIONS),
+        least_variance=zero,
+        kept_share=zero + walk.kept_share,
+        num_stages=jnp.int32(0),
+        cloud=cloud,
+        tuning=tuning,
+        correlations=jnp.broadcast_to(zero, 2 * len(walk.features(cloud))),
+        num_settled=jnp.int32(0),
+        latest=jax.tree.map(lambda a: jnp.broadcast_to(a, (num_latest, *a.shape)), cloud),
+        betas=jnp.broadcast_to(zero, max_steps + 1),
+        log_zs=jnp.broadcast_to(zero, (max_steps + 1, NUM_POPULATIONS)),
+        trail=Trail(states, empty(cloud.loss), empty(cloud.loss), stages),
+        seed=seeds[1],
+        status=first_status((~is_valid, Status.INVALID)),
+        num_steps=jnp.int32(0),
+    )
+    return _recorded(state, cloud.loss)
+
+
+@callables.jit
+def advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
+    """Take stages until there have been ``limit``, or the particles have settled."""
+    walk, state = lax.stop_gradient((walk, state))
+    return iterate(partial(stage, walk=walk), state, jnp.minimum(limit, len(state.betas) - 1))
+
+
+def as_sizes(num_particles: Any, num_samples: Any, max_steps: Any) -> tuple[int, int, int]:
+    """The sizes of a run, with the counts rounded up to fill the populations equally."""
+    least = NUM_POPULATIONS * NUM_KEPT_WHOLE
+    counts = (
+        inputs.as_count("num_particles", num_particles, least),
+        inputs.as_count("num_samples", num_samples, NUM_POPULATIONS),
+    )
+    num_particles, num_samples = (count + -count % NUM_POPULATIONS for count in counts)
+    return num_particles, num_samples, inputs.as_count("max_steps", max_steps)
+
+
+@kernels.broadcasting
+def run(name: str, walk: Walk, state: TemperingState) -> TemperingState:
+    """`advance` to the end, with a progress bar."""
+    work = 16 * state.cloud.loss.size * walk.work()
+    return pursue(name, partial(advance, walk), state, len(state.betas) - 1, work)
