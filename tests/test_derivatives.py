@@ -206,6 +206,7 @@ LEFT_OUT = {
     "step": "likewise",
     "pose": "likewise",
     "result": "likewise",
+    "from_numpyro": "it only holds its arguments; derivatives through it have their own test",
     "compare": "it reads its values on the host, which raises under any transformation",
     "mine_bound": "its gradient is by design not its value's; it has its own test",
     "smile_bound": "likewise",

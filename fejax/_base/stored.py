@@ -20,6 +20,15 @@ _MOVED: dict[str, str] = {
     # optim
     # maxent
     # variational
+    "variational.comparison:Ranking": "variational:Ranking",
+    "variational.gaussian_fit:ApproximationWarning": "variational:ApproximationWarning",
+    "variational.gaussian_fit:Posterior": "variational:Posterior",
+    "variational.priors:Renyi": "variational:Renyi",
+    "variational.stiffness:Stiffness": "_base.stored:Stiffness",
+    "variational.transforms:Interval": "variational:Interval",
+    "variational.transforms:Positive": "variational:Positive",
+    "variational.transforms:Simplex": "variational:Simplex",
+    "variational.transforms:Transformed": "variational:Transformed",
     # latent
     # networks and pac_bayes
     # information
