@@ -78,6 +78,15 @@ def origins(columns: np.ndarray) -> np.ndarray:
     return np.where(blurred(nearest) > 2 * blurred(median) + 1, median, nearest).astype(np.float32)
 
 
+def less_origin(data: np.ndarray, is_used: Any = True) -> tuple[np.ndarray, np.ndarray]:
+    """Data ``(..., d)`` less the `origins` of the cells in use, cut to float32; and those."""
+    # Column by column, since NumPy reduces a narrow array along its long axis slowly.
+    columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
+    with np.errstate(over="ignore"):
+        origin = origins(np.ascontiguousarray(columns).reshape(data.shape[-1], -1))
+        return (data - origin).astype(np.float32), origin
+
+
 class Units(Record):
     """The origin and scale that make data standard.
 

@@ -1,11 +1,14 @@
 from . import em, hmm, mixture, vae
-from .components import GaussianComponents
-from .discrete import Bernoulli, Categorical, Poisson
-from .family import Family
-from .fitting import CollapseWarning, Fit
-from .gaussian import Gaussian
+from ._engine.finishing import Fit
+from ._engine.fitting import CollapseWarning
+from .families.bernoulli import Bernoulli
+from .families.categorical import Categorical
+from .families.components import GaussianComponents
+from .families.family import Family
+from .families.gaussian import Gaussian
+from .families.poisson import Poisson
 from .hmm.model import HMM
-from .mixture.model import Mixture
+from .mixture import Mixture
 
 __all__ = [
     "HMM",

@@ -1,4 +1,8 @@
-"""EM for the user's own model with a discrete latent variable."""
+"""EM for the user's own model with a discrete latent variable (Dempster, Laird and Rubin, 1977).
+
+With the loss ``L = −log p(z, y)``, each row's E-step is ``q = gibbs(L, T)``. The M-step lowers
+``Σ_rows E_q[L]``, in closed form or by an optimiser's update.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,15 +21,98 @@ from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import weigh
 from fejax._base.results import Result
 from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import Status, report
+from fejax._base.solver import Status, is_traced, report
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import normalised
-from fejax.latent import fitting, loop
-from fejax.latent.family import relative_change
-from fejax.latent.fitting import Fit
-from fejax.latent.model import as_row_weights
+from fejax.latent._engine import finishing, loop
+from fejax.latent._engine.finishing import Fit, nan_unless
+from fejax.latent._engine.latent_model import as_row_weights
+from fejax.latent._engine.loop import EMProblem, EMRun, EMStep
+from fejax.latent.families.family import relative_change
+
+__all__ = ["State", "fit", "init", "step"]
 
 _MOST_HALVINGS = 24
+
+
+class _UserProblem(EMProblem):
+    """Its parameters are the user's and the optimiser's state."""
+
+    log_joint: Traced
+    data: PyTree
+    weights: Array
+
+    def work(self, params: PyTree) -> int:
+        return len(self.weights) * self.log_joint.program.width
+
+    def loss(self, params: PyTree) -> Array:
+        loss = -jax.vmap(self.log_joint, (None, 0), 1)(params, self.data)
+        # A row of no weight may be invalid. If it is not, its weight has a derivative.
+        is_kept = (self.weights > 0) | jnp.isfinite(loss.min(0))
+        return jnp.where(is_kept[None], loss, 0).astype(self.weights.dtype)
+
+    def free_energy(self, params: PyTree, temperature: Any) -> Array:
+        return weigh(self.weights, min_free_energy(self.loss(params[0]), temperature, axis=0)).sum()
+
+
+class _ClosedForm(_UserProblem):
+    m_step: Traced
+
+    def step(self, params: PyTree) -> EMStep:
+        old = params[0]
+        loss = self.loss(old)
+        q = gibbs(loss, self.temperature, axis=0)
+        new = self.m_step(old, self.data, (q * (self.weights * self.total)).T)
+        new = optax.tree.cast_like(new, old)
+        free_energy = weigh(self.weights, loop.minimum_at(q, loss, self.temperature)).sum()
+        return EMStep(free_energy, (new, None), relative_change(new, old))
+
+
+class _Gradient(_UserProblem):
+    """Its M-step is an optimiser's update. ``start`` is set for the sake of its derivative."""
+
+    update: Traced
+    start: PyTree = None
+
+    def loss(self, params: PyTree) -> Array:
+        def held(leaf: Array, start: Array) -> Array:
+            # What the optimiser has never moved follows the start.
+            return leaf + jnp.where(leaf == start, loop.motion(start), 0)
+
+        return super().loss(
+            params if self.start is None else jax.tree.map(held, params, self.start)
+        )
+
+    def is_stationary(self) -> Any:
+        return True
+
+    def step(self, params: PyTree) -> EMStep:
+        old, opt_state = params
+        value = self.free_energy(params, self.temperature)
+        shares = gibbs(self.loss(old), self.temperature, axis=0) * self.weights
+        updates, opt_state = self.update(old, opt_state, self.data, shares)
+
+        def moved(halvings: Array) -> PyTree:
+            return optax.apply_updates(old, optax.tree.scale(0.5**halvings, updates))
+
+        def is_too_far(halvings: Array) -> Array:
+            allowed = value + 2 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+            is_lower = self.free_energy((moved(halvings), None), self.temperature) <= allowed
+            return ~is_lower & (halvings < _MOST_HALVINGS)
+
+        halvings = lax.while_loop(is_too_far, lambda count: count + 1, jnp.zeros_like(value))
+        new = optax.tree.where(halvings < _MOST_HALVINGS, moved(halvings), old)
+        # The whole update, so that a refused one does not pass for convergence.
+        distance = relative_change(optax.apply_updates(old, updates), old)
+        return EMStep(value, (new, opt_state), distance)
+
+    def with_derivatives(self, params: PyTree, start: PyTree = None) -> PyTree:
+        # The optimiser may impose constraints that cannot be seen from here.
+        def unknown(problem: _Gradient, params: PyTree) -> PyTree:
+            value = problem.free_energy((params, None), problem.temperature)
+            return jax.tree.map(lambda leaf: leaf + (jnp.nan * value).astype(leaf.dtype), params)
+
+        return with_derivatives_of(unknown, params[0], self, params[0]), params[1]
 
 
 class State(Result):
@@ -87,10 +174,11 @@ def fit(
     """
     max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     state = _init(init, optimizer)
-    problem = _pose(state, log_joint, data, temperature, m_step, optimizer, weights, args)
-    result = fitting.conclude(
-        "em.fit", problem, _begin(problem, state, max_steps), None, max_steps, tol
-    )
+    problem = _problem(state, log_joint, data, temperature, m_step, optimizer, weights, args)
+    if isinstance(problem, _Gradient) and is_traced(state.params):
+        problem = problem.replace(start=state.params)
+    run = _begin(problem, state, max_steps)
+    result = finishing.conclude("em.fit", problem, run, None, max_steps, tol)
     message = (
         "em.fit met NaN, or a row that is impossible under every value of the latent variable. "
         "Check the data and weights, and that the M-step keeps the parameters valid."
@@ -124,76 +212,8 @@ def step(
 ) -> State:
     """An E-step and an M-step, with the arguments of `fit`. Data may be a new batch each time."""
     return _step(
-        _pose(state, log_joint, data, temperature, m_step, optimizer, weights, args), state
+        _problem(state, log_joint, data, temperature, m_step, optimizer, weights, args), state
     )
-
-
-class _Problem(loop.Problem):
-    """Its parameters are the user's and the optimiser's state."""
-
-    log_joint: Traced
-    data: PyTree
-    weights: Array
-
-    def work(self, params: PyTree) -> int:
-        return len(self.weights) * self.log_joint.program.width
-
-    def loss(self, params: PyTree) -> Array:
-        loss = -jax.vmap(self.log_joint, (None, 0), 1)(params, self.data)
-        # A row of no weight may be invalid. If it is not, its weight has a derivative.
-        is_kept = (self.weights > 0) | jnp.isfinite(loss.min(0))
-        return jnp.where(is_kept[None], loss, 0).astype(self.weights.dtype)
-
-    def free_energy(self, params: PyTree, temperature: Any) -> Array:
-        return weigh(self.weights, min_free_energy(self.loss(params[0]), temperature, axis=0)).sum()
-
-
-class _ClosedForm(_Problem):
-    m_step: Traced
-
-    def step(self, params: PyTree) -> loop.Step:
-        old = params[0]
-        q, free_energy = loop.e_step(self.loss(old), self.temperature)
-        new = self.m_step(old, self.data, (q * (self.weights * self.total)).T)
-        new = optax.tree.cast_like(new, old)
-        return loop.Step(
-            weigh(self.weights, free_energy).sum(), (new, None), relative_change(new, old)
-        )
-
-
-class _Gradient(_Problem):
-    update: Traced
-
-    def is_stationary(self) -> Any:
-        return True
-
-    def step(self, params: PyTree) -> loop.Step:
-        old, opt_state = params
-        value = self.free_energy(params, self.temperature)
-        shares = gibbs(self.loss(old), self.temperature, axis=0) * self.weights
-        updates, opt_state = self.update(old, opt_state, self.data, shares)
-
-        def moved(halvings: Array) -> PyTree:
-            return optax.apply_updates(old, optax.tree.scale(0.5**halvings, updates))
-
-        def is_too_far(halvings: Array) -> Array:
-            allowed = value + 2 * jnp.finfo(value.dtype).eps * jnp.abs(value)
-            is_lower = self.free_energy((moved(halvings), None), self.temperature) <= allowed
-            return ~is_lower & (halvings < _MOST_HALVINGS)
-
-        halvings = lax.while_loop(is_too_far, lambda count: count + 1, jnp.zeros_like(value))
-        new = optax.tree.where(halvings < _MOST_HALVINGS, moved(halvings), old)
-        # The whole update, so that a refused one does not pass for convergence.
-        distance = relative_change(optax.apply_updates(old, updates), old)
-        return loop.Step(value, (new, opt_state), distance)
-
-    def with_derivatives(self, params: PyTree) -> PyTree:
-        # The optimiser may impose constraints that cannot be seen from here.
-        def unknown(problem: _Gradient, params: PyTree) -> PyTree:
-            value = problem.free_energy((params, None), problem.temperature)
-            return jax.tree.map(lambda leaf: leaf + (jnp.nan * value).astype(leaf.dtype), params)
-
-        return with_derivatives_of(unknown, params[0], self, params[0]), params[1]
 
 
 def _as_float(leaf: Any) -> Array:
@@ -214,7 +234,7 @@ def _beside(args: tuple, data: PyTree) -> tuple:
     return jax.tree.unflatten(structure, labels.same_rows_where_alike(rows + leaves)[len(rows) :])
 
 
-def _pose(
+def _problem(
     state: State,
     log_joint: Callable[..., Array],
     data: PyTree,
@@ -223,7 +243,7 @@ def _pose(
     optimizer: Any,
     weights: ArrayLike | None,
     args: tuple,
-) -> _Problem:
+) -> _UserProblem:
     if (m_step is None) == (optimizer is None):
         raise ValueError("Pass exactly one of m_step and optimizer, such as `optax.adam(0.05)`.")
     data, weights = labels.same_rows(data=data, weights=weights)
@@ -250,14 +270,8 @@ def _pose(
     shared = temperature, total, is_valid, traced, data, shares
     (k,) = traced.outputs.shape
     if m_step is None:
-        update = trace(
-            "optimizer",
-            _updater(optimizer, traced),
-            params,
-            state.opt_state,
-            data,
-            jax.ShapeDtypeStruct((k, num_rows), like.dtype),
-        )
+        q = jax.ShapeDtypeStruct((k, num_rows), like.dtype)
+        update = trace("optimizer", _updater(optimizer, traced), params, state.opt_state, data, q)
         return _Gradient(*shared, update)
     responsibilities = jax.ShapeDtypeStruct((num_rows, k), like.dtype)
     closed = trace("m_step", m_step, params, data, responsibilities, args=args)
@@ -289,12 +303,12 @@ def _totals(temperature: Array, weights: Array, unit: float, like: Array) -> tup
 
 
 @partial(callables.jit, static_argnames="max_steps")
-def _begin(problem: _Problem, state: State, max_steps: int) -> loop.Run:
+def _begin(problem: _UserProblem, state: State, max_steps: int) -> EMRun:
     return loop.begin(problem, (state.params, state.opt_state), max_steps)
 
 
 @callables.jit
-def _step(problem: _Problem, state: State) -> State:
+def _step(problem: _UserProblem, state: State) -> State:
     value, (params, opt_state), _ = problem.step((state.params, state.opt_state))
-    params, value = fitting.nan_unless(problem.is_valid, (params, value))
+    params, value = nan_unless(problem.is_valid, (params, value))
     return State(params, opt_state, value.astype(state.free_energy.dtype), state.num_steps + 1)

@@ -9,11 +9,8 @@ from matplotlib.patches import Ellipse
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.labels import in_order
-from fejax.latent.components import GaussianComponents
-from fejax.latent.fitting import Fit
-from fejax.latent.hmm.model import HMM
-from fejax.latent.mixture.annealing import Annealing
-from fejax.latent.mixture.model import Mixture
+from fejax.latent import HMM, Fit, GaussianComponents, Mixture
+from fejax.latent.mixture import Annealing
 from fejax.plot._axes import axes_or_new, coloured, with_legend
 
 

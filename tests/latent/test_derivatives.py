@@ -194,6 +194,38 @@ def test_what_is_not_a_fixed_point_has_nan_for_a_derivative():
     assert_allclose(slope, 60 * DATA.var(), rtol=1e-4)
 
 
+def test_online_em_has_nan_for_a_slope_in_a_probability_of_zero_and_keeps_the_others():
+    def outputs(x):
+        start = Mixture(jnp.array([1 - x[0], x[0]]), START.components)
+        state = mixture.init(KEY, DATA, 2, init=START).replace(params=start)
+        state = mixture.step(state, DATA, weights=jnp.ones(60).at[0].set(x[1]), rate=1)
+        return jnp.stack([state.free_energy, state.params.components.means[0, 0]])
+
+    slopes = jax.jacrev(outputs)(jnp.zeros(2))
+    assert np.isnan(slopes[:, 0]).all()
+    rows = np.stack([(DATA + 1) ** 2 / 2, DATA])
+    assert_allclose(slopes[:, 1], (rows[:, 0] - rows[:, 1:].mean(1)) / 59, rtol=1e-3)
+
+
+def test_a_value_that_is_held_fixed_passes_on_the_derivative_of_its_start():
+    def log_joint(params, y):
+        return -((y - params["held"] - params["free"])[None] ** 2 + params["held"] ** 2) / 2
+
+    def m_step(params, y, q):
+        return params | {"free": (params["free"] + y.mean() - params["held"]) / 2}
+
+    def outputs(start):
+        parts = {"free": optax.sgd(0.5), "held": optax.set_to_zero()}
+        frozen = optax.partition(parts, {name: name for name in parts})
+        fit = em.fit(log_joint, start, DATA, m_step=m_step)
+        other = em.fit(log_joint, start, DATA, optimizer=frozen)
+        return jnp.stack([*fit.params.values(), fit.free_energy / 60, other.free_energy / 60])
+
+    slopes = jax.jit(jax.jacrev(outputs))({"free": 1.0, "held": 2.0})
+    assert_allclose(slopes["held"], [-1, 1, 2, 2], atol=1e-3)
+    assert_allclose(slopes["free"], 0, atol=1e-3)
+
+
 def test_online_em_is_differentiable_in_its_start():
     def mean(first):
         start = Mixture([1.0], Gaussian().components(first[None]))

@@ -3,6 +3,8 @@
 EM cannot reorder states, so under such a chain it keeps whatever order it starts with. A draft
 with spare states and no constraints shows which regimes there are and which follow which. Its
 states are merged, and then placed so that as many of its transitions as possible are allowed.
+The best fit that follows is split into a new draft, for as long as that helps: a search by split
+and merge (Ueda, Nakano, Ghahramani and Hinton, 2000).
 """
 
 import jax
@@ -12,11 +14,11 @@ from jax import Array, lax
 from fejax._base.numerics import matmul, positive_or_one
 
 
-def merged(pairs: Array, k: int) -> Array:
+def merged(pairs: Array, k: int, num_empty: Array) -> Array:
     """Which of ``k`` groups each state joins, one-hot, given the counts of transitions.
 
-    States are joined in turn by Ward's rule, on the Hellinger distances between their successors
-    and between their predecessors. Two halves of one regime have the same of both.
+    Two halves of one regime have the same successors and predecessors, so the states for which
+    those are nearest, in Hellinger's distance, are joined in turn. The last groups are left empty.
     """
     slots = jnp.arange(len(pairs))
 
@@ -26,12 +28,26 @@ def merged(pairs: Array, k: int) -> Array:
         both = jnp.concatenate([counts, counts.T], 1)
         sizes = both.sum(1, keepdims=True)
         roots = jnp.sqrt(both / positive_or_one(sizes))
-        costs = sizes * sizes.T / positive_or_one(sizes + sizes.T) * (1 - matmul(roots, roots.T))
+        # Ward's weight, without the logarithm, would give rare regimes up to keep halves apart.
+        weights = jnp.log1p(sizes * sizes.T / positive_or_one(sizes + sizes.T))
+        costs = weights * (1 - matmul(roots, roots.T))
         is_pair = (slots[:, None] < slots[None]) & (slots[None] < count)
         i, j = jnp.divmod(jnp.argmin(jnp.where(is_pair, costs, jnp.inf)), len(pairs))
         return jnp.where(groups == j, i, groups - (groups > j))
 
-    return jax.nn.one_hot(lax.fori_loop(0, len(pairs) - k, merge, slots), k, dtype=pairs.dtype)
+    groups = lax.fori_loop(0, len(pairs) - jnp.maximum(k - num_empty, 1), merge, slots)
+    return jax.nn.one_hot(groups, k, dtype=pairs.dtype)
+
+
+def split(key: Array, shares: Array, features: Array, size: int) -> Array:
+    """Shares ``(k, rows)`` for ``size`` states: some are cut in two by a random plane."""
+    parent_key, plane_key = jax.random.split(key)
+    parents = jax.random.permutation(parent_key, len(shares))[: size - len(shares)]
+    normals = jax.random.normal(plane_key, (len(parents), features.shape[1]), features.dtype)
+    whole, heights = shares[parents], matmul(normals, features.T)
+    middles = jnp.sum(whole * heights, 1) / positive_or_one(whole.sum(1))
+    halves = jnp.where(heights > middles[:, None], whole, 0)
+    return jnp.concatenate([shares.at[parents].add(-halves), halves])
 
 
 def course(can_start: Array, can_follow: Array) -> Array:

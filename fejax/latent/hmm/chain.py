@@ -1,5 +1,8 @@
 """The Gibbs distribution over the paths of a Markov chain, by passes along it.
 
+The forward pass is ``F_t(j) = L_t(j) + min_free_energy_i(F_{t−1}(i) − log A_ij)``: at ``T = 1`` the
+forward algorithm (Rabiner, 1989), and at ``T = 0`` Viterbi's.
+
 Arrays are ``(time, k, lanes)``, where a lane holds one sequence or several end to end. A long
 lane is cut into chunks that run side by side. A first pass gives each chunk's free energy from
 every state to every state, and a scan over those tells each chunk what came before and after it.
@@ -15,15 +18,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.batching import for_all
-from fejax._base.numerics import einsum
-from fejax._base.platform import on_cpu
+from fejax._base.numerics import einsum, log_or_minus_inf, matmul, positive_or_one, two_sum
+from fejax._base.platform import materialised, on_cpu
+from fejax._base.records import Record
 from fejax.core.free_energy import gibbs
-from fejax.latent import simplex
-from fejax.latent.hmm.messages import Messages, ScaledMessages, relative
-from fejax.latent.zeros import Factored, Paths
+from fejax.core.problem import score
+from fejax.latent._engine.probabilities import Factored, Paths, soft_minimum
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
 _HOTTEST = 1e20
+# A derivative would otherwise store k² values for each step.
+_thrifty = partial(jax.checkpoint, prevent_cse=False)
 
 
 class Chain(NamedTuple):
@@ -85,23 +90,222 @@ class Layout(NamedTuple):
 
 
 def run(
-    chain: Chain, layout: Layout, temperature: Any, wanted: str, *, can_underflow: bool = True
+    passes: Callable[..., Passes],
+    chain: Chain,
+    layout: Layout,
+    temperature: Any,
+    can_underflow: bool = True,
 ) -> Passes:
-    """The passes that give what is ``wanted``: "free_energy", "filtered" or "smoothed"."""
+    """`free_energy`, `filtered` or `smoothed`, by the fastest messages that are exact."""
     temperature = jnp.asarray(temperature, chain.loss.dtype)
-    exact = Messages(-simplex.log(chain.transitions), jnp.minimum(temperature, _HOTTEST))
+    exact = Messages(-log_or_minus_inf(chain.transitions), jnp.minimum(temperature, _HOTTEST))
     scaled = ScaledMessages(exact.cost, exact.temperature)
-    fast, safe = (partial(_run, messages, chain, layout, wanted) for messages in (scaled, exact))
+    fast, safe = (partial(passes, messages, chain, layout) for messages in (scaled, exact))
     is_exact = for_all(lax.stop_gradient(scaled).is_exact())
-    passes = lax.cond(is_exact, fast, safe) if can_underflow else fast()
-    is_unbounded = jnp.isinf(temperature) & (passes.free_energy < -math.sqrt(_HOTTEST))
-    return passes._replace(free_energy=jnp.where(is_unbounded, -jnp.inf, passes.free_energy))
+    result = lax.cond(is_exact, fast, safe) if can_underflow else fast()
+    is_unbounded = jnp.isinf(temperature) & (result.free_energy < -math.sqrt(_HOTTEST))
+    return result._replace(free_energy=jnp.where(is_unbounded, -jnp.inf, result.free_energy))
+
+
+def free_energy(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
+    """The least free energy of each lane."""
+    return Passes(_forward(messages, chain, layout)[0])
+
+
+def filtered(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
+    """Also each state's distribution, given the steps up to it."""
+    value, known, _ = _forward(messages, chain, layout)
+    return Passes(value, messages.probs(known.filtered))
+
+
+def smoothed(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
+    """Also the marginals of each state and of each pair, which are the E-step."""
+    value, known, (gap, is_cut, chunks) = _forward(messages, chain, layout)
+    last = messages.probs(known.filtered[-1])
+    if chunks:
+        last = _side_by_side(_smoothed_ends(*chunks, messages.temperature, layout.is_parallel))
+    return Passes(value, *messages.backward(last, known, gap, is_cut))
+
+
+def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
+    """Viterbi's path ``(time, lanes)``, which is the pass at ``T = 0``, and its loss."""
+    cost = -log_or_minus_inf(chain.transitions)
+    value, known, _ = _forward(Messages(cost, jnp.zeros((), cost.dtype)), chain, layout)
+    is_last = jnp.roll(layout.unfold(chain.position[:, None]), -1, 0) <= 0
+    onward = jnp.where(is_last[:, None], 0, cost[..., None])
+    paths = layout.unfold(known.filtered)[:, :, None] + onward
+    pointers = jnp.argmin(lax.stop_gradient(paths), 1)
+    return follow(pointers[::-1], layout.is_parallel)[::-1], value
+
+
+def _forward(messages: "Messages", chain: Chain, layout: Layout) -> tuple[Array, "Forward", tuple]:
+    """The free energy, the forward messages, and what a backward pass needs besides."""
+    (_, lanes, count, is_parallel), k = layout, len(chain.initial)
+    position, loss = chain.position[:, None], chain.loss
+    # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
+    loss -= jnp.where(position == 0, log_or_minus_inf(chain.initial)[:, None], 0)
+    gap, least = relative(jnp.where(position < 0, 0, loss), 1)
+    is_cut, first, chunks = position[:, 0] <= 0, jnp.zeros_like(gap[0]), None
+    if count > 1:
+        spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
+        ends = _filtered_ends(spans, messages.temperature, is_parallel)
+        first, chunks = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]])), (spans, ends)
+    known = messages.forward(first, gap, is_cut)
+    increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(known.totals))
+    return _long_sum(increments.reshape(-1, lanes)), known, (gap, is_cut, chunks)
+
+
+class Forward(NamedTuple):
+    """The normalised message before the first step and after each, and each step's normaliser."""
+
+    first: Array
+    filtered: Array
+    totals: Array
+
+    @property
+    def before(self) -> Array:
+        """The message that each step hears."""
+        return jnp.concatenate([self.first[None], self.filtered[:-1]])
+
+
+class Messages(Record):
+    """Messages as free energies. They cost ``k²`` exponentials a step, and never underflow.
+
+    ``gap`` is each step's loss above its least. A step that is *cut* starts a sequence, or is
+    padding, and hears nothing from the step before.
+
+    Attributes:
+        cost: Minus the logarithm of the transition matrix.
+        temperature: A finite ``T``.
+    """
+
+    cost: Array
+    temperature: Array
+
+    def energy(self, values: Array) -> Array:
+        """The free energy of messages, or of normalisers."""
+        return values
+
+    def probs(self, messages: Array) -> Array:
+        """The distributions that messages stand for."""
+        return gibbs(messages, self.temperature, axis=-2)
+
+    def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
+        """Filter, from the free energies ``first`` of the step before."""
+
+        def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            message, total = self._normalised(self._advanced(message, *item))
+            return message, (message, total)
+
+        first, _ = self._normalised(first)
+        return Forward(first, *lax.scan(_thrifty(step), first, (gap, is_cut))[1])
+
+    def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
+        """Every step's marginal and the expected transition counts, from the last marginal."""
+
+        # Going back through q(state | next state) keeps to one distribution where paths tie.
+        def step(carry: tuple, item: tuple[Array, Array]) -> tuple[tuple, Array]:
+            (marginal, pairs, lost), (message, is_cut) = carry, item
+            paths = message[:, None] + jnp.where(is_cut, 0, self.cost[..., None])
+            joint = soft_minimum(paths, self.temperature)[1] * jnp.where(is_cut, 1, marginal)
+            pairs, lost = two_sum(pairs, jnp.where(is_cut, 0, joint).sum(2) + lost)
+            earlier = joint.sum(1)
+            return (earlier / positive_or_one(earlier.sum(0)), pairs, lost), marginal
+
+        zero = jnp.zeros_like(self.cost)
+        items = known.before, is_cut
+        carry, marginals = lax.scan(_thrifty(step), (last, zero, zero), items, reverse=True)
+        return marginals, carry[1]
+
+    def span(self, gap: Array, is_cut: Array) -> Array:
+        """The free energy of ending in ``j`` from ``i``, as ``(j, i, lanes)``, less a constant."""
+
+        def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+            return relative(self._advanced(message, item[0][:, None], item[1]), (0, 1))[0], None
+
+        return lax.scan(_thrifty(step), -log_or_minus_inf(_identities(gap)), (gap, is_cut))[0]
+
+    def _advanced(self, message: Array, gap: Array, is_cut: Array) -> Array:
+        cost = jnp.where(is_cut, 0, jnp.expand_dims(self.cost, range(2, message.ndim + 1)))
+        return soft_minimum(message[:, None] + cost, self.temperature)[0] + gap
+
+    def _normalised(self, energy: Array) -> tuple[Array, Array]:
+        total, _ = soft_minimum(energy, self.temperature)
+        return energy - jnp.where(jnp.isinf(total), 0, total), total
+
+
+class ScaledMessages(Messages):
+    """Messages as probabilities: one matrix product a step."""
+
+    @property
+    def factors(self) -> Array:
+        """The transition matrix to the power ``1/T``."""
+        return jnp.exp(score(self.cost, self.temperature))
+
+    def is_exact(self) -> Array:
+        """Whether every state is so easy to reach that what underflows can never matter again."""
+        limits = jnp.finfo(self.cost.dtype)
+        return jnp.min(self.factors) > (limits.tiny / limits.eps) ** 0.5
+
+    def energy(self, values: Array) -> Array:
+        return jnp.where(values == 0, jnp.inf, -self.temperature * jnp.log(positive_or_one(values)))
+
+    def probs(self, messages: Array) -> Array:
+        return messages
+
+    def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
+        onward, first = _with_total(self.factors.T), gibbs(first, self.temperature, axis=0)
+
+        def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            joint = _predicted(onward, joint, item[1])[0] * item[0]
+            return joint, joint
+
+        _, joints = lax.scan(step, first, (self._evidence(gap), is_cut))
+        totals = joints.sum(1)
+        return Forward(first, joints / positive_or_one(totals)[:, None], totals)
+
+    def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
+        factors = self.factors
+
+        # Marginals and pairs are found inside the scan, while each step is still in the cache.
+        def step(carry: tuple, item: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
+            (future, after, pairs, lost), (evidence, is_cut, index) = carry, item
+            before = jnp.where(index == 0, known.first, known.filtered[index - 1])
+            ratios = future * evidence
+            earlier = matmul(factors, ratios)
+            cut = is_cut.astype(ratios.dtype)
+            scale = (1 - cut) / positive_or_one(jnp.sum(before * earlier, 0))
+            pairs, lost = two_sum(pairs, matmul(before, (ratios * scale).T) + lost)
+            return (earlier * scale + cut, before, pairs, lost), after * future
+
+        end = jnp.where(known.filtered[-1] == 0, 0, last / positive_or_one(known.filtered[-1]))
+        items, zero = (self._evidence(gap), is_cut, jnp.arange(len(gap))), jnp.zeros_like(factors)
+        start = end, known.filtered[-1], zero, zero
+        (*_, pairs, _), marginals = lax.scan(step, start, items, reverse=True)
+        return marginals, factors * pairs
+
+    def span(self, gap: Array, is_cut: Array) -> Array:
+        onward = _with_total(self.factors.T)
+
+        # Starts differ only by their first transition, so their ratios stay in range.
+        def step(carry: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, None]:
+            predicted, totals = _predicted(onward, carry[0], item[1])
+            scale = carry[1] * (totals / positive_or_one(totals[0]))
+            return (predicted * item[0][:, None], scale), None
+
+        start = _identities(gap)
+        items = self._evidence(gap), is_cut
+        (joint, scale), _ = lax.scan(step, (start, jnp.ones_like(start[0])), items)
+        return self.energy(joint) + self.energy(scale)
+
+    def _evidence(self, gap: Array) -> Array:
+        return jnp.exp(score(gap, self.temperature))
 
 
 def through_zeros(
-    wanted: str, layout: Layout, chain: Chain, factors: Array, temperature: Array
-) -> tuple[Array, Array | None]:
-    """What paths through zeros add to the free energy and the steps of `run`, unfolded.
+    layout: Layout, chain: Chain, factors: Array, temperature: Array
+) -> tuple[Array, Array]:
+    """What paths through zeros add to the free energy and to the filtered distributions, unfolded.
 
     The likelihoods are ``exp(−chain.loss)·factors``.
     """
@@ -116,29 +320,18 @@ def through_zeros(
         paths = paths.extended(edges.tempered(temperature))
         return paths, paths.changes()
 
-    def forward(loss: Array) -> tuple[Array, Array]:
-        items = Factored(loss, factors), position
-        totals, filtered = lax.scan(jax.checkpoint(step), Paths.start(loss[0]), items)[1]
-        return -temperature * totals[-1], filtered
-
-    free_energy, filtered = forward(loss)
-    if wanted == "smoothed":
-        # Marginals are the gradient of the free energy in the loss.
-        return free_energy, jax.grad(lambda loss: forward(loss)[0].sum())(loss)
-    return free_energy, filtered if wanted == "filtered" else None
+    items = Factored(loss, factors), position
+    totals, filtered = lax.scan(jax.checkpoint(step), Paths.start(loss[0]), items)[1]
+    return -temperature * totals[-1], filtered
 
 
-def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
-    """Viterbi's path ``(time, lanes)``, which is the pass at ``T = 0``, and its loss."""
-    cost = -simplex.log(chain.transitions)
-    passes = _run(Messages(cost, jnp.zeros((), cost.dtype)), chain, layout, "energies")
-    is_last = jnp.roll(layout.unfold(chain.position[:, None]), -1, 0) <= 0
-    assert passes.steps is not None
-    paths = layout.unfold(passes.steps)[:, :, None] + jnp.where(
-        is_last[:, None], 0, cost[..., None]
-    )
-    pointers = jnp.argmin(lax.stop_gradient(paths), 1)
-    return follow(pointers[::-1], layout.is_parallel)[::-1], passes.free_energy
+def smoothed_through_zeros(layout: Layout, chain: Chain, *rest: Array) -> tuple[Array, Array]:
+    """Likewise for the marginals, which are the gradient of the free energy in the loss."""
+
+    def value(loss: Array) -> Array:
+        return through_zeros(layout, chain._replace(loss=loss), *rest)[0]
+
+    return value(chain.loss), layout.unfold(jax.grad(lambda loss: value(loss).sum())(chain.loss))
 
 
 def follow(pointers: Array, is_parallel: bool) -> Array:
@@ -151,32 +344,6 @@ def follow(pointers: Array, is_parallel: bool) -> Array:
         return state, state[0]
 
     return lax.scan(step, pointers[0, :1], pointers)[1]
-
-
-def _run(messages: Messages, chain: Chain, layout: Layout, wanted: str) -> Passes:
-    (_, lanes, count, is_parallel), k = layout, len(chain.initial)
-    position, loss = chain.position[:, None], chain.loss
-    # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
-    loss -= jnp.where(position == 0, simplex.log(chain.initial)[:, None], 0)
-    gap, least = relative(jnp.where(position < 0, 0, loss), 1)
-    is_cut, first = position[:, 0] <= 0, jnp.zeros_like(gap[0])
-    if count > 1:
-        spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
-        ends = _filtered_ends(spans, messages.temperature, is_parallel)
-        first = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]]))
-    known = messages.forward(first, gap, is_cut)
-    increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(known.totals))
-    free_energy = _long_sum(increments.reshape(-1, lanes))
-    if wanted == "free_energy":
-        return Passes(free_energy)
-    if wanted != "smoothed":
-        convert = messages.energy if wanted == "energies" else messages.probs
-        return Passes(free_energy, convert(known.filtered))
-    last = messages.probs(known.filtered[-1])
-    if count > 1:
-        last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, is_parallel))
-    marginals, pairs = messages.backward(last, known, gap, is_cut)
-    return Passes(free_energy, marginals, pairs)
 
 
 def _long_sum(terms: Array) -> Array:
@@ -195,9 +362,8 @@ def _filtered_ends(spans: Array, temperature: Array, is_parallel: bool) -> Array
 
     def join(earlier: Array, later: Array) -> Array:
         paths = earlier[..., None, :] + later[..., None, :, :, :]
-        return relative(simplex.soft_minimum(jnp.moveaxis(paths, -3, 0), temperature)[0], (-3, -2))[
-            0
-        ]
+        energy, _ = soft_minimum(jnp.moveaxis(paths, -3, 0), temperature)
+        return relative(energy, (-3, -2))[0]
 
     # The first chunk starts with a cut, so all of its rows are the same.
     return _accumulate(join, spans, is_parallel)
@@ -222,3 +388,26 @@ def _accumulate(join: Callable[[Array, Array], Array], items: Array, is_parallel
         return lax.associative_scan(join, items)[:, 0]
     _, rows = lax.scan(lambda row, item: (join(row, item),) * 2, items[0, :1], items[1:])
     return jnp.concatenate([items[:1, 0], rows[:, 0]])
+
+
+def relative(energy: Array, axis: Any) -> tuple[Array, Array]:
+    """Energies above their least, and that least, which is ``inf`` if nothing is possible."""
+    least = lax.stop_gradient(jnp.min(energy, axis, keepdims=True))
+    return energy - jnp.where(jnp.isinf(least), 0, least), least.squeeze(axis)
+
+
+def _identities(gap: Array) -> Array:
+    _, k, lanes = gap.shape
+    return jnp.broadcast_to(jnp.eye(k, dtype=gap.dtype)[..., None], (k, k, lanes))
+
+
+def _with_total(matrix: Array) -> Array:
+    """A last row of ones, so that one product also gives the sum of a message."""
+    return materialised(jnp.concatenate([matrix, jnp.ones_like(matrix[:1])]))
+
+
+def _predicted(matrix: Array, joint: Array, is_cut: Array) -> tuple[Array, Array]:
+    """``matrix·joint`` for the normalised ``joint``, whose states are its first axis; its sum."""
+    product = matmul(matrix, joint.reshape(len(joint), -1)).reshape(-1, *joint.shape[1:])
+    cut, total = is_cut.astype(joint.dtype), product[-1]
+    return product[:-1] * ((1 - cut) / positive_or_one(total)) + cut, total

@@ -1,6 +1,7 @@
 """A hidden Markov model, and what can be asked of it."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -15,14 +16,30 @@ from fejax._base.inputs import ArrayLike
 from fejax._base.platform import materialised, on_cpu
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh, spread_rows
-from fejax.latent.gaussian import Gaussian
+from fejax.latent._engine import probabilities
+from fejax.latent._engine.latent_model import (
+    LatentModel,
+    Statistics,
+    checked_family,
+    in_support,
+    without_unused,
+)
+from fejax.latent._engine.probabilities import Factored
+from fejax.latent.families.gaussian import Gaussian
 from fejax.latent.hmm import chain
-from fejax.latent.hmm.inference import Beliefs, Decoding, answer, checked_chain
-from fejax.latent.hmm.sequences import Sequences, as_sequences, is_padded_table
-from fejax.latent.model import Model, centred, checked_family, in_support, without_unused
+from fejax.latent.hmm.chain import Chain, Layout
+from fejax.latent.hmm.inference import (
+    Beliefs,
+    Decoding,
+    Query,
+    Sequences,
+    as_sequences,
+    checked_chain,
+    is_padded_table,
+)
 
 
-class HMM(Model):
+class HMM(LatentModel):
     """A Markov chain of states, each of which emits a row from its own component.
 
     Methods take ``data``, ``lengths``, ``mask`` and ``parallel`` as `fit` does.
@@ -65,7 +82,7 @@ class HMM(Model):
         index = next((rows for rows in states if rows is not None), None)
         components = labels.on_rows("components", self.components, index)
         model = self.replace(initial=initial, transitions=transitions, components=components)
-        return Model.checked(model, num_columns)
+        return LatentModel.checked(model, num_columns)
 
     def sequences(self, data: Any, lengths: Any, mask: Any) -> tuple[Sequences, bool]:
         """`as_sequences` of data for this model."""
@@ -76,43 +93,48 @@ class HMM(Model):
         """How many columns a step has, if the family says and nested lists leave it in doubt."""
         if not isinstance(data, (list, tuple)):
             return None
-        return checked_family(self.family).columns_in(self.checked().components)
+        return checked_family(self.family)._columns_in(self.checked().components)
 
-    def chain(self, columns: Array, observed: Array, position: Array) -> chain.Chain:
+    def chain(self, columns: Array, observed: Array, position: Array) -> Chain:
         """The loss of each path, for ``columns`` of shape ``(d, time, lanes)``."""
         flat = columns.reshape(len(columns), -1)
         loss = blocked_map(self.loss, flat, self.block_rows(len(columns)))
         loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
-        return chain.Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position)
+        return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position)
+
+    def maximise(self, statistics: Statistics) -> Self:
+        """The M-step: probabilities in proportion to their counts, and the family's own."""
+        probs = jax.tree.map(probabilities.maximise, statistics.latent, self.probabilities())
+        return self.replace(components=self._fitted_components(statistics), **probs)
 
     @per_member
     def log_prob(self, data: Any, **options: Any) -> Array:
         """The log-likelihood of each sequence."""
-        return self._ask("free_energy", data, 1.0, **options)
+        return self._of_sequences(Query.log_prob, data, 1.0, **options)
 
     @per_member
     def filter(self, data: Any, temperature: ArrayLike = 1.0, **options: Any) -> Beliefs:
         """Each state's distribution, given the data up to it."""
-        return self._ask("filtered", data, temperature, **options)
+        return self._of_sequences(Query.filtered, data, temperature, **options)
 
     @per_member
     def smooth(self, data: Any, temperature: ArrayLike = 1.0, **options: Any) -> Beliefs:
         """Each state's distribution, given the whole sequence."""
-        return self._ask("smoothed", data, temperature, **options)
+        return self._of_sequences(Query.smoothed, data, temperature, **options)
 
     @per_member
     def viterbi(self, data: Any, **options: Any) -> Decoding:
         """The most probable path."""
-        return self._ask("path", data, 0.0, **options)
+        return self._of_sequences(Query.decoded, data, 0.0, **options)
 
     @per_member
     def sample(self, key: Array, length: int) -> tuple[Array, Array]:
         """One sequence of shape ``(length, columns)``, and its states."""
         return _sample(self.checked(), inputs.as_key(key), inputs.as_count("length", length))
 
-    def _ask(
+    def _of_sequences(
         self,
-        wanted: str,
+        ask: Callable[[Query], Any],
         data: Any,
         temperature: ArrayLike,
         *,
@@ -122,15 +144,9 @@ class HMM(Model):
     ) -> Any:
         sequences, is_single = self.sequences(data, lengths, mask)
         model = self.checked(sequences.values.shape[-1])
-        values, origin = centred(
-            model.family, sequences.values, sequences.observed, sequences.require
-        )
-        sequences, temperature = (
-            sequences._replace(values=values),
-            inputs.as_scalar("temperature", temperature),
-        )
-        settings = wanted, is_single, parallel, model.may_vary()
-        return _answer(model, sequences, origin, temperature, *settings)
+        temperature = inputs.as_scalar("temperature", temperature)
+        settings = ask, is_single, parallel, model.may_vary()
+        return _asked(model, *sequences.centred(model.family), temperature, *settings)
 
 
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
@@ -148,35 +164,34 @@ def joined(steps: Array) -> Array:
     return jax.lax.collapse(steps.mT, -2)
 
 
-@partial(kernels.jit, static_argnames=("wanted", "is_single", "parallel", "may_vary"))
+@partial(kernels.jit, static_argnames=("ask", "is_single", "parallel", "may_vary"))
 @on_any_mesh
-def _answer(
+def _asked(
     model: HMM,
     sequences: Sequences,
     origin: Array | None,
     temperature: Array,
-    wanted: str,
+    ask: Callable[[Query], Any],
     is_single: bool,
     parallel: bool | None,
     may_vary: bool,
 ) -> Any:
     dtype = inputs.float_dtype(sequences.values, model.transitions)
-    model = model.with_dtype(dtype).shifted(None if origin is None else -origin)
+    model = model.with_dtype(dtype).shifted(origin, -1)
     columns, observed, is_valid = time_major(sequences, model.family, dtype)
-    layout = chain.Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
+    layout = Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
     position = layout.fold(sequences.position.T, -1)
     constant = model.family.constant(len(columns)) * observed.sum(0, dtype)
     columns, observed, factored = layout.fold(columns), layout.fold(observed, False), None
     path = model.chain(columns, observed, position)
-    if may_vary:
-        parts = path.loss, jnp.ones_like(path.loss)
-        if model.family.has_zeros(model.components) is not None:
-            flat = model.factored(columns.reshape(len(columns), -1)).where(observed.reshape(1, -1))
-            loss, factors = (a.reshape(-1, *position.shape).swapaxes(0, 1) for a in flat)
-            parts = loss, factors
-        factored = model.has_zeros(), *parts
-    result = answer(path, layout, is_valid, temperature, constant, wanted, is_single, factored)
-    return -result if wanted == "free_energy" else result
+    vanishing = model.family._vanishing(model.components)
+    if may_vary and vanishing is None:
+        factored = Factored(path.loss, jnp.ones_like(path.loss))
+    elif may_vary:
+        flat = model.factored(columns.reshape(len(columns), -1)).where(observed.reshape(1, -1))
+        factored = Factored(*(a.reshape(-1, *position.shape).swapaxes(0, 1) for a in flat))
+    query = Query(path, layout, temperature, is_valid, constant, factored, vanishing)
+    return query.answer(ask, is_single)
 
 
 @partial(kernels.jit, static_argnames="length")

@@ -1,8 +1,8 @@
-"""Derivatives in probabilities that are exactly 0, which logarithms lose.
+"""What EM does to probabilities, and their derivatives where they are exactly 0.
 
-The partition function is a sum over paths of products of probabilities. The paths that use no zero
-are summed in logarithms as usual. The rest are summed here as plain products: they add exactly 0
-to every result, but carry its derivatives, of any order. Arrays have states first and rows last.
+Logarithms lose those derivatives. The partition function is a sum over paths of products of
+probabilities. The paths that use no zero are summed in logarithms as usual. The rest are summed as
+plain products, by `Paths`: they add exactly 0 to every result, but carry all of its derivatives.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,46 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.batching import for_all
-from fejax._base.derivatives import with_derivatives_of
-from fejax._base.numerics import positive_or_one
-from fejax.latent.simplex import soft_minimum
+from fejax._base.derivatives import unknown_slope, with_derivatives_of
+from fejax._base.inputs import PyTree
+from fejax._base.numerics import difference, positive_or_one
+
+# EM cannot revive a probability of 0, so a learnt one stays above this.
+LEAST_PROBABILITY = 1e-12
+# A component with less weight than this has no data to learn from.
+LEAST_COUNT = 1e-30
+
+
+def maximise(counts: Array, old: Array) -> Array:
+    """The M-step, along the last axis. Zeros stay zero, and a vector with no counts is kept."""
+    total = jnp.sum(counts, -1, keepdims=True)
+    is_empty = total < LEAST_COUNT
+    new = jnp.where(is_empty, old, counts / jnp.where(is_empty, 1, total))
+    return jnp.where(old == 0, 0, jnp.maximum(new, LEAST_PROBABILITY))
+
+
+def distance(new: Array, old: Array) -> Array:
+    """``KL(new‖old)`` to second order, which stays finite at zeros."""
+    return 2 * jnp.sum((jnp.sqrt(new) - jnp.sqrt(old)) ** 2, -1)
+
+
+def extrapolate(new: Array, old: Array, factor: Array) -> Array:
+    """Go on past ``new`` in the logarithms, which cannot leave the simplex."""
+    return maximise(new * (new / positive_or_one(old)) ** factor, new)
+
+
+def soft_minimum(energy: Array, temperature: Array) -> tuple[Array, Array]:
+    """`min_free_energy` and `gibbs` along the first axis, at a finite ``T``, for use in a scan.
+
+    The core's own have derivative rules, and before JAX 0.12 a scan drops those after one
+    derivative, so that a Hessian would raise.
+    """
+    is_removed, least = energy == jnp.inf, jnp.min(energy, 0, keepdims=True)
+    gap, is_cold = jnp.where(is_removed, 0, difference(energy, least)), temperature == 0
+    weights = jnp.where(is_cold, gap == 0, jnp.exp(-gap / positive_or_one(temperature)))
+    weights = jnp.where(is_removed, 0, weights)
+    total = positive_or_one(weights.sum(0, keepdims=True))
+    return (least - temperature * jnp.log(total))[0], weights / total
 
 
 class Factored(NamedTuple):
@@ -34,6 +71,10 @@ class Factored(NamedTuple):
         """The product."""
         return Factored(self.loss + other.loss, self.factor * other.factor)
 
+    def product(self, axis: int) -> "Factored":
+        """The product along an axis."""
+        return Factored(self.loss.sum(axis), self.factor.prod(axis))
+
     def where(self, condition: Array) -> "Factored":
         """These weights where the condition holds, and 1 elsewhere."""
         return Factored(jnp.where(condition, self.loss, 0), jnp.where(condition, self.factor, 1))
@@ -50,6 +91,8 @@ class Factored(NamedTuple):
 
 class Paths(NamedTuple):
     """The paths that end in each state, relative to the sum of those that use no zero.
+
+    Arrays have states first and rows last.
 
     Attributes:
         energy: Minus the logarithm of the sum of those that use no zero.
@@ -98,8 +141,12 @@ def _capped_exp(x: Array) -> Array:
     return jnp.exp(x - lax.stop_gradient(jnp.maximum(x - _cap(x), 0)))
 
 
-def restored(value: Any, change: Callable[..., Any], has_zeros: Array, *args: Any) -> Any:
-    """``value + change(*args)``, for a change of 0 that is computed only for its derivatives."""
+def restored(value: Any, change: Callable[..., Any], probs: PyTree, *args: Any) -> Any:
+    """``value + change(*args)``, for a change of 0 that is computed only for its derivatives.
+
+    It is skipped unless one of ``probs`` is 0.
+    """
+    has_zeros = jnp.stack([jnp.any(p == 0) for p in jax.tree.leaves(probs)]).any()
     nothing = jax.tree.map(jnp.zeros_like, value)
     changes = with_derivatives_of(partial(_if_needed, change), nothing, has_zeros, nothing, args)
     return jax.tree.map(jnp.add, value, changes)
@@ -107,3 +154,9 @@ def restored(value: Any, change: Callable[..., Any], has_zeros: Array, *args: An
 
 def _if_needed(change: Callable[..., Any], has_zeros: Array, nothing: Any, args: tuple) -> Any:
     return lax.cond(for_all(~has_zeros), lambda: nothing, lambda: change(*args))
+
+
+def unknown_at_zeros(results: PyTree, probs: PyTree) -> PyTree:
+    """``results``, whose derivative in each 0 of ``probs`` was lost, with NaN for it."""
+    zero = sum(jnp.sum(jnp.where(p == 0, p, 0)) for p in jax.tree.leaves(probs))
+    return jax.tree.map(lambda leaf: leaf + unknown_slope(jnp.full_like(leaf, zero)), results)

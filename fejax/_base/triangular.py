@@ -1,13 +1,16 @@
 """Factorisations of stacks of small matrices.
 
-LAPACK starts its own threads for each matrix of a stack, and they fight XLA's for the cores: a
-stack of ten 64 × 64 solves can take a third of a second. These use only XLA's products.
+On a CPU, LAPACK starts its own threads for each matrix of a stack, and they fight XLA's for the
+cores, so there these go row by row with XLA's own products. An accelerator uses its library.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fejax._base import linalg
+from fejax._base.batching import for_all
 from fejax._base.numerics import matmul
+from fejax._base.platform import on_cpu
 
 # Larger matrices are halved, so that most of the work is in matrix products.
 _MOST_ROWS = 64
@@ -16,6 +19,9 @@ _MOST_ROWS = 64
 def inverse(lower: Array) -> Array:
     """The inverses of lower triangular matrices, by forward substitution."""
     size = lower.shape[-1]
+    if not on_cpu():
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
+        return linalg.solve_lower(lower, identity)
     if size > _MOST_ROWS:
         half = size // 2
         top, bottom = inverse(lower[..., :half, :half]), inverse(lower[..., half:, half:])
@@ -31,13 +37,25 @@ def inverse(lower: Array) -> Array:
 
 def inverse_cholesky(matrices: Array, least: Array) -> Array:
     """``L⁻¹`` for ``L·Lᵀ = matrices``, with the squared diagonal of ``L`` at least ``least``."""
+    if on_cpu():
+        return _with_floor(matrices, least)
+    # The library cannot raise a pivot, so a singular matrix still has to go row by row.
+    pivots = linalg.cholesky(lax.stop_gradient(matrices)).diagonal(0, -2, -1) ** 2
+    return lax.cond(
+        for_all(pivots >= lax.stop_gradient(least)),
+        lambda: inverse(linalg.cholesky(matrices)),
+        lambda: _with_floor(matrices, least),
+    )
+
+
+def _with_floor(matrices: Array, least: Array) -> Array:
     size = matrices.shape[-1]
     if size > _MOST_ROWS:
         half = size // 2
-        top = inverse_cholesky(matrices[..., :half, :half], least[..., :half])
+        top = _with_floor(matrices[..., :half, :half], least[..., :half])
         corner = matmul(matrices[..., half:, :half], top.mT)
         rest = matrices[..., half:, half:] - matmul(corner, corner.mT)
-        return _joined(top, corner, inverse_cholesky(rest, least[..., half:]))
+        return _joined(top, corner, _with_floor(rest, least[..., half:]))
 
     def add_row(i: Array, result: Array) -> Array:
         given = _at(matrices, i, -2)

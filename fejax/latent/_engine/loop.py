@@ -1,5 +1,10 @@
-"""The one EM loop, which mixtures, hidden Markov models and users' own models all run."""
+"""The one EM loop (Dempster, Laird and Rubin, 1977), which every model runs.
 
+It repeats ``θ ← problem.step(θ).update``, adds momentum to slow fits (Nesterov's, with the restarts
+of O'Donoghue and Candès, 2015), and differentiates the fixed point.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -10,12 +15,13 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from fejax._base import callables
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import weigh
+from fejax._base.numerics import positive_or_one, weigh
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, iterate, pursue
-from fejax.core.free_energy import gibbs, min_free_energy
+from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
+from fejax.core.free_energy import min_free_energy
 
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
@@ -25,17 +31,15 @@ _OPERATIONS = 4
 _MOST_LINEAR_STEPS = 10_000
 
 
-def e_step(loss: Array, temperature: Array, prior: Array | None = None) -> tuple[Array, Array]:
-    """Responsibilities and each row's free energy, for losses of shape ``(k, rows)``."""
-    q = gibbs(loss, temperature, prior, axis=0)
+def minimum_at(q: Array, loss: Array, temperature: Array, prior: Array | None = None) -> Array:
+    """`min_free_energy` along the first axis, given its minimiser ``q``."""
     if prior is not None:
-        return q, min_free_energy(loss, temperature, prior, axis=0)
+        return min_free_energy(loss, temperature, prior, axis=0)
     # J* = L + T·log q* in every state, which saves a second pass of exponentials.
-    best = jnp.max(q, 0)
-    return q, jnp.min(loss, 0) + weigh(jnp.log(jnp.where(best == 0, 1, best)), temperature)
+    return jnp.min(loss, 0) + weigh(jnp.log(positive_or_one(jnp.max(q, 0))), temperature)
 
 
-class Step(NamedTuple):
+class EMStep(NamedTuple):
     """The free energy per row at some parameters, their EM update, and how far away that is."""
 
     free_energy: Array
@@ -43,7 +47,7 @@ class Step(NamedTuple):
     distance: Array
 
 
-class Problem(Record):
+class EMProblem(Record):
     """Data and a temperature, to which EM fits parameters.
 
     Attributes:
@@ -64,7 +68,7 @@ class Problem(Record):
         """The inverse of `bare`."""
         return params
 
-    def packed(self, params: PyTree) -> "Problem":
+    def packed(self, params: PyTree) -> "EMProblem":
         """The form that is fastest to take many steps on, for parameters like these."""
         return self
 
@@ -72,7 +76,7 @@ class Problem(Record):
         """About how many values a step computes, for one run."""
         raise NotImplementedError
 
-    def step(self, params: PyTree) -> Step:
+    def step(self, params: PyTree) -> EMStep:
         """An E-step and an M-step."""
         raise NotImplementedError
 
@@ -96,17 +100,25 @@ class Problem(Record):
         """The form whose derivatives at ``params`` are all right."""
         return self
 
-    def with_derivatives(self, params: PyTree) -> PyTree:
-        """A fixed point of `step`, as a differentiable function of the problem."""
-        return as_root(_fixed_point, params, self, None)
+    def collapsed(self, params: PyTree) -> Array | None:
+        """Where a component has no spread in a column, if that can happen."""
+        return None
+
+    def with_derivatives(self, params: PyTree, start: PyTree = None) -> PyTree:
+        """A fixed point of `step`, as a differentiable function of the problem and the start.
+
+        What the M-step holds fixed follows the start, so the unknown is the way from there.
+        """
+        shift = None if start is None else motion(start)
+        return _shifted(as_root(_fixed_point, params, (self, shift), None), shift)
 
 
-class Run(Solution):
+class EMRun(Solution):
     """The state of the loop.
 
     Attributes:
         params: The last parameters accepted.
-        last: Their `Step`.
+        last: Their `EMStep`.
         trial: The parameters to try next.
         streak: The number of steps since momentum last started.
         anchor: The free energy when the window began.
@@ -115,7 +127,7 @@ class Run(Solution):
     """
 
     params: PyTree
-    last: Step
+    last: EMStep
     trial: PyTree
     streak: Array
     anchor: Array
@@ -123,23 +135,14 @@ class Run(Solution):
     history: Array
 
 
-def begin(problem: Problem, params: PyTree, max_steps: int) -> Run:
+def begin(problem: EMProblem, params: PyTree, max_steps: int) -> EMRun:
     """The state before the first E-step, which measures the start and counts as no step."""
     zero, params = jnp.zeros_like(problem.temperature), problem.bare(params)
     history = jnp.zeros(min(max_steps, _LONGEST_HISTORY) + 1, zero.dtype)
     status = first_status((~problem.is_valid, Status.INVALID))
-    last, high = Step(zero + jnp.inf, params, zero), zero + jnp.inf
-    return Run(
-        params,
-        last,
-        params,
-        jnp.int32(0),
-        high,
-        zero,
-        history,
-        status=status,
-        num_steps=jnp.int32(-1),
-    )
+    last, high = EMStep(zero + jnp.inf, params, zero), zero + jnp.inf
+    fields = params, last, params, jnp.int32(0), high, zero, history
+    return EMRun(*fields, status=status, num_steps=jnp.int32(-1))
 
 
 def _where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
@@ -147,7 +150,7 @@ def _where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(partial(jnp.where, condition), a, b)
 
 
-def _step(problem: Problem, tol: Array, run: Run) -> Run:
+def _step(problem: EMProblem, tol: Array, run: EMRun) -> EMRun:
     new, old, count = problem.step(run.trial), run.last, run.num_steps + 1
     # Nesterov's momentum, dropped whenever it raises the free energy.
     is_rejected = (run.streak > 1) & ~(new.free_energy <= old.free_energy)
@@ -170,7 +173,7 @@ def _step(problem: Problem, tol: Array, run: Run) -> Run:
         (~(value < jnp.inf) | jnp.isnan(new.distance), Status.INVALID),
         (is_still | is_flat, Status.CONVERGED),
     )
-    return Run(
+    return EMRun(
         params,
         new,
         trial,
@@ -184,7 +187,7 @@ def _step(problem: Problem, tol: Array, run: Run) -> Run:
 
 
 @callables.jit
-def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
+def advance(problem: EMProblem, run: EMRun, max_steps: Any, tol: Any) -> EMRun:
     """Take steps until the fit ends or has taken ``max_steps``; runs may be stacked."""
     if run.status.ndim:
         return jax.vmap(lambda run: advance(problem, run, max_steps, tol))(run)
@@ -192,13 +195,30 @@ def advance(problem: Problem, run: Run, max_steps: Any, tol: Any) -> Run:
     return iterate(partial(_step, problem.packed(run.params), tol), run, max_steps)
 
 
-def solve(name: str, problem: Problem, run: Run, max_steps: int, tol: Any) -> Run:
+def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -> EMRun:
     """`advance`, with a progress bar where one can be drawn."""
     work = _OPERATIONS * problem.work(run.params) * run.status.size
     return pursue(name, lambda run, limit: advance(problem, run, limit, tol), run, max_steps, work)
 
 
-def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:
+def while_improving(attempt: Callable[[Any, Any], tuple], state: Any, most: int) -> Any:
+    """Repeat ``state, has_improved = attempt(state, count)``; outside ``jit``, in Python."""
+
+    def step(carry: tuple) -> tuple:
+        return *attempt(carry[0], carry[2]), carry[2] + 1
+
+    def goes_on(carry: tuple) -> Any:
+        return carry[1] & (carry[2] < most)
+
+    carry = state, np.True_, np.int32(0)
+    if is_traced(state):
+        return lax.while_loop(goes_on, step, carry)[0]
+    while goes_on(carry):
+        carry = step(carry)
+    return carry[0]
+
+
+def measure_at_one(problem: EMProblem, run: EMRun, tol: Any) -> EMRun:
     """The run after one more E-step at its parameters, at ``T = 1``."""
 
     def filled(like: Array, value: float) -> Array:
@@ -213,19 +233,29 @@ def measure_at_one(problem: Problem, run: Run, tol: Any) -> Run:
     return advance(problem.replace(temperature=filled(problem.temperature, 1)), again, 0, tol)
 
 
-def _fixed_point(params: PyTree, problem: Problem, _: None) -> tuple[Any, Any]:
-    """For `as_root`: ``θ − M(θ, problem) = 0``, where ``M`` is one step of EM."""
+def motion(tree: PyTree) -> PyTree:
+    """Zeros that have the derivatives of ``tree``, even where it is infinite."""
+    return with_derivatives_of(lambda tree: tree, jax.tree.map(jnp.zeros_like, tree), tree)
+
+
+def _shifted(params: PyTree, shift: PyTree) -> PyTree:
+    return params if shift is None else jax.tree.map(jnp.add, params, shift)
+
+
+def _fixed_point(params: PyTree, given: tuple[EMProblem, PyTree], _: None) -> tuple[Any, Any]:
+    """For `as_root`: ``θ − M(θ) = 0``, where ``M`` is one step of EM and ``θ = params + shift``."""
     flat, unravel = ravel_pytree(params)
 
-    def update(problem: Problem, flat: Array) -> Array:
-        return ravel_pytree(problem.step(unravel(flat)).update)[0]
+    def residual(flat: Array, given: tuple[EMProblem, PyTree]) -> Array:
+        params = _shifted(unravel(flat), given[1])
+        return ravel_pytree(params)[0] - ravel_pytree(given[0].step(params).update)[0]
 
-    _, contract = jax.linearize(partial(update, problem), flat)
+    _, linear = jax.linearize(lambda flat: residual(flat, given), flat)
 
     def invert(push: Array) -> PyTree:
-        return unravel(lax.custom_linear_solve(lambda x: x - contract(x), push, _neumann, _neumann))
+        return unravel(lax.custom_linear_solve(linear, push, _neumann, _neumann))
 
-    return lambda problem: flat - update(problem, flat), invert
+    return partial(residual, flat), invert
 
 
 def _neumann(residual: Any, target: Array) -> Array:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base import triangular
 from fejax._base.numerics import einsum, matmul, two_sum
 from fejax._base.results import Result, per_member
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian
-from fejax.latent import triangular
 
 # One product serves all components while that costs them fewer roundings than this.
 _MOST_ROUNDINGS = 128

@@ -1,29 +1,34 @@
-"""Deterministic annealing: follow the least free energy as the temperature falls.
+"""Deterministic annealing (Rose, 1998): follow the least free energy as the temperature falls.
 
 Components that have merged are a fixed point of EM at every temperature, and for learnt
 covariances a small nudge does not part them. So at each temperature the most redundant component
 is tried as one half of each of the others, and the best outcome is kept.
 """
 
+from __future__ import annotations
+
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels, progress
+from fejax._base import inputs, kernels, progress
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import is_traced, report
-from fejax.latent import fitting, loop
-from fejax.latent.family import Family
-from fejax.latent.fitting import Fit
-from fejax.latent.mixture.model import Mixture
-from fejax.latent.mixture.problem import MixtureProblem, pose
-from fejax.latent.model import Statistics, matched, named
+from fejax._base.solver import is_traced
+from fejax.core.free_energy import gibbs
+from fejax.latent._engine import finishing, fitting, loop, search
+from fejax.latent._engine.finishing import Fit
+from fejax.latent._engine.fitting import FitRequest
+from fejax.latent._engine.latent_model import Statistics
+from fejax.latent._engine.loop import EMRun
+
+if TYPE_CHECKING:
+    from fejax.latent.mixture import Mixture, MixtureProblem
+
 
 _NAME = "mixture.anneal"
 _POWER_STEPS = 6
@@ -43,32 +48,11 @@ class Annealing(Fit):
     path: Fit
 
 
-@fits_on_any_mesh
 def anneal(
-    key: Array,
-    data: ArrayLike,
-    num_components: int,
-    temperatures: ArrayLike,
-    *,
-    family: Family | None = None,
-    weights: ArrayLike | None = None,
-    max_steps: int = 1000,
-    tol: ArrayLike = 1e-9,
+    key: Array, request: FitRequest, temperatures: ArrayLike, max_steps: int, tol: ArrayLike
 ) -> Annealing:
-    """Fit a mixture at each of ``temperatures`` in turn, starting with its components merged.
-
-    The other arguments are those of `fit`; ``max_steps`` holds for each temperature.
-
-    Example:
-        >>> from fejax.latent import Gaussian
-        >>> data, family = [-2.0, -2.0, 2.0, 2.0], Gaussian("fixed")  # They split below T = 4.
-        >>> result = anneal(jax.random.key(0), data, 2, [5.0, 3.0, 0.0], family=family)
-        >>> print(abs(result.path.params.components.means[:, 0, 0]).round(2))
-        [0.   1.55 2.  ]
-    """
-    key, (data, family, columns) = inputs.as_key(key), matched(data, family, None)
-    weights = labels.on_rows("weights", weights, labels.rows_of(data))
-    data, k = inputs.as_columns("data", data), inputs.as_count("num_components", num_components)
+    """`mixture.anneal`, once posed."""
+    key, (_, problem, origin, k, _, _) = inputs.as_key(key), request
     temperatures = inputs.as_non_negative("temperatures", temperatures)
     if np.ndim(temperatures) != 1 or not len(temperatures):
         raise ValueError(
@@ -76,22 +60,17 @@ def anneal(
             "`np.geomspace(10, 1, 20)`."
         )
     max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
-    family, _ = fitting.family_and_start(family, None, Mixture, k, data)
-    problem, origin = pose(family, data, weights, 1.0, k)
-    fitting.require_size(problem, k, k, _MOST_COMPONENTS)
+    search.require_size(problem, k, k, _MOST_COMPONENTS)
     sample, model = _merged(key, problem, k)
-    fixed = problem, sample, origin, max_steps, tol
+    fixed = problem, sample, origin, tol
     if is_traced((problem, model, temperatures, tol)):
-        stages = [_follow(key, model, temperatures, *fixed)]
+        stages = [_follow(key, model, temperatures, fixed, max_steps)]
     else:
         stages = []
-        for block in progress.blocks(len(temperatures), 1, _NAME):
-            model, fit = _stage(key, model, block.start, temperatures[block.start], *fixed)
+        for i in (block.start for block in progress.blocks(len(temperatures), 1, _NAME)):
+            model, fit = _stage(key, model, i, temperatures[i], fixed, max_steps)
             stages.append(fit)
-    result = _join(stages, temperatures)
-    report(_NAME, result, fitting.explanations(_NAME, family))
-    fitting.warn_of_collapse(_NAME, result)
-    return named(result, columns)
+    return fitting.reported(request, _join(stages, temperatures))
 
 
 @kernels.jit
@@ -103,66 +82,41 @@ def _join(stages: list[Fit], temperatures: Array) -> Annealing:
 
 
 @partial(kernels.jit, static_argnames="k")
-def _merged(key: Array, problem: MixtureProblem, k: int) -> tuple[MixtureProblem, Mixture]:
+def _merged(key: Array, problem: Any, k: int) -> tuple[MixtureProblem, Mixture]:
     keys = jax.random.split(jax.random.fold_in(key, 0))
     sample = lax.stop_gradient(problem).sample(keys[0], k)
     equal = jnp.full(k, 1 / k, sample.weights.dtype)
     components = sample.family.init(keys[1], sample.columns.T, sample.weights[:, None] * equal)
-    return sample, Mixture(equal, components, sample.family)
+    return sample, sample.equal_mixture(k, components)
 
 
 @partial(kernels.jit, static_argnames="max_steps")
-def _follow(
-    key: Array,
-    model: Mixture,
-    temperatures: Array,
-    problem: MixtureProblem,
-    sample: MixtureProblem,
-    origin: Array | None,
-    max_steps: int,
-    tol: Any,
-) -> Fit:
+def _follow(key: Array, model: Mixture, temperatures: Array, fixed: tuple, max_steps: int) -> Fit:
     def stage(model: Mixture, item: tuple[Array, Array]) -> tuple[Mixture, Fit]:
-        return _stage(key, model, *item, problem, sample, origin, max_steps, tol)
+        return _stage(key, model, *item, fixed, max_steps)
 
     return lax.scan(stage, model, (jnp.arange(len(temperatures)), temperatures))[1]
 
 
 def _stage(
-    key: Array,
-    model: Mixture,
-    index: Any,
-    temperature: Any,
-    problem: MixtureProblem,
-    sample: MixtureProblem,
-    origin: Array | None,
-    max_steps: int,
-    tol: Any,
+    key: Array, model: Mixture, index: Any, temperature: Any, fixed: tuple, max_steps: int
 ) -> tuple[Mixture, Fit]:
     """One temperature: split components for as long as that lowers the free energy, and fit."""
+    problem, sample, origin, tol = fixed
     cooled, small = (
         p.replace(**_at(temperature, p.temperature, p.is_valid)) for p in (problem, sample)
     )
     small = lax.stop_gradient(small)
 
-    def try_splits(carry: tuple[loop.Run, Any, Any]) -> tuple[loop.Run, Any, Any]:
-        run, _, count = carry
+    def try_splits(run: EMRun, count: Any) -> tuple[EMRun, Array]:
         runs, spare = _begin_splits(key, index, count, small, run.params, max_steps)
-        return *_best_split(small, loop.solve(_NAME, small, runs, max_steps, tol), spare), count + 1
+        return _best_split(small, loop.solve(_NAME, small, runs, max_steps, tol), spare)
 
-    def is_falling(carry: tuple[loop.Run, Any, Any]) -> Any:
-        return carry[1] & (carry[2] < model.num_components)
-
-    carry: tuple[loop.Run, Any, Any] = _begin(small, model, max_steps), np.True_, np.int32(0)
-    if is_traced(carry):
-        carry = lax.while_loop(is_falling, try_splits, carry)
-    else:
-        while is_falling(carry):
-            carry = try_splits(carry)
-    run, model = carry[0], small.whole(carry[0].params)
+    run = loop.while_improving(try_splits, _begin(small, model, max_steps), model.num_components)
+    model = small.whole(run.params)
     if sample.weights.size < problem.weights.size:
         run = loop.solve(_NAME, cooled, _begin(cooled, model, max_steps), max_steps, tol)
-    return model, fitting.finish(cooled, run, origin)
+    return model, finishing.finish(cooled, run, origin)
 
 
 _begin = kernels.jit(loop.begin, static_argnames="max_steps")
@@ -170,27 +124,25 @@ _begin = kernels.jit(loop.begin, static_argnames="max_steps")
 
 @kernels.jit
 def _at(temperature: Array, like: Array, is_valid: Array) -> dict[str, Array]:
-    return {
-        "temperature": temperature.astype(like.dtype),
-        "is_valid": is_valid & (temperature >= 0),
-    }
+    is_valid &= temperature >= 0
+    return {"temperature": temperature.astype(like.dtype), "is_valid": is_valid}
 
 
 @partial(kernels.jit, static_argnames="max_steps")
 def _begin_splits(
     key: Array, index: Array, count: Array, problem: MixtureProblem, params: Any, max_steps: int
-) -> tuple[loop.Run, Array]:
+) -> tuple[EMRun, Array]:
     key = jax.random.fold_in(jax.random.fold_in(key, index + 1), count)
     starts, spare = _splits(key, problem, problem.whole(params))
     return jax.vmap(lambda start: loop.begin(problem, start, max_steps))(starts), spare
 
 
 @kernels.jit
-def _best_split(problem: MixtureProblem, runs: loop.Run, spare: Array) -> tuple[loop.Run, Array]:
+def _best_split(problem: MixtureProblem, runs: EMRun, spare: Array) -> tuple[EMRun, Array]:
     """The best of the runs, and whether it is lower than where they began."""
     unsplit = runs.last.free_energy[spare]
     margin = jnp.finfo(unsplit.dtype).eps ** 0.8 * jnp.abs(unsplit)
-    run = fitting.best(problem, runs, jnp.where(jnp.arange(len(runs)) == spare, 0, margin))
+    run = finishing.best(problem, runs, jnp.where(jnp.arange(len(runs)) == spare, 0, margin))
     # Not measured from `unsplit`: merged components may have parted in it by themselves.
     return run, run.last.free_energy < runs.history[spare, 0] - margin
 
@@ -199,7 +151,7 @@ def _splits(key: Array, problem: MixtureProblem, model: Mixture) -> tuple[Mixtur
     """For each component, the model with that one split; in the spare's own place, no change."""
     data, k = problem.columns.T, model.num_components
     loss, prior = model.joint_loss(problem.columns)
-    q, _ = loop.e_step(loss, problem.temperature, prior)
+    q = gibbs(loss, problem.temperature, prior, axis=0)
     shares = q * problem.weights
     # Components that have merged have proportional responsibilities; an empty one is spare too.
     overlap = matmul(shares, q.T)
@@ -220,9 +172,9 @@ def _splits(key: Array, problem: MixtureProblem, model: Mixture) -> tuple[Mixtur
         direction = lax.fori_loop(0, _POWER_STEPS, toward_principal_axis, direction)
         half = jnp.where(matmul(deviation, direction) > 0, share, 0)
         parts = shares.at[index].set(share - half).at[spare].set(half)
-        statistics, counts = (
-            problem.family.statistics(model.components, data, parts.T),
+        counts, statistics = (
             parts.sum(1),
+            problem.family.statistics(model.components, data, parts.T),
         )
         new = model.maximise(Statistics(counts, statistics, {"weights": counts}))
         return jax.tree.map(partial(jnp.where, index == spare), model, new)

@@ -1,14 +1,15 @@
 """What mixtures and hidden Markov models share: components of one family, and data for them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fejax._base import inputs, labels, standard
+from fejax._base.batching import for_all
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.platform import block_rows
 from fejax._base.records import static
@@ -16,10 +17,14 @@ from fejax._base.results import Result
 from fejax._base.sharding import heaviest_row
 from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
-from fejax.latent import simplex
-from fejax.latent.discrete import Categorical
-from fejax.latent.family import Family
-from fejax.latent.zeros import Factored
+from fejax.latent._engine import probabilities
+from fejax.latent._engine.loop import EMProblem, EMStep
+from fejax.latent._engine.probabilities import LEAST_COUNT, Factored
+from fejax.latent.families.categorical import Categorical
+from fejax.latent.families.family import Family, TableFamily
+
+# From this many values of scratch on, a family's shortcut is worth compiling.
+_LONG_PASS = 2**20
 
 
 @by_name
@@ -37,7 +42,7 @@ class Statistics(NamedTuple):
     latent: dict[str, Array]
 
 
-class Model(Result):
+class LatentModel(Result):
     """A distribution over labels, and a component for each. A subclass declares the fields.
 
     Attributes:
@@ -98,19 +103,18 @@ class Model(Result):
             )
         return loss.T
 
-    def may_vary(self) -> bool:
-        """Whether a probability that can be 0 may be being differentiated."""
-        can_vanish = type(self.family).has_zeros is not Family.has_zeros
-        return is_traced((self.probabilities(), self.components if can_vanish else ()))
+    def vanishing(self) -> PyTree:
+        """The values that rule something out when they are 0."""
+        return self.probabilities(), self.family._vanishing(self.components)
 
-    def has_zeros(self) -> Array:
-        """Whether any probability is 0."""
-        found = [jnp.any(probs == 0) for probs in self.probabilities().values()]
-        return jnp.stack(jax.tree.leaves([found, self.family.has_zeros(self.components)])).any()
+    def may_vary(self) -> bool:
+        """Whether one of those may be being differentiated."""
+        can_vanish = isinstance(self.family, TableFamily)
+        return is_traced((self.probabilities(), self.components if can_vanish else ()))
 
     def factored(self, columns: Array) -> Factored:
         """`loss` in the form that keeps derivatives at zeros."""
-        return Factored(*(a.T for a in self.family.factored(self.components, columns.T)))
+        return Factored(*(a.T for a in self.family._factored(self.components, columns.T)))
 
     def block_rows(self, num_columns: int) -> int:
         """How many rows to take at once."""
@@ -118,11 +122,11 @@ class Model(Result):
         # Matrix products gain more from long blocks than they lose by leaving the cache.
         return block_rows(min(width, max(128, width // 16)))
 
-    def shifted(self, offset: Array | None) -> Self:
-        """The model of data to which ``offset`` is added."""
+    def shifted(self, offset: Array | None, sign: int = 1) -> Self:
+        """The model of data to which ``sign·offset`` is added."""
         if offset is None:
             return self
-        return self.replace(components=self.family.shift(self.components, offset))
+        return self.replace(components=self.family.shift(self.components, sign * offset))
 
     def with_dtype(self, dtype: Any) -> Self:
         """The model with every leaf an array of one type."""
@@ -130,17 +134,17 @@ class Model(Result):
 
     def maximise(self, statistics: Statistics) -> Self:
         """The M-step."""
-        counts = statistics.counts
-        fitted = self.family.maximise(self.components, statistics.family, counts)
-        has_empty = jnp.any(counts < simplex.LEAST_COUNT)
-        # A component that no row visits divides 0 by 0, and keeps its parameters.
-        components = jax.tree.map(
+        raise NotImplementedError
+
+    def _fitted_components(self, statistics: Statistics) -> PyTree:
+        """The family's M-step. A component that no row visits keeps its parameters."""
+        fitted = self.family.maximise(self.components, statistics.family, statistics.counts)
+        has_empty = jnp.any(statistics.counts < LEAST_COUNT)
+        return jax.tree.map(
             lambda new, old: jnp.where(has_empty & ~jnp.isfinite(new), old, new),
             fitted,
             self.components,
         )
-        probs = jax.tree.map(simplex.maximise, statistics.latent, self.probabilities())
-        return self.replace(components=components, **probs)
 
     def distance(self, old: Self, statistics: Statistics) -> Array:
         """About ``KL(self‖old)`` for one row and its label: the fall that the M-step assures."""
@@ -148,14 +152,14 @@ class Model(Result):
         distance = self.family.distance(self.components, old.components, statistics.counts / total)
         for name, probs in self.probabilities().items():
             shares = jnp.sum(statistics.latent[name], -1) / total
-            distance += jnp.sum(shares * simplex.distance(probs, getattr(old, name)))
+            distance += jnp.sum(shares * probabilities.distance(probs, getattr(old, name)))
         return distance
 
     def extrapolate(self, old: Self, factor: Array) -> Self:
         """The model beyond this one, as seen from ``old``."""
         components = self.family.extrapolate(self.components, old.components, factor)
         probs = jax.tree.map(
-            lambda after, before: simplex.extrapolate(after, before, factor),
+            lambda after, before: probabilities.extrapolate(after, before, factor),
             self.probabilities(),
             old.probabilities(),
         )
@@ -165,6 +169,102 @@ class Model(Result):
         """The device's side of `checked`."""
         sums = [inputs.is_distribution(p, -1).all() for p in self.probabilities().values()]
         return jnp.stack(sums).all()
+
+
+class ModelProblem(EMProblem):
+    """Fitting a `LatentModel` to data.
+
+    Attributes:
+        family: The family, prepared for this data.
+        columns: The data, with its columns on the first axis.
+        weights: The weight of each row. They sum to 1.
+    """
+
+    family: Family
+    columns: Array
+    weights: Array
+
+    most_components: ClassVar[int] = 1024
+    """The most for which starts are searched for."""
+
+    def step(self, params: LatentModel) -> EMStep:
+        model = self.whole(params)
+        free_energy, statistics = self.expect(model)
+        update = model.maximise(statistics)
+        return EMStep(free_energy, self.bare(update), update.distance(model, statistics))
+
+    def expect(self, model: Any) -> tuple[Array, Statistics]:
+        """The E-step: the free energy and the statistics, per row."""
+        raise NotImplementedError
+
+    def bare(self, params: LatentModel) -> LatentModel:
+        return params.replace(family=None)
+
+    def whole(self, params: LatentModel) -> Any:
+        return params.replace(family=self.family)
+
+    def extrapolate(self, new: LatentModel, old: LatentModel, factor: Array) -> LatentModel:
+        return self.bare(self.whole(new).extrapolate(old, factor))
+
+    def is_stationary(self) -> Any:
+        return self.family._is_maximum_likelihood
+
+    def constant(self) -> Any:
+        return self.family.constant(len(self.columns))
+
+    def collapsed(self, params: LatentModel) -> Array | None:
+        return self.family.collapsed(params.components)
+
+    def by_shortcut(self, model: LatentModel, fn: Callable[[Any], Any]) -> Any:
+        """``fn(model)``, with the family's shortcut where that is accurate and worth compiling."""
+        work = self.weights.size * model.family.scratch(model.num_components, len(self.columns))
+        shortcut = model.family.shortcut(model.components) if work > _LONG_PASS else None
+        if shortcut is None:
+            return fn(model)
+        fast = model.replace(family=shortcut[1])
+        return lax.cond(for_all(shortcut[0]), lambda: fn(fast), lambda: fn(model))
+
+    def row_work(self, k: int) -> int:
+        """About how many values a step computes for each row."""
+        return self.family.scratch(k, len(self.columns))
+
+    def work(self, params: LatentModel) -> int:
+        k, d = params.num_components, len(self.columns)
+        return self.weights.size * self.row_work(k) + self.family._parameter_size(k, d)
+
+    def sample_size(self, k: int) -> int:
+        """The number of rows in `sample`."""
+        raise NotImplementedError
+
+    def sample(self, key: Array, k: int) -> Self:
+        """A problem that stands for this one and is quick to fit, or this one if it is."""
+        raise NotImplementedError
+
+    def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> Any:
+        """Stacked models to start from: those at ``indices`` among ``num_starts``."""
+        raise NotImplementedError
+
+    def resume(self, model: Any) -> Any:
+        """A start for this problem, from a fit to its `sample`."""
+        return model
+
+    def draft_size(self, k: int) -> int | None:
+        """The number of components in a `draft`, if starts need one."""
+        return None
+
+    def redrafted(self, key: Array, params: Any, size: int, indices: Array) -> Any:
+        """Stacked starts for the `draft`, from a fit to this problem."""
+        raise NotImplementedError
+
+    def draft(self) -> Self:
+        """A freer problem, whose fits show where to start this one."""
+        raise NotImplementedError
+
+    def from_drafts(
+        self, key: Array, sample: Self, drafts: Any, k: int, indices: Array
+    ) -> tuple[Self, Any]:
+        """This problem on the rows of its draft's ``sample``, and a start from each fit to that."""
+        raise NotImplementedError
 
 
 def in_order(name: str, data: Any, columns: labels.Labels) -> Any:
@@ -178,20 +278,6 @@ def names_of(data: Any) -> labels.Labels:
     """The columns of a data frame, or of the first in a list."""
     is_list = isinstance(data, (list, tuple)) and data and getattr(data[0], "shape", ())
     return next(filter(None, map(labels.columns_of, data if is_list else [data])), None)
-
-
-def matched(data: Any, family: Any, init: Any) -> tuple[Any, Any, labels.Labels]:
-    """The data to fit, in the order of the start's columns; the family in that order; the names."""
-    data = init.matched(data) if isinstance(init, Model) else data
-    columns = names_of(data)
-    return data, family.in_column_order(columns) if isinstance(family, Family) else family, columns
-
-
-def named(result: Any, columns: labels.Labels) -> Any:
-    """A fit or a state whose model knows the names of its columns."""
-    if columns is None:
-        return result
-    return result.replace(params=result.params.replace(columns=columns))
 
 
 def as_probs(name: str, value: Any) -> Numbers:
@@ -235,20 +321,11 @@ def centred(
     if is_known:
         advice = f"is not allowed. {type(family).__name__} takes {family.support}."
         with np.errstate(invalid="ignore"):
-            require(
-                "data",
-                data,
-                lambda x: np.isfinite(x) & family.is_valid(x) | ~np.bool(is_used),
-                advice,
-            )
+            is_allowed = np.isfinite(data) & family.is_valid(data) | ~np.bool(is_used)
+        require("data", data, lambda _: is_allowed, advice)
     if not (family.has_location and inputs.is_narrowed(data)):
         return data, None
-    # Column by column, since NumPy reduces a narrow array along its long axis slowly.
-    columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
-    columns = np.ascontiguousarray(columns).reshape(data.shape[-1], -1)
-    with np.errstate(over="ignore"):
-        origin = standard.origins(columns)
-        return (data - origin).astype(np.float32), origin
+    return standard.less_origin(data, is_used)
 
 
 def in_support(family: Family, columns: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The Gaussian family."""
+"""Gaussians: ``−log p(x) = ½‖W·(x − μ)‖² − log det W + ½·d·log 2π``, with ``WᵀW = Σ⁻¹``."""
 
 import dataclasses
 import math
@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, labels, linalg, standard
+from fejax._base import inputs, labels, linalg, standard, triangular
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import static
-from fejax.latent import triangular
-from fejax.latent.components import GaussianComponents, eye, outer, times
-from fejax.latent.family import Family, columns_differ
-from fejax.latent.simplex import LEAST_COUNT
+from fejax.latent._engine.probabilities import LEAST_COUNT
+from fejax.latent.families.components import GaussianComponents, eye, outer, times
+from fejax.latent.families.family import Family, columns_differ
 
 _KINDS = ("full", "tied", "diagonal", "spherical", "fixed")
 _LOG_2PI = math.log(2 * math.pi)
@@ -57,7 +56,7 @@ class Gaussian(Family):
         return self.covariance == "fixed"
 
     @property
-    def is_maximum_likelihood(self) -> Any:
+    def _is_maximum_likelihood(self) -> Any:
         return jnp.all(self.ridge == 0)
 
     @property
@@ -85,7 +84,7 @@ class Gaussian(Family):
         means = inputs.as_columns("means", means)
         (k, d), dtype = means.shape, inputs.float_dtype(means)
         if self.is_distortion:
-            covariances = np.ones((k, d)) * self.in_column_order(columns).checked(means).variance
+            covariances = np.ones((k, d)) * self._in_column_order(columns).checked(means).variance
         given = inputs.as_array("covariances", covariances)
         xp: Any = np if inputs.on_host(given) else jnp
         shape = {"full": (k, d, d), "tied": (d, d), "spherical": (k,)}.get(self.covariance, (k, d))
@@ -224,13 +223,13 @@ class Gaussian(Family):
         sizes = {"full": k * matrix, "tied": matrix, "diagonal": k * d, "spherical": k, "fixed": 0}
         return k * d + sizes[self.covariance]
 
-    def columns_in(self, params: GaussianComponents) -> int:
+    def _columns_in(self, params: GaussianComponents) -> int:
         return params.means.shape[-1]
 
-    def parameter_size(self, num_components: int, num_columns: int) -> int:
+    def _parameter_size(self, num_components: int, num_columns: int) -> int:
         return num_components * num_columns ** (1 + self._is_matrix)
 
-    def in_column_order(self, columns: labels.Labels) -> Self:
+    def _in_column_order(self, columns: labels.Labels) -> Self:
         settings = {"variance": self.variance, "ridge": self.ridge}
         return self.replace(**{n: labels.in_order(n, v, columns) for n, v in settings.items()})
 

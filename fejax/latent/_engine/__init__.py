@@ -1,0 +1,1 @@
+"""What every model's EM shares: the loop, the search over starts, and the result."""

@@ -1,0 +1,160 @@
+"""From runs of the loop to a `Fit`: the best of them, its totals and their derivatives."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base import callables, inputs
+from fejax._base.batching import for_all
+from fejax._base.derivatives import with_derivatives_of
+from fejax._base.implicit import as_minimum
+from fejax._base.inputs import PyTree
+from fejax._base.results import per_member
+from fejax._base.solver import Solution, has_answer, is_traced
+from fejax.latent._engine import loop
+from fejax.latent._engine.latent_model import LatentModel
+from fejax.latent._engine.loop import EMProblem, EMRun
+from fejax.latent.families.family import Family
+
+# Free energies that are this many roundings apart are the same.
+_TIE = 8
+# A fit whose last step is longer than this, in nats per row, is not at a fixed point.
+_SETTLED = 1e-7
+
+
+class Fit(Solution):
+    """The result of EM.
+
+    Attributes:
+        params: The fitted model.
+        log_likelihood: The total over the data, at ``params``.
+        free_energy: The total at the fit's temperature; at ``T = 1``, minus the log-likelihood.
+        history: The free energy at the start and after each step, then repeated to the end.
+        num_rows: The number of rows, or their total weight.
+        collapsed: For Gaussians, shape ``(k, columns)``: where a component has no spread of its
+            own in a column, given the columns before it.
+    """
+
+    params: Any
+    log_likelihood: Array
+    free_energy: Array
+    history: Array
+    num_rows: Array
+    collapsed: Array | None
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion, ``2m − 2 log L`` for ``m`` free parameters. Lower is better."""
+        return 2 * self._num_parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        """``m log n − 2 log L``: twice the description length in nats. Lower is better."""
+        return self._num_parameters * jnp.log(self.num_rows) - 2 * self.log_likelihood
+
+    @property
+    @per_member
+    def _num_parameters(self) -> Any:
+        is_model = isinstance(self.params, LatentModel)
+        return self.params.num_parameters if is_model else Family().num_parameters(self.params)
+
+
+def conclude(
+    name: str, problem: EMProblem, run: EMRun, origin: Any, max_steps: int, tol: Any
+) -> Fit:
+    """Take a run to its end, and `finish` it."""
+    start = None if run.status.ndim else run.params
+    run = loop.solve(name, problem, run, max_steps, tol)
+    if is_traced((problem, run)):
+        return finish(problem, run, origin, None, start)
+    # The loop is compiled already, so it can measure the likelihood sooner than a new kernel.
+    is_at_one = float(problem.temperature) == 1
+    measured = run if is_at_one else loop.measure_at_one(problem, run, tol)
+    return finish(problem, run, origin, measured)
+
+
+@callables.jit
+def finish(
+    problem: EMProblem,
+    run: EMRun,
+    origin: Array | None,
+    measured: EMRun | None = None,
+    start: PyTree = None,
+) -> Fit:
+    """The result of a run, or of the best of stacked runs, with its derivatives.
+
+    ``measured`` holds the same parameters' free energy at ``T = 1``, if that is known.
+    """
+    if run.status.ndim:
+        run, collapsed, measured = _best(problem, run, measured)
+    else:
+        collapsed = problem.collapsed(run.params)
+    run = lax.stop_gradient(run)
+    problem = problem.differentiable(run.params)
+    value, params = run.last.free_energy, problem.with_derivatives(run.params, start)
+
+    def at_one(problem: EMProblem, params: PyTree) -> Array:
+        return problem.free_energy(params, 1.0)
+
+    if measured is None:
+        again = partial(at_one, lax.stop_gradient(problem), run.params)
+        loss = lax.cond(for_all(problem.temperature == 1), lambda: value, again)
+    else:
+        loss = measured.last.free_energy
+    loss = with_derivatives_of(at_one, loss, problem, params)
+    value = as_minimum(_free_energy, value, params, (problem, params))
+    is_past_end = jnp.arange(len(run.history)) > run.num_steps
+    history = jnp.where(is_past_end, run.last.free_energy, run.history)
+    # Derivatives are those of the fixed point, which says nothing of the way there.
+    history = with_derivatives_of(partial(_unknown, history.shape), history, value)
+    is_settled = run.converged | (run.last.distance < _SETTLED)
+    params, loss, value = with_derivatives_of(
+        nan_unless, (params, loss, value), is_settled, (params, loss, value)
+    )
+    totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, history)]
+    answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
+    answer, (loss, value, history) = nan_unless(has_answer(run.status), (answer, totals))
+    fields = answer, -loss, value, history, problem.total, collapsed
+    return Fit(*fields, status=run.status, num_steps=jnp.maximum(run.num_steps, 0))
+
+
+def _free_energy(minimiser: PyTree, given: tuple[EMProblem, PyTree]) -> Array:
+    """For `as_minimum`. The parameters' own movement counts unless they are known to minimise."""
+    (problem, params), is_stationary = given, given[0].is_stationary()
+    if is_stationary is not True:  # Else left out, since even 0 times their NaN slope is NaN.
+        minimiser = jax.tree.map(partial(jnp.where, is_stationary), minimiser, params)
+    return problem.free_energy(minimiser, problem.temperature)
+
+
+def _unknown(shape: tuple[int, ...], value: Array) -> Array:
+    return jnp.full(shape, jnp.nan, value.dtype) * value
+
+
+def best(problem: EMProblem, runs: EMRun, handicaps: Any = 0.0) -> EMRun:
+    """The run of least free energy among those that collapsed least, as a collapse is no fit."""
+    return _best(problem, runs, None, handicaps)[0]
+
+
+def _best(problem: EMProblem, runs: EMRun, extra: PyTree, handicaps: Any = 0.0) -> tuple:
+    """The best run, and the same member of its collapses and of ``extra``."""
+    collapsed = jax.vmap(problem.collapsed)(runs.params)
+    faults = 0 if collapsed is None else collapsed.sum((1, 2))
+    faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
+    values = jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf)
+    # The first of those that tie, so that rounding does not pick the order of the components.
+    least = values.min()
+    index = jnp.argmax(values <= least + _TIE * jnp.finfo(least.dtype).eps * jnp.abs(least))
+    return jax.tree.map(lambda leaf: leaf[index], (runs, collapsed, extra))
+
+
+def nan_unless(is_valid: Array, tree: PyTree) -> PyTree:
+    """``tree``, with NaN in its floating leaves unless it is valid."""
+
+    def check(leaf: Array) -> Array:
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf * inputs.nan_unless(is_valid, leaf.dtype) if is_float else leaf
+
+    return jax.tree.map(check, tree)

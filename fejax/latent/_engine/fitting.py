@@ -1,0 +1,212 @@
+"""The ``fit``, ``init`` and ``step`` of mixtures and hidden Markov models, once posed.
+
+The last two are online EM (Cappé and Moulines, 2009): the M-step is taken on a running average of
+the batches' statistics.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fejax._base import inputs, kernels, labels
+from fejax._base.inputs import ArrayLike
+from fejax._base.labels import Labels
+from fejax._base.results import Result
+from fejax._base.solver import Status, has_answer, is_traced, report
+from fejax.latent._engine import probabilities, search
+from fejax.latent._engine.finishing import Fit, nan_unless
+from fejax.latent._engine.latent_model import (
+    LatentModel,
+    ModelProblem,
+    Statistics,
+    checked_family,
+    names_of,
+)
+from fejax.latent.families.family import Family
+from fejax.latent.families.gaussian import Gaussian
+
+# Rates fall as this power of the step. Any in (½, 1] converges, and lower ones forget faster.
+_DECAY = 0.6
+
+AnyModel = TypeVar("AnyModel", bound=LatentModel)
+
+
+class CollapseWarning(UserWarning):
+    """A component has no spread in some direction, so its density is set by a floor."""
+
+
+class OnlineState(Result):
+    """The state of online EM.
+
+    Attributes:
+        params: The model so far.
+        statistics: The running average.
+        temperature: ``T``. Replace it between steps to anneal.
+        free_energy: The last batch's free energy per row, before the model learnt from it.
+        num_steps: The number of batches since the first.
+    """
+
+    params: Any
+    statistics: Statistics
+    temperature: Array
+    free_energy: Array
+    num_steps: Array
+
+
+class FitRequest(NamedTuple):
+    """A call's arguments, checked.
+
+    Attributes:
+        name: The function that was called, for messages.
+        problem: The data, less ``origin``, with the family and the temperature.
+        origin: What was taken from float64 data before it was cut to float32, or None.
+        k: The number of components.
+        start: The user's model to start from, or None.
+        columns: The names of the data's columns.
+    """
+
+    name: str
+    problem: ModelProblem
+    origin: Any
+    k: int
+    start: Any
+    columns: Labels
+
+
+def fit(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: ArrayLike) -> Fit:
+    """EM to convergence."""
+    return reported(request, _searched(key, request, num_starts, max_steps, tol))
+
+
+def _searched(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: Any) -> Fit:
+    name, problem, origin, k, start, _ = request
+    key, num_starts = inputs.as_key(key), inputs.as_count("num_starts", num_starts)
+    limits = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
+    if start is not None:
+        return search.from_start(name, problem, start, origin, *limits)
+    return search.from_best(name, key, problem, origin, k, num_starts, *limits)
+
+
+def init(key: Array, request: FitRequest, num_starts: int) -> OnlineState:
+    """The state after the first batch, which starts the average and, if need be, the model."""
+    _, problem, origin, _, start, columns = request
+    steps = search.SCREENING_STEPS if start is None else 0
+    rough = _searched(key, request, num_starts, steps, search.SCREENING_TOL)
+    # The start is not meant to have converged.
+    _report(request, rough.replace(status=jnp.where(has_answer(rough.status), 0, rough.status)))
+    params = rough.params if start is None else _as_given(start, problem, rough.status)
+    return _named(_first_state(problem, params, origin), columns)
+
+
+def step(state: OnlineState, problem: ModelProblem, origin: Any, rate: Any) -> OnlineState:
+    """One batch, whose share of the running average is ``rate``."""
+    if rate is not None:
+        rate = inputs.as_scalar("rate", rate)
+        inputs.require("rate", rate, lambda r: 0 < r <= 1, "is not allowed. Pass one in (0, 1].")
+    return _step(state, problem, origin, rate)
+
+
+@kernels.jit
+def _step(state: OnlineState, problem: ModelProblem, origin: Any, rate: Any) -> OnlineState:
+    old = state.params
+    free_energy, batch = _expect(problem, old, origin)
+    rate = (state.num_steps + 2.0) ** -_DECAY if rate is None else rate
+    rate = nan_unless((rate > 0) & (rate <= 1), jnp.asarray(rate, free_energy.dtype))
+    average = jax.tree.map(lambda a, b: (1 - rate) * a + rate * b, state.statistics, batch)
+    new = old.maximise(average)
+    family = old.family.recentre(average.family, average.counts, old.components, new.components)
+    # The M-step keeps a 0 at 0, and lifts anything above it to a floor, so it has no slope there.
+    new = new.replace(**probabilities.unknown_at_zeros(_fields(new), old.vanishing()))
+    statistics = average._replace(family=family)
+    return OnlineState(new, statistics, state.temperature, free_energy, state.num_steps + 1)
+
+
+def _fields(model: LatentModel) -> dict[str, Any]:
+    return {"components": model.components, **model.probabilities()}
+
+
+def _expect(problem: ModelProblem, params: Any, origin: Array | None) -> tuple[Array, Statistics]:
+    centred = params.shifted(origin, -1)
+    free_energy, statistics = problem.differentiable(centred).expect(centred)
+    # Totals, so that a short batch counts for less.
+    totals = jax.tree.map(lambda mean: problem.total * mean, statistics)
+    results = nan_unless(problem.is_valid, (free_energy + problem.constant(), totals))
+    return probabilities.unknown_at_zeros(results, params.vanishing())
+
+
+@kernels.jit
+def _as_given(start: Any, problem: ModelProblem, status: Array) -> Any:
+    """The user's start, with its own derivatives and the family that the fit prepared."""
+    start = start.with_dtype(problem.columns.dtype).replace(family=problem.family)
+    return nan_unless(has_answer(status), start)
+
+
+@kernels.jit
+def _first_state(problem: ModelProblem, params: Any, origin: Array | None) -> OnlineState:
+    free_energy, statistics = _expect(problem, params, origin)
+    return OnlineState(params, statistics, problem.temperature, free_energy, jnp.int32(0))
+
+
+def matched(data: Any, family: Any, init: Any) -> tuple[Any, Any, labels.Labels]:
+    """The data to fit, in the order of the start's columns; the family in that order; the names."""
+    data = init.matched(data) if isinstance(init, LatentModel) else data
+    columns = names_of(data)
+    return data, family._in_column_order(columns) if isinstance(family, Family) else family, columns
+
+
+def family_and_start(
+    family: Any, init: Any, kind: type[AnyModel], k: int, data: Any, counts: Any = None
+) -> tuple[Family, AnyModel | None]:
+    """The family and the user's start, checked against each other and the data."""
+    if init is None:
+        if counts is not None and not is_traced((data, counts)) and not counts.all():
+            data = (np if inputs.on_host(data) else jnp).where(counts[..., None], data, 0)
+        return checked_family(Gaussian() if family is None else family).checked(data), None
+    if not isinstance(init, kind):
+        raise ValueError(f"init is a {type(init).__name__}. Pass a {kind.__name__}, or None.")
+    init = (init if family is None else init.replace(family=family)).checked(data.shape[-1])
+    if init.num_components != k:
+        raise ValueError(f"init has {init.num_components} components, but {k} were asked for.")
+    return init.family, init
+
+
+def reported(request: FitRequest, fit: Any) -> Any:
+    """The fit with its columns named, after any error or warning outside ``jit`` and ``vmap``."""
+    _report(request, fit)
+    _warn_of_collapse(request.name, fit)
+    return _named(fit, request.columns)
+
+
+def _report(request: FitRequest, fit: Fit) -> None:
+    name, family = request.name, request.problem.family
+    message = (
+        f"{name} was given values that are not valid, or a start under which the data is "
+        f"impossible. {type(family).__name__} takes {family.support}, with no NaN or infinity; "
+        "weights and the temperature must not be negative, and some row must count."
+    )
+    report(name, fit, {Status.INVALID: lambda: message})
+
+
+def _named(result: Any, columns: Labels) -> Any:
+    return result.replace(params=result.params.replace(columns=columns)) if columns else result
+
+
+def _warn_of_collapse(name: str, fit: Fit) -> None:
+    if fit.collapsed is None or is_traced(fit.collapsed):
+        return
+    collapsed = np.asarray(fit.collapsed)
+    if collapsed.any():
+        components, columns = (
+            inputs.listed(np.flatnonzero(collapsed.any(axis)).tolist()) for axis in (1, 0)
+        )
+        is_wide = fit.num_rows <= collapsed.shape[1]
+        hint = " The data has no more rows than columns: is it transposed?" if is_wide else ""
+        inputs.warn(
+            f"{name}: components {components} collapsed in columns {columns}, where their rows are "
+            "constant or follow from other columns, so a floor sets the likelihood. Drop such "
+            f"columns, fit fewer components, or pass `Gaussian(ridge=...)`.{hint}",
+            CollapseWarning,
+        )

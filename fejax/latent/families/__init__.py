@@ -1,0 +1,1 @@
+"""Kinds of component, for mixtures and hidden Markov models."""
