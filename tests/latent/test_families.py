@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+from fejax._base import triangular
 from fejax.latent import Bernoulli, Categorical, Family, Gaussian, Mixture, Poisson, mixture
 
 KEY = jax.random.key(0)
@@ -82,3 +83,11 @@ def test_a_users_family_survives_a_component_that_no_point_visits():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("last", [5.0, 0.25], ids=["regular", "singular"])
+def test_an_accelerators_factorisation_has_the_same_floor(last, monkeypatch):
+    monkeypatch.setattr(triangular, "on_cpu", lambda: False)
+    matrix, least = np.array([[[4, 1], [1, last]]], "f"), np.full((1, 2), 0.5, "f")
+    root = [[2, 0], [0.5, max(last - 0.25, 0.5) ** 0.5]]
+    assert_allclose(triangular.inverse_cholesky(matrix, least)[0], np.linalg.inv(root), atol=1e-6)

@@ -175,18 +175,32 @@ def test_a_bad_step_is_named_by_its_sequence_even_if_sequences_share_a_lane():
 
 
 @pytest.mark.slow
-def test_default_starts_find_the_order_of_a_chain_that_runs_one_way():
-    rng, k = np.random.default_rng(0), 10
-    means, names = 2.5 * rng.normal(size=(k, 3)), rng.permutation(k)
-    states = np.minimum(np.cumsum((rng.random((25, 120)) < 0.1) & (np.arange(120) > 0), 1), k - 1)
-    data = means[states] + rng.normal(size=(25, 120, 3))
-    transitions = 0.9 * np.eye(k) + 0.1 * np.eye(k, k=1)
-    transitions[-1, -1] = 1
+@pytest.mark.parametrize(
+    ("moves", "num_keys"),
+    [
+        (np.eye(10, k=1), 1),
+        (np.eye(10, k=1) + np.eye(10, k=2), 1),
+        (np.roll(np.eye(10), 1, 1) + np.roll(np.eye(10), -1, 1), 1),
+        (np.eye(10, k=1) + np.eye(10, k=-1), 10),  # Its far states are seldom visited.
+    ],
+    ids=["onward", "skipping", "ring", "banded"],
+)
+def test_default_starts_suit_any_pattern_of_zeros(moves, num_keys):
+    rng, k = np.random.default_rng(2), 10
+    transitions = 0.9 * np.eye(k) + 0.1 * moves / np.maximum(moves.sum(1, keepdims=True), 1)
+    transitions /= transitions.sum(1, keepdims=True)
+    means, states = 2.5 * rng.normal(size=(k, 3)), [rng.choice(k, 25, p=np.eye(k)[0])]
+    for _ in range(119):
+        states.append(np.sum(rng.random((25, 1)) > transitions.cumsum(1)[states[-1]], 1))
+    data = means[np.transpose(states)] + rng.normal(size=(25, 120, 3))
     # The states are numbered at random, so only the zeros tell their order.
+    names = rng.permutation(k)
     rules = {"initial": np.eye(k)[0, names], "transitions": transitions[names][:, names]}
     truth = HMM(**rules, components=Gaussian().components(means[names]))
     optimum = hmm.fit(KEY, data, k, init=truth).log_likelihood
-    assert hmm.fit(KEY, data, k, **rules).log_likelihood > optimum - 0.1
+    fits = [hmm.fit(jax.random.key(i), data, k, **rules) for i in range(num_keys)]
+    shortfalls = np.array([optimum - fit.log_likelihood for fit in fits])
+    assert np.mean(shortfalls < 0.1) >= 0.9, shortfalls
 
 
 @pytest.mark.parametrize("pattern", [np.eye(6, k=1), np.tri(6).T, np.roll(np.eye(6), 1, 1)])

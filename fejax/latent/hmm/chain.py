@@ -123,7 +123,8 @@ def smoothed(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
     value, known, (gap, is_cut, chunks) = _forward(messages, chain, layout)
     last = messages.probs(known.filtered[-1])
     if chunks:
-        last = _side_by_side(_smoothed_ends(*chunks, messages.temperature, layout.is_parallel))
+        spans, ends = chunks
+        last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, layout.is_parallel))
     return Passes(value, *messages.backward(last, known, gap, is_cut))
 
 

@@ -106,7 +106,8 @@ class Query(NamedTuple):
 
     def filtered(self) -> Beliefs:
         """See `filter`."""
-        return self._beliefs(*self._run(chain.filtered, chain.through_zeros), True)
+        value, probs = self._run(chain.filtered, chain.through_zeros)
+        return self._beliefs(value, probs, True)
 
     def smoothed(self) -> Beliefs:
         """See `smooth`."""
