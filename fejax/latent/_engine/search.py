@@ -118,6 +118,7 @@ def _split_and_merged(
     name: str, key: Array, problem: Any, draft: Any, drafts: EMRun, indices: Any, k: int
 ) -> EMRun:
     """Fits from the drafts, and then from drafts of the best fit for as long as that helps."""
+    problem = lax.stop_gradient(problem)
 
     def fits(drafts: EMRun) -> tuple[ModelProblem, EMRun]:
         drafts = loop.solve(name, draft, drafts, _DRAFT_STEPS, SCREENING_TOL)
@@ -204,7 +205,7 @@ def _begin_many(
 def _begin_from_drafts(
     key: Array, problem: ModelProblem, sample: ModelProblem, drafts: Any, indices: Array, k: int
 ) -> tuple[ModelProblem, EMRun]:
-    sample, starts = lax.stop_gradient(problem).from_drafts(key, sample, drafts, k, indices)
+    sample, starts = problem.from_drafts(key, sample, drafts, k, indices)
     return sample, jax.vmap(lambda start: loop.begin(sample, start, 0))(starts)
 
 
