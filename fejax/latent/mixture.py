@@ -234,6 +234,7 @@ def fit(
         >>> print(result.params.components.means[:, 0].sort())
         [ 0.5 10. ]
     """
+    key = inputs.as_key(key)
     request = _request("mixture.fit", data, num_components, temperature, family, weights, init)
     return fitting.fit(key, request, num_starts, max_steps, tol)
 
@@ -261,6 +262,7 @@ def anneal(
         >>> print(abs(result.path.params.components.means[:, 0, 0]).round(2))
         [0.   1.55 2.  ]
     """
+    key = inputs.as_key(key)
     request = _request("mixture.anneal", data, num_components, 1.0, family, weights, None)
     return annealing.anneal(key, request, temperatures, max_steps, tol)
 
@@ -281,6 +283,7 @@ def init(
 
     Without ``init`` the model is a rough fit to that batch, which should show every cluster.
     """
+    key = inputs.as_key(key)
     request = _request("mixture.init", data, num_components, temperature, family, weights, init)
     return fitting.init(key, request, num_starts)
 

@@ -83,7 +83,7 @@ def fit(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: A
 
 def _searched(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: Any) -> Fit:
     name, problem, origin, k, start, _ = request
-    key, num_starts = inputs.as_key(key), inputs.as_count("num_starts", num_starts)
+    num_starts = inputs.as_count("num_starts", num_starts)
     limits = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     if start is not None:
         return search.from_start(name, problem, start, origin, *limits)

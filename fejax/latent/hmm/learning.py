@@ -312,6 +312,7 @@ def fit(
         >>> print(result.params.components[:, 0].round(2))
         [ 1. 30.]
     """
+    key = inputs.as_key(key)
     given, rules = (data, lengths, mask), (initial, transitions)
     request = _request("hmm.fit", given, num_states, temperature, family, init, rules, parallel)
     return fitting.fit(key, request, num_starts, max_steps, tol)
@@ -334,6 +335,7 @@ def init(
     parallel: bool | None = None,
 ) -> OnlineState:
     """The state of online EM from a first batch of sequences, with the arguments of `fit`."""
+    key = inputs.as_key(key)
     given, rules = (data, lengths, mask), (initial, transitions)
     request = _request("hmm.init", given, num_states, temperature, family, init, rules, parallel)
     return fitting.init(key, request, num_starts)
