@@ -21,6 +21,18 @@ _MOVED: dict[str, str] = {
     # maxent
     # variational
     # latent
+    "latent.model:Statistics": "_base.stored:Statistics",
+    "latent.online:State": "_base.stored:OnlineState",
+    "latent.family:Family": "latent:Family",
+    "latent.fitting:CollapseWarning": "latent:CollapseWarning",
+    "latent.fitting:Fit": "latent:Fit",
+    "latent.gaussian:Gaussian": "latent:Gaussian",
+    "latent.components:GaussianComponents": "latent:GaussianComponents",
+    "latent.discrete:Poisson": "latent:Poisson",
+    "latent.discrete:Bernoulli": "latent:Bernoulli",
+    "latent.discrete:Categorical": "latent:Categorical",
+    "latent.mixture.model:Mixture": "latent:Mixture",
+    "latent.mixture.annealing:Annealing": "latent.mixture:Annealing",
     # networks and pac_bayes
     # information
 }

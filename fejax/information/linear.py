@@ -3,11 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import linalg
+from fejax._base import linalg, triangular
 from fejax._base.numerics import einsum, matmul, positive_or_one
 from fejax.core.gaussian import FullGaussian
 from fejax.information.folds import MOST_FITTED_ROWS
-from fejax.latent import triangular
 
 # The widths of the edges that `sharpened` looks for, in standard deviations.
 _EDGES = 0.27, 0.09, 0.03

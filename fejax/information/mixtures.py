@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import linalg
+from fejax._base import linalg, triangular
 from fejax._base.numerics import matmul
 from fejax._base.platform import block_rows
 from fejax._base.records import Record
@@ -11,7 +11,7 @@ from fejax._base.rows import map_batches
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.gaussian import FullGaussian
 from fejax.information.folds import MOST_FITTED_ROWS
-from fejax.latent import Gaussian, GaussianComponents, Mixture, triangular
+from fejax.latent import Gaussian, GaussianComponents, Mixture
 
 _MOST_COLUMNS = 16
 _ROWS_PER_COLUMN = 30
