@@ -1,6 +1,8 @@
 """Inputs that carry labels, as data frames do, and so are matched by name and not by place."""
 
-from collections.abc import Callable
+import datetime
+import numbers
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,6 +15,9 @@ from fejax._base.inputs import ArrayLike, Numbers, PyTree
 
 Labels: TypeAlias = tuple[Any, ...] | None
 """Hashable, so that a result can keep them in a static field."""
+
+_MISSING = "nan", "None", "<NA>"
+_NOT_LABELS = datetime.date, datetime.timedelta, list, np.ndarray
 
 
 def of(value: Any) -> Labels:
@@ -155,11 +160,40 @@ def as_codes(name: str, value: ArrayLike, classes: Labels = None) -> tuple[Numbe
     if classes is None:
         found = sorted({item for item in names.flat if isinstance(item, str)})
         classes = tuple(getattr(getattr(value, "dtype", None), "categories", found))
-    codes = {label: float(code) for code, label in enumerate(classes)}
-    for item in names.flat:
-        if item not in codes:
-            raise ValueError(
-                f"{name} holds {item!r}, which is not among the classes {inputs.listed(classes)}. "
-                "Drop or recode those rows."
-            )
-    return np.reshape([codes[item] for item in names.flat], names.shape), classes
+    try:
+        return positions(names, classes).astype(np.float64), classes
+    except KeyError as error:
+        raise ValueError(
+            f"{name} holds {error}, which is not among the classes {inputs.listed(classes)}. "
+            "Drop or recode those rows."
+        ) from None
+
+
+def with_codes(value: ArrayLike, classes: dict[int, tuple[str, ...]]) -> ArrayLike:
+    """A table with codes in its columns of labels. `inputs.as_array` names any fault that is left.
+
+    Each column's new labels are appended to ``classes``, so that a later table shares the codes.
+    """
+    try:
+        table = np.asarray(None if isinstance(value, Array) else value)
+    except (TypeError, ValueError):
+        return value
+    if table.dtype.kind not in "OSU" or table.ndim not in (1, 2) or not table.size:
+        return value
+    # From the value, since NumPy turns the numbers of a mixed list into text.
+    table = np.array(value, object).reshape(len(table), -1)
+    for index, column in enumerate(table.T):
+        if all(isinstance(item, (numbers.Number, np.bool)) for item in column):
+            continue
+        is_missing = np.array([not isinstance(x, str) and str(x) in _MISSING for x in column])
+        is_label = ~is_missing & [not isinstance(item, _NOT_LABELS) for item in column]
+        names = list(map(str, column[is_label]))
+        classes[index] = tuple(dict.fromkeys([*classes.get(index, ()), *names]))
+        column[is_missing], column[is_label] = np.nan, positions(names, classes[index])
+    return table
+
+
+def positions(items: ArrayLike, classes: Sequence[Any]) -> np.ndarray:
+    """The place of each item among ``classes``. One that is not there raises a `KeyError`."""
+    place, items = {label: i for i, label in enumerate(classes)}, np.asarray(items, object)
+    return np.array([place[item] for item in items.ravel().tolist()], np.int32).reshape(items.shape)

@@ -1,12 +1,12 @@
-from . import blahut_arimoto, vib
+from . import blahut_arimoto, capacity, distortion, relevance, vib
 from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_bound, split_pairs
 from .capacity import Capacity, channel_capacity
 from .critic import CriticFit, mine
 from .distortion import RateDistortion, rate_distortion
-from .divergence import estimate_kl
-from .entropy import estimate_entropy
-from .estimate import Estimate, UnreliableEstimateWarning
-from .mutual import estimate_mutual_information
+from .estimators.entropy import estimate_entropy
+from .estimators.estimate import Estimate, UnreliableEstimateWarning
+from .estimators.kl import estimate_kl
+from .estimators.mutual import estimate_mutual_information
 from .relevance import Bottleneck, bottleneck
 from .tables import mutual_information
 
@@ -20,7 +20,9 @@ __all__ = [
     "UnreliableEstimateWarning",
     "blahut_arimoto",
     "bottleneck",
+    "capacity",
     "channel_capacity",
+    "distortion",
     "estimate_entropy",
     "estimate_kl",
     "estimate_mutual_information",
@@ -30,6 +32,7 @@ __all__ = [
     "mutual_information",
     "nwj_bound",
     "rate_distortion",
+    "relevance",
     "smile_bound",
     "split_pairs",
     "vib",

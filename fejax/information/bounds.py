@@ -1,4 +1,9 @@
-"""Bounds on a divergence from a critic's scores. Negate one to use it as a loss."""
+"""Bounds on a divergence from a critic's scores. Negate one to use it as a loss.
+
+Each varies the second term of `dv_bound`, ``E_p[f] − log E_q[exp f]``: NWJ (Nguyen, Wainwright and
+Jordan 2010), MINE (Belghazi et al. 2018), InfoNCE (van den Oord et al. 2018) and SMILE (Song and
+Ermon 2020).
+"""
 
 import math
 from typing import NamedTuple

@@ -1,18 +1,23 @@
-"""The capacity of a known channel."""
+"""The capacity of a known channel, ``max_p I(X; Y)``, by Blahut (1972) and Arimoto (1972).
 
-import jax
+A step is ``p(x) ← p(x)·exp(gain(x))``, normalised, where ``gain(x) = KL(p(y | x)‖p(y))``. The
+capacity lies between the mean gain and the largest.
+"""
+
+from typing import Self
+
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax._base.solver import Solution, report
-from fejax.core.divergences import kl_divergence
 from fejax.core.free_energy import gibbs
 from fejax.information import blahut_arimoto, tables
-from fejax.information.blahut_arimoto import FLOOR, Outcome, State
+from fejax.information.blahut_arimoto import FLOOR, Alternation, Iterate
+
+__all__ = ["Capacity", "channel_capacity", "init", "result", "step"]
 
 
 class Capacity(Solution):
@@ -34,6 +39,29 @@ class Capacity(Solution):
         return self.lower
 
 
+class _Channel(Alternation):
+    """The table is ``p(y | x)``, and the point is the source."""
+
+    def update(self, source: Array) -> tuple[Array, Array]:
+        gain = tables.row_divergences(source, self.table)
+        return jnp.maximum(gibbs(-gain, 1.0, source), FLOOR), gain.max() - matmul(source, gain)
+
+    def advance(self, tol: Array, state: Iterate) -> Iterate:
+        new = super().advance(tol, state)
+        # The gap certifies the source at which it was measured, and the next may have a wider one.
+        return new.replace(point=jnp.where(new.converged, state.point, new.point))
+
+    def result(self, state: Iterate) -> Capacity:
+        gap = jnp.maximum(lax.stop_gradient(self).update(state.point)[1], 0)
+        source = blahut_arimoto.fixed_point(state.point, self, gap)
+        lower = blahut_arimoto.optimal_value(tables.rate, source, self.table)
+        return Capacity(lower, lower + gap, source, status=state.status, num_steps=state.num_steps)
+
+    def normalised(self) -> Self:
+        validity = inputs.nan_unless(inputs.is_distribution(self.table, -1), self.dtype)
+        return self.replace(table=tables.as_shares(self.table.astype(self.dtype), -1) * validity)
+
+
 def channel_capacity(
     channel: ArrayLike, *, tol: ArrayLike = 1e-5, max_steps: int = 100_000
 ) -> Capacity:
@@ -48,50 +76,29 @@ def channel_capacity(
         >>> round(float(channel_capacity([[1.0, 0.0], [0.5, 0.5]]).value), 4)  # log 1.25
         0.2231
     """
-    channel = inputs.as_array("channel", channel)
-    if np.ndim(channel) != 2 or 0 in channel.shape:
-        raise ValueError(f"channel has shape {np.shape(channel)}. Pass p(y | x) as (X, Y).")
+    name, problem = "channel_capacity", _checked(channel)
+    return report(name, blahut_arimoto.solve(name, problem, tol, max_steps, problem.table.size))
+
+
+def init(channel: ArrayLike) -> Iterate:
+    """The state from which `channel_capacity` starts, for your own loop over `step`."""
+    return blahut_arimoto.first_state(_checked(channel))
+
+
+def step(state: Iterate, channel: ArrayLike, *, tol: ArrayLike = 1e-5) -> Iterate:
+    """One step of `channel_capacity`. Go on while ``state.status == Status.RUNNING``."""
+    return blahut_arimoto.next_state(_checked(channel), state, inputs.as_scalar("tol", tol))
+
+
+def result(state: Iterate, channel: ArrayLike) -> Capacity:
+    """The bounds on the capacity at a state."""
+    return report("channel_capacity", blahut_arimoto.result_of(_checked(channel), state))
+
+
+def _checked(channel: ArrayLike) -> _Channel:
+    layout = "p(y | x), with one row for each input x"
+    channel = tables.as_table("channel", channel, layout)
     if inputs.on_host(channel):
-        advice = "is not 1. Pass p(y | x), with one row for each input x."
+        advice = f"is not 1. Pass {layout}."
         inputs.require("channel.sum(1)", channel.sum(1), lambda t: abs(t - 1) <= 1e-3, advice)
-    channel, tol = inputs.as_distribution("channel", channel), inputs.as_non_negative("tol", tol)
-    like = jax.ShapeDtypeStruct((2, len(channel)), inputs.float_dtype(channel))
-    result = blahut_arimoto.run(
-        "channel_capacity", _channel_capacity, (channel, tol), max_steps, (), like, channel.size
-    )
-    return report("channel_capacity", result)
-
-
-def _gains(source: Array, channel: Array) -> Array:
-    return kl_divergence(channel, jnp.maximum(matmul(source, channel), FLOOR**1.5))
-
-
-def _information(source: Array, channel: Array) -> Array:
-    return matmul(source, _gains(source, channel))
-
-
-def _update(source: Array, channel: Array) -> tuple[Array, Array]:
-    gain = _gains(source, channel)
-    # The source is the encoder of a single symbol, whose distortion is minus the gain.
-    return jnp.maximum(gibbs(-gain, 1.0, source), FLOOR), gain.max() - matmul(source, gain)
-
-
-@kernels.jit
-def _channel_capacity(channel: Array, tol: Array, state: State, max_steps: int) -> Outcome:
-    dtype = inputs.float_dtype(channel)
-    is_valid = inputs.is_distribution(channel, -1).all() & (channel.sum(1) > 0).all()
-    channel = tables.rows_normalised(channel.astype(dtype)) * inputs.nan_unless(is_valid, dtype)
-
-    def update(pair: Array, channel: Array) -> tuple[Array, Array]:
-        # The error is that of the older source, so both are kept.
-        new, error = _update(pair[1], channel)
-        return jnp.stack([pair[1], new]), error
-
-    uniform, constant = jnp.asarray(1 / len(channel), dtype), lax.stop_gradient(channel)
-    state = blahut_arimoto.solve(update, constant, uniform, state, tol, max_steps)
-    source = state.iterate[0]
-    gain = _gains(source, constant)
-    gap = jnp.maximum(gain.max() - matmul(source, gain), 0)
-    source = blahut_arimoto.fixed_point(_update, source, channel, jnp.ones((), dtype), gap)
-    lower = blahut_arimoto.optimal_value(_information, source, channel)
-    return Outcome(state, blahut_arimoto.finished(Capacity, state, lower, lower + gap, source))
+    return _Channel(inputs.as_distribution("channel", channel), 1.0, channel.shape[:1])

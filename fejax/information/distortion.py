@@ -1,18 +1,24 @@
-"""The rate-distortion function of a known source."""
+"""The rate-distortion function of a known source, ``min E[d(X, Z)] + T·I(X; Z)`` (Blahut 1972).
 
-import jax
+It is `blahut_arimoto.step` as it stands, repeated until Blahut's lower bound meets the value.
+"""
+
+from typing import Self
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import weigh
 from fejax._base.solver import Solution, Status, first_status, report
 from fejax.core.arguments import as_loss
-from fejax.core.free_energy import min_free_energy
+from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.information import blahut_arimoto, tables
-from fejax.information.blahut_arimoto import FLOOR, Outcome, State
+from fejax.information.blahut_arimoto import FLOOR, Alternation, Iterate
+
+__all__ = ["RateDistortion", "init", "rate_distortion", "result", "step"]
 
 
 class RateDistortion(Solution):
@@ -31,6 +37,49 @@ class RateDistortion(Solution):
     free_energy: Array
     gap: Array
     encoder: Array
+
+
+class _Compression(Alternation):
+    """The table is the source ``p(x)``, and the point is the marginal ``q(z)``."""
+
+    distortion: Array
+    is_infeasible: Array | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return inputs.float_dtype(self.table, self.distortion)
+
+    def update(self, marginal: Array) -> tuple[Array, Array]:
+        new, _ = blahut_arimoto.step(marginal, self.table, self.distortion, self.temperature)
+        # Blahut's bound: no marginal lowers the free energy by more than T times this.
+        return jnp.maximum(new, FLOOR), jnp.log(jnp.max(new / marginal))
+
+    def advance(self, tol: Array, state: Iterate) -> Iterate:
+        new = super().advance(tol, state)
+        status = first_status((self.is_infeasible, Status.INFEASIBLE), default=new.status)
+        return new.replace(status=status)
+
+    def result(self, state: Iterate) -> RateDistortion:
+        # At the optimum the gap is 0 for every problem, so it has no slope.
+        gap = jnp.maximum(lax.stop_gradient(self).update(state.point)[1], 0)
+        marginal = blahut_arimoto.fixed_point(state.point, self, gap)
+        encoder = gibbs(self.distortion, self.temperature, marginal)
+        rate = tables.rate(self.table, encoder)
+        mean = weigh(self.table[:, None] * encoder, self.distortion).sum()
+        free_energy = blahut_arimoto.optimal_value(_free_energy, marginal, self)
+        fields = rate, mean, free_energy, gap, encoder
+        return RateDistortion(*fields, status=state.status, num_steps=state.num_steps)
+
+    def normalised(self) -> Self:
+        source = tables.as_shares(self.table.astype(self.dtype))
+        is_infeasible = jnp.any((self.distortion == jnp.inf).all(1) & (source > 0))
+        distortion = self.distortion.astype(self.dtype)
+        return self.replace(table=source, distortion=distortion, is_infeasible=is_infeasible)
+
+
+def _free_energy(marginal: Array, problem: _Compression) -> Array:
+    minima = min_free_energy(problem.distortion, problem.temperature, marginal)
+    return weigh(problem.table, minima).sum()
 
 
 def rate_distortion(
@@ -54,77 +103,53 @@ def rate_distortion(
         >>> print(rate_distortion([1, 1], [[0, 1], [1, 0]], [0.0, 0.5]).distortion)
         [0.     0.1192]
     """
+    problem = _checked(source, distortion, temperature)
+    size = problem.distortion.size
+    return _reported(blahut_arimoto.solve("rate_distortion", problem, tol, max_steps, size))
+
+
+def init(source: ArrayLike, distortion: ArrayLike, temperature: ArrayLike = 1.0) -> Iterate:
+    """The state from which `rate_distortion` starts, for your own loop over `step`."""
+    return blahut_arimoto.first_state(_checked(source, distortion, temperature))
+
+
+def step(
+    state: Iterate,
+    source: ArrayLike,
+    distortion: ArrayLike,
+    temperature: ArrayLike = 1.0,
+    *,
+    tol: ArrayLike = 1e-4,
+) -> Iterate:
+    """One step of `rate_distortion`. Go on while any ``state.status == Status.RUNNING``."""
+    problem = _checked(source, distortion, temperature)
+    return blahut_arimoto.next_state(problem, state, inputs.as_scalar("tol", tol))
+
+
+def result(
+    state: Iterate, source: ArrayLike, distortion: ArrayLike, temperature: ArrayLike = 1.0
+) -> RateDistortion:
+    """The rate, distortion and encoder at a state."""
+    return _reported(blahut_arimoto.result_of(_checked(source, distortion, temperature), state))
+
+
+def _checked(source: ArrayLike, distortion: ArrayLike, temperature: ArrayLike) -> _Compression:
     rows = labels.of(distortion.T) if hasattr(distortion, "columns") else None
     source = inputs.as_weights("source", labels.in_order("source", source, rows))
-    distortion = inputs.as_array("distortion", distortion)
-    if np.ndim(distortion) != 2 or np.shape(distortion)[:1] != np.shape(source):
+    distortion = tables.as_table("distortion", distortion, "d(x, z), with one row for each x")
+    if distortion.shape[:1] != np.shape(source):
         raise ValueError(
-            f"source has shape {np.shape(source)} and distortion {np.shape(distortion)}. Pass a "
+            f"source has shape {np.shape(source)} and distortion {distortion.shape}. Pass a "
             "vector, and a matrix with one row for each of its entries."
         )
     temperature = inputs.as_non_negative("temperature", temperature)
-    batch, advice = np.shape(temperature), "Pass fewer temperatures at a time, or a coarser grid."
-    blahut_arimoto.require_room("rate_distortion", batch + distortion.shape, advice)
-    result = blahut_arimoto.run(
-        "rate_distortion",
-        _rate_distortion,
-        (
-            source,
-            as_loss("distortion", distortion),
-            temperature,
-            inputs.as_non_negative("tol", tol),
-        ),
-        max_steps,
-        batch,
-        jax.ShapeDtypeStruct(distortion.shape[1:], inputs.float_dtype(source, distortion)),
-        distortion.size,
+    advice = "Pass fewer temperatures at a time, or a coarser grid."
+    blahut_arimoto.require_room("rate_distortion", np.shape(temperature) + distortion.shape, advice)
+    return _Compression(
+        source, temperature, distortion.shape[1:], as_loss("distortion", distortion)
     )
+
+
+def _reported(curve: RateDistortion) -> RateDistortion:
     message = "distortion is infinite along a whole row. Give each x some z that it may take."
-    return report("rate_distortion", result, {Status.INFEASIBLE: lambda: message})
-
-
-def _update(marginal: Array, problem: tuple) -> tuple[Array, Array]:
-    new = blahut_arimoto.step(marginal, *problem)[0]
-    # Blahut's bound: no marginal lowers the free energy by more than T times this.
-    return jnp.maximum(new, FLOOR), jnp.log(jnp.max(new / marginal))
-
-
-def _free_energy(marginal: Array, problem: tuple) -> Array:
-    source, distortion, temperature = problem
-    return weigh(source, min_free_energy(distortion, temperature, marginal)).sum()
-
-
-@kernels.jit
-def _rate_distortion(
-    source: Array, distortion: Array, temperature: Array, tol: Array, state: State, max_steps: int
-) -> Outcome:
-    dtype = inputs.float_dtype(source, distortion)
-    source = source.astype(dtype) / source.sum() * inputs.nan_unless((source >= 0).all(), dtype)
-    distortion = distortion.astype(dtype)
-    is_infeasible = jnp.any((distortion == jnp.inf).all(1) & (source > 0))
-    constants = lax.stop_gradient((source, distortion))
-
-    def solve(state: State, temperature: Array) -> State:
-        problem = *constants, temperature
-        uniform = jnp.asarray(1 / distortion.shape[1], dtype)
-        state = blahut_arimoto.solve(_update, problem, uniform, state, tol, max_steps)
-        return state.replace(
-            status=first_status((is_infeasible, Status.INFEASIBLE), default=state.status)
-        )
-
-    def result(state: State, temperature: Array) -> RateDistortion:
-        problem = source, distortion, temperature
-        # At the optimum the gap is 0 for every problem, so it has no slope.
-        gap = jnp.maximum(_update(state.iterate, lax.stop_gradient(problem))[1], 0)
-        one = jnp.ones((), dtype)
-        marginal = blahut_arimoto.fixed_point(_update, state.iterate, problem, one, gap)
-        encoder = blahut_arimoto.step(marginal, *problem)[1]
-        rate = tables.rate(source, encoder)
-        mean = weigh(source[:, None] * encoder, distortion).sum()
-        free_energy = blahut_arimoto.optimal_value(_free_energy, marginal, problem)
-        fields = rate, mean, free_energy, gap, encoder
-        return blahut_arimoto.finished(RateDistortion, state, *fields)
-
-    temperature = jnp.asarray(temperature, dtype)
-    state = blahut_arimoto.sweep(solve, state, temperature)
-    return Outcome(state, blahut_arimoto.for_each(result, state, temperature))
+    return report("rate_distortion", curve, {Status.INFEASIBLE: lambda: message})

@@ -1,17 +1,24 @@
-"""The information bottleneck of a known joint table."""
+"""The information bottleneck, ``min T·I(X; Z) − I(Z; Y)`` (Tishby, Pereira and Bialek 1999).
+
+It is `blahut_arimoto.step` with the distortion ``KL(p(y | x)‖q(y | z))``, which each step renews.
+"""
+
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels
-from fejax._base.derivatives import with_derivatives_of
+from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul, weigh
 from fejax._base.solver import Solution, report
 from fejax.information import blahut_arimoto, tables
-from fejax.information.blahut_arimoto import FLOOR, Outcome, State
+from fejax.information.blahut_arimoto import FLOOR, Alternation, Iterate
+
+__all__ = ["Bottleneck", "bottleneck", "init", "result", "step"]
 
 # Like `FLOOR`, but its reciprocal has a finite square, which second derivatives need.
 _LEAST_SHARE = 1e-18
@@ -31,6 +38,62 @@ class Bottleneck(Solution):
     relevance: Array
     free_energy: Array
     encoder: Array
+
+
+class _Relevance(Alternation):
+    """The table is ``p(x, y)``, or ``p(x)·p(y | x)``, and the point is the encoder."""
+
+    key: Any
+    source: Any = None
+    conditional: Any = None
+
+    def update(self, encoder: Array) -> tuple[Array, Array]:
+        codes = jnp.maximum(matmul(encoder.T, self.table), _LEAST_SHARE)
+        marginal = codes.sum(1)
+        # KL(p(y | x)‖q(y | z)), less a term in x alone.
+        distortion = -matmul(self.conditional, jnp.log(codes / marginal[:, None]).T)
+        _, new = blahut_arimoto.step(marginal, self.source, distortion, self.temperature)
+        # About KL(new‖old). Unlike a difference of objectives, it is not lost in rounding.
+        return new, matmul(self.source, (new - encoder) ** 2 / (new + encoder + FLOOR)).sum()
+
+    def result(self, state: Iterate) -> Bottleneck:
+        constant = lax.stop_gradient(self)
+        values = jax.vmap(_free_energy, (0, None))(state.point, constant)
+        best = jax.tree.map(lambda a: a[jnp.argmin(values)], state)
+        error = jnp.sqrt(constant.update(best.point)[1])
+        encoder = blahut_arimoto.fixed_point(best.point, self, error, self.source[:, None])
+        free_energy = blahut_arimoto.optimal_value(_free_energy, encoder, self)
+        fields = *_rate_and_relevance(encoder, self), free_energy, encoder
+        return Bottleneck(*fields, status=best.status, num_steps=best.num_steps)
+
+    def start(self) -> Array:
+        num_rows, num_codes = self.point_shape
+
+        def encoder(index: Array) -> Array:
+            # Codes merge easily but split slowly, so starts are nearly hard. The first is sharpest.
+            order_key, noise_key = jax.random.split(jax.random.fold_in(self.key, index))
+            codes = jax.random.permutation(order_key, num_rows) % num_codes
+            hard = jax.nn.one_hot(codes, num_codes, dtype=self.dtype)
+            noise = jax.random.exponential(noise_key, hard.shape, self.dtype) ** 4
+            blur = jnp.where(index == 0, 1e-3, 1) * tables.rows_normalised(noise)
+            return tables.rows_normalised(hard + blur)
+
+        return jax.vmap(encoder)(jnp.arange(*self.starts_shape))
+
+    def normalised(self) -> Self:
+        joint = tables.as_shares(self.table.astype(self.dtype))
+        conditional = tables.rows_normalised(joint)
+        return self.replace(table=joint, key=None, source=joint.sum(1), conditional=conditional)
+
+
+def _rate_and_relevance(encoder: Array, problem: _Relevance) -> tuple[Array, Array]:
+    given_y = matmul(tables.rows_normalised(problem.table.T), encoder)
+    return tables.rate(problem.source, encoder), tables.rate(problem.table.sum(0), given_y)
+
+
+def _free_energy(encoder: Array, problem: _Relevance) -> Array:
+    (rate, relevance), temperature = _rate_and_relevance(encoder, problem), problem.temperature
+    return jnp.where(jnp.isinf(temperature), 0, weigh(rate, temperature) - relevance)
 
 
 def bottleneck(
@@ -58,97 +121,49 @@ def bottleneck(
         >>> print(bottleneck(jax.random.key(0), [[1, 0], [0, 1]], [0.1, 2.0]).relevance.round(3))
         [0.693 0.   ]
     """
-    key, joint = inputs.as_key(key), tables.as_joint(joint)
-    if joint.ndim != 2:
-        raise ValueError(f"joint has shape {joint.shape}. Pass one table, or use `jax.vmap`.")
-    temperature = inputs.as_non_negative("temperature", temperature)
-    batch = *np.shape(temperature), inputs.as_count("num_starts", num_starts)
+    problem = _checked(inputs.as_key(key), joint, temperature, num_codes, num_starts)
+    size = math.prod(problem.point_shape) * (1 + problem.table.shape[1] // 16)
+    return report("bottleneck", blahut_arimoto.solve("bottleneck", problem, tol, max_steps, size))
+
+
+def init(
+    key: Array,
+    joint: ArrayLike,
+    temperature: ArrayLike,
+    *,
+    num_codes: int | None = None,
+    num_starts: int = 3,
+) -> Iterate:
+    """The state from which `bottleneck` starts, with an axis of starts after the temperature's."""
+    problem = _checked(inputs.as_key(key), joint, temperature, num_codes, num_starts)
+    return blahut_arimoto.first_state(problem)
+
+
+def step(
+    state: Iterate, joint: ArrayLike, temperature: ArrayLike, *, tol: ArrayLike = 1e-7
+) -> Iterate:
+    """One step of `bottleneck`. Go on while any ``state.status == Status.RUNNING``."""
+    problem = _resumed(state, joint, temperature)
+    return blahut_arimoto.next_state(problem, state, inputs.as_scalar("tol", tol))
+
+
+def result(state: Iterate, joint: ArrayLike, temperature: ArrayLike) -> Bottleneck:
+    """The best start of a state at each temperature."""
+    problem = _resumed(state, joint, temperature)
+    return report("bottleneck", blahut_arimoto.result_of(problem, state))
+
+
+def _resumed(state: Iterate, joint: ArrayLike, temperature: ArrayLike) -> _Relevance:
+    num_starts, _, num_codes = state.point.shape[-3:]
+    return _checked(None, joint, temperature, num_codes, num_starts)
+
+
+def _checked(
+    key: Any, joint: ArrayLike, temperature: ArrayLike, num_codes: int | None, num_starts: int
+) -> _Relevance:
+    joint, temperature = tables.as_joint(joint), inputs.as_non_negative("temperature", temperature)
     shape = len(joint), len(joint) if num_codes is None else inputs.as_count("num_codes", num_codes)
+    starts = (inputs.as_count("num_starts", num_starts),)
     advice = "Pass a smaller num_codes, or fewer temperatures or starts."
-    blahut_arimoto.require_room("bottleneck", batch + shape, advice)
-    result = blahut_arimoto.run(
-        "bottleneck",
-        _bottleneck,
-        (key, joint, temperature, inputs.as_non_negative("tol", tol)),
-        max_steps,
-        batch,
-        jax.ShapeDtypeStruct(shape, inputs.float_dtype(joint)),
-        shape[0] * shape[1] * (1 + joint.shape[1] // 16),
-    )
-    return report("bottleneck", result)
-
-
-def _update(encoder: Array, problem: tuple) -> tuple[Array, Array]:
-    joint, source, conditional, temperature = problem
-    codes = jnp.maximum(matmul(encoder.T, joint), _LEAST_SHARE)
-    marginal = codes.sum(1)
-    log_decoder = jnp.log(codes / marginal[:, None])
-    # KL(p(y | x)‖q(y | z)), less a term in x alone.
-    distortion = -matmul(conditional, log_decoder.T)
-    new = blahut_arimoto.step(marginal, source, distortion, temperature)[1]
-    # About KL(new‖old). Unlike a difference of objectives, it is not lost in rounding.
-    return new, matmul(source, (new - encoder) ** 2 / (new + encoder + FLOOR)).sum()
-
-
-def _normalised_update(encoder: Array, problem: tuple) -> tuple[Array, Array]:
-    """`_update`, which ignores a change in a row's sum, so that its Jacobian is symmetric."""
-    return _update(tables.rows_normalised(encoder), problem)
-
-
-def _rate_and_relevance(encoder: Array, problem: tuple) -> tuple[Array, Array]:
-    joint, source, *_ = problem
-    given_y = matmul(tables.rows_normalised(joint.T), encoder)
-    return tables.rate(source, encoder), tables.rate(joint.sum(0), given_y)
-
-
-def _free_energy(encoder: Array, problem: tuple) -> Array:
-    (rate, relevance), temperature = _rate_and_relevance(encoder, problem), problem[-1]
-    return jnp.where(jnp.isinf(temperature), 0, weigh(rate, temperature) - relevance)
-
-
-def _only_where_seen(joint: Array) -> Array:
-    """An empty row or column has no conditional, so no linear rule says what filling it does."""
-    is_seen = (joint.sum(1, keepdims=True) > 0) & (joint.sum(0, keepdims=True) > 0)
-    return joint * inputs.nan_unless(is_seen, joint.dtype)
-
-
-@kernels.jit
-def _bottleneck(
-    key: Array, joint: Array, temperature: Array, tol: Array, state: State, max_steps: int
-) -> Outcome:
-    dtype, (num_starts, _, num_codes) = inputs.float_dtype(joint), state.iterate.shape[-3:]
-    joint = joint.astype(dtype)
-    joint = with_derivatives_of(_only_where_seen, joint, joint)
-    joint = joint / joint.sum() * inputs.nan_unless((joint >= 0).all(), dtype)
-    source, conditional = joint.sum(1), tables.rows_normalised(joint)
-
-    def start(index: Array) -> Array:
-        # Codes merge easily but split slowly, so every start is nearly hard. The first is sharpest.
-        order_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
-        own = jax.nn.one_hot(jax.random.permutation(order_key, len(joint)) % num_codes, num_codes)
-        noise = tables.rows_normalised(jax.random.exponential(noise_key, own.shape, dtype) ** 4)
-        return tables.rows_normalised(own.astype(dtype) + jnp.where(index == 0, 1e-3, 1) * noise)
-
-    starts = jax.vmap(start)(jnp.arange(num_starts))
-    constants = lax.stop_gradient((joint, source, conditional))
-
-    def solve(state: State, temperature: Array, index: Array) -> State:
-        problem = *constants, temperature
-        return blahut_arimoto.solve(_update, problem, starts[index], state, tol, max_steps)
-
-    def result(states: State, temperature: Array) -> Bottleneck:
-        problem = joint, source, conditional, temperature
-        constant = lax.stop_gradient(problem)
-        values = jax.vmap(_free_energy, (0, None))(states.iterate, constant)
-        best = jax.tree.map(lambda a: a[jnp.argmin(values)], states)
-        error = jnp.sqrt(_update(best.iterate, constant)[1])
-        encoder = blahut_arimoto.fixed_point(
-            _normalised_update, best.iterate, problem, source[:, None], error
-        )
-        free_energy = blahut_arimoto.optimal_value(_free_energy, encoder, problem)
-        fields = *_rate_and_relevance(encoder, problem), free_energy, encoder
-        return blahut_arimoto.finished(Bottleneck, best, *fields)
-
-    temperature = jnp.asarray(temperature, dtype)
-    state = blahut_arimoto.sweep(solve, state, temperature[..., None], jnp.arange(num_starts))
-    return Outcome(state, blahut_arimoto.for_each(result, state, temperature))
+    blahut_arimoto.require_room("bottleneck", np.shape(temperature) + starts + shape, advice)
+    return _Relevance(joint, temperature, shape, key, starts_shape=starts)

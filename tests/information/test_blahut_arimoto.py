@@ -1,6 +1,10 @@
+import pickle
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -10,6 +14,7 @@ from scipy.special import expit, softmax
 from scipy.stats import entropy
 
 import fejax
+from fejax import information
 from fejax._base import progress
 from fejax.information import bottleneck, channel_capacity, mutual_information, rate_distortion
 from tests.reference import central_difference
@@ -159,11 +164,113 @@ def test_every_field_has_the_two_derivatives_of_its_differences(name):
     np.testing.assert_allclose(jax.jit(jax.jacrev(fn))(point), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_an_empty_row_has_no_slope_in_the_bottleneck_and_leaves_the_others_theirs():
-    slopes = jax.jit(jax.grad(lambda a: bottleneck(KEY, a, 0.4, tol=1e-11).rate))
-    padded = slopes(np.vstack([NOISY_BIT, [0, 0]]))
-    assert np.isnan(padded[2]).all()
-    np.testing.assert_allclose(padded[:2], slopes(NOISY_BIT), atol=1e-3)
+def square_capacity(table):
+    """Of any invertible channel whose inputs are all used (Muroga 1953)."""
+    return np.log(np.exp(np.linalg.solve(table, -entropy(table, axis=1))).sum())
+
+
+def table_information(table):
+    return entropy(table.sum(0)) + entropy(table.sum(1)) - entropy(table.ravel())
+
+
+def with_errors_of(a, xp):
+    return xp.array([[1 - a[0, 1], a[0, 1]], [a[1, 0], 1 - a[1, 0]]])
+
+
+AT_ZEROS = {
+    "mutual_information": (mutual_information, table_information),
+    "capacity": (
+        lambda a: channel_capacity(with_errors_of(a, jnp)).value,
+        lambda a: square_capacity(with_errors_of(a, np)),
+    ),
+    # So cold an encoder keeps both rows apart.
+    "bottleneck": (lambda a: bottleneck(KEY, a, 0.01).relevance, table_information),
+    "rate_distortion": (
+        lambda a: rate_distortion(a.ravel(), 1 - np.eye(4), 0.0).rate,
+        lambda a: entropy(a.ravel()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AT_ZEROS)
+def test_a_zero_has_no_slope_and_leaves_the_other_entries_theirs(name):
+    ours, exact = AT_ZEROS[name]
+    table, slopes = np.array([[1, 0], [0.3, 0.7]]), jax.jit(jax.grad(ours))
+    is_zero, moves = table == 0, 1e-7 * np.eye(4).reshape(4, 2, 2)
+    expected = np.reshape([(exact(table + move) - exact(table)) / 1e-7 for move in moves], (2, 2))
+    np.testing.assert_allclose(slopes(table), np.where(is_zero, np.nan, expected), atol=1e-3)
+    # Just off the zero, the slope goes as the logarithm of the entry.
+    near = table + 1e-9 * is_zero
+    steep = (exact(near + 1e-11 * is_zero) - exact(near - 1e-11 * is_zero)) / 2e-11
+    np.testing.assert_allclose(slopes(near), np.where(is_zero, steep, expected), 1e-3, 1e-3)
+
+
+def test_forward_mode_passes_a_zero_that_does_not_move_and_curvature_at_one_is_nan():
+    logits = np.array([[0, -200], [-1, 0.5]])
+    slopes = jax.jit(jax.jacfwd(lambda a: mutual_information(jax.nn.softmax(a))))(logits)
+    expected = central_difference(
+        lambda a: table_information(softmax(a.reshape(2, 2), 1)), logits.ravel()
+    )
+    np.testing.assert_allclose(slopes.ravel(), expected, atol=1e-5)
+    curvatures = jax.jit(jax.hessian(mutual_information))(np.array([[1, 0], [0.3, 0.7]]))
+    is_zero = np.arange(4) == 1
+    np.testing.assert_array_equal(np.isnan(curvatures).reshape(4, 4), is_zero | is_zero[:, None])
+
+
+@pytest.mark.slow
+def test_capacity_has_its_curvature_beside_entries_near_underflow():
+    def ours(x):
+        # The last input is never used, and hardly anything reaches the last output.
+        logits = jnp.array([[x[0], 0, -70], [0, x[1], -60], [0, 0, -50]])
+        return channel_capacity(jax.nn.softmax(logits), tol=1e-6).value
+
+    def exact(x):
+        return square_capacity(softmax([[x[0], 0], [0, x[1]]], 1))
+
+    curvatures = jax.jit(jax.hessian(ours))
+    for point in np.array([[2.0, 1.0], [5.0, 1.0]]):
+        expected = central_difference(lambda x: central_difference(exact, x, 1e-4), point, 1e-4)
+        np.testing.assert_allclose(curvatures(point), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("module", "solver", "args"),
+    [
+        (information.distortion, rate_distortion, ([0.7, 0.3], HAMMING, [0.1, 0.9])),
+        (information.capacity, channel_capacity, ([[1, 0], [0.5, 0.5]],)),
+        (information.relevance, bottleneck, (NOISY_BIT, 1 / np.array([1.5, 2, 2.5, 3]))),
+    ],
+)
+def test_stored_steps_resume_exactly_and_end_where_the_solver_does(module, solver, args, tmp_path):
+    leading = (KEY, *args) if solver is bottleneck else args
+
+    def finished(state):
+        while np.any(state.status == fejax.Status.RUNNING):
+            state = module.step(state, *args)
+        return state
+
+    state = module.step(module.init(*leading), *args)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", module.init(*leading))
+    last = finished(state)
+    chex.assert_trees_all_equal(
+        last, finished(restored), finished(pickle.loads(pickle.dumps(state)))
+    )
+    whole = solver(*leading)
+    assert last.num_steps.max() >= whole.num_steps.max() > 1
+    result = module.result(last, *args)
+    assert result.converged.all()
+    # Members that end early take further steps, and starts that tie may name their codes apart.
+    for ours, theirs in zip(*(jax.tree.leaves(r)[2:4] for r in (result, whole)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=5e-4)
+
+
+def test_a_state_is_refused_by_a_problem_of_another_shape():
+    state = information.distortion.init([0.7, 0.3], HAMMING, [0.1, 0.9])
+    with pytest.raises(ValueError, match="shapes that `init` was given"):
+        information.distortion.step(state, [0.7, 0.3], HAMMING, 0.5)
 
 
 @pytest.mark.parametrize(

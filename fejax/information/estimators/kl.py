@@ -1,4 +1,7 @@
-"""KL divergence from two samples."""
+"""KL divergence from two samples, by the Donsker-Varadhan bound.
+
+``KL(p‖q) ≥ E_p[f] − log E_q[exp f]`` for any critic ``f``, with equality at ``f = log(p/q)``.
+"""
 
 import math
 from functools import partial
@@ -13,11 +16,12 @@ from fejax._base import inputs, kernels, labels, linalg
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
+from fejax._base.platform import members_in_turn
 from fejax._base.solver import is_traced
 from fejax.core.gaussian import FullGaussian
-from fejax.information import estimate, folds, linear, mixtures, samples
-from fejax.information.estimate import Estimate
-from fejax.information.samples import Views
+from fejax.information.estimators import estimate, linear, nonlinear, samples
+from fejax.information.estimators.estimate import Estimate
+from fejax.information.estimators.samples import Views
 
 _MIXTURE_SIZES = 4, 16
 # A higher cap trusts the fitted ratio less, and is noisier.
@@ -65,29 +69,30 @@ def _parted(pooled: Views, num_p: int) -> list[Array]:
     return jnp.split(jnp.stack([pooled.plain, pooled.normal], 1), [num_p])
 
 
-@estimate.kernel
+@kernels.jit
+@members_in_turn
 def _estimate(key: Array, p: Array, q: Array) -> Estimate:
-    shuffled = folds.map_pair(
-        lambda a: folds.shuffled(*a), *zip(jax.random.split(key), (p, q), strict=True)
+    shuffled = estimate.map_pair(
+        lambda a: estimate.shuffled(*a), *zip(jax.random.split(key), (p, q), strict=True)
     )
-    scores = folds.cross_fit(_scores, tuple(shuffled))
-    (of_p, _), (of_q, _) = map(folds.joined, scores, (len(p), len(q)))
+    scores = estimate.cross_fit(_scores, tuple(shuffled))
+    (of_p, _), (of_q, _) = map(estimate.joined, scores, (len(p), len(q)))
     chosen = _simplest_good(jax.nn.log_sigmoid(of_p), jax.nn.log_sigmoid(-of_q))
     of_p, of_q = of_p[chosen], of_q[chosen]
-    normaliser = estimate.log_normaliser(of_p, of_q, _CAP)
+    bound = estimate.bridged_bound(of_p, of_q, _CAP)
     # The ratio was fitted to both samples, so the noise of each reaches its mean.
     error = estimate.standard_error(of_p) * math.sqrt(1 + len(of_p) / len(of_q))
     # Rows of p beyond every row of q have a ratio that is only extrapolated.
     beyond = jnp.mean(jnp.maximum(of_p - of_q.max(), 0))
     unseen, seen = lax.map(
-        lambda pair: pair[0].mean() - estimate.log_normaliser(pair[0], pair[1], _CAP).value,
-        [folds.scored_twice(s[:, chosen], len(a)) for s, a in zip(scores, (p, q), strict=True)],
+        lambda pair: estimate.bridged_bound(pair[0], pair[1], _CAP).value,
+        [estimate.scored_twice(s[:, chosen], len(a)) for s, a in zip(scores, (p, q), strict=True)],
     )
-    # As in `folds.Scores`, but the normaliser overfits too.
+    # The shortfall of `estimate.HeldOut`, for the whole bound: its second term overfits too.
     shortfall = (seen - unseen) / 2
-    value = jnp.maximum(of_p.mean() - normaliser.value + shortfall, 0)
-    is_supported = (normaliser.overlap * _CAP >= estimate.LEAST_OVERLAP) & (beyond < 1)
-    error = jnp.sqrt(error**2 + normaliser.error**2 + shortfall**2)
+    value = jnp.maximum(bound.value + shortfall, 0)
+    is_supported = (bound.overlap * _CAP >= estimate.LEAST_OVERLAP) & (beyond < 1)
+    error = jnp.sqrt(error**2 + bound.error**2 + shortfall**2)
     return estimate.concluded(value, error, is_supported, p[:, 1], q[:, 1])
 
 
@@ -103,7 +108,7 @@ def _simplest_good(fits_p: Array, fits_q: Array) -> Array:
 
 def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
     """The models' scores of each sample's test rows, simplest first."""
-    p, q = (side[: folds.MOST_FITTED_ROWS] for side in train)
+    p, q = (side[: estimate.MOST_FITTED_ROWS] for side in train)
     num_fitted, num_least = len(p) + len(q), min(len(p), len(q))
     rows = jnp.vstack([p, q, *test])
 
@@ -120,13 +125,13 @@ def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
         robust = jnp.sum(matmul(rows[:, 0] - centre, white) ** 2, 1) / 2
         frame = jax.tree.map(lambda leaf: leaf[1], gaussians)
         of_mixtures = [
-            mixtures.fit(sample[:, 1], frame, size).log_prob(rows[num_fitted:, 1])
-            for size in mixtures.supported(_MIXTURE_SIZES, num_least, rows.shape[2])
+            nonlinear.mixture(sample[:, 1], frame, size).log_prob(rows[num_fitted:, 1])
+            for size in nonlinear.mixture_sizes(_MIXTURE_SIZES, num_least, rows.shape[2])
         ]
         of_gaussians = -halves - jax.vmap(FullGaussian.log_det)(gaussians)[:, None]
         return of_gaussians, jnp.log1p(jnp.stack([halves[1], robust])), of_mixtures
 
-    (logs_p, radii_p, mixed_p), (logs_q, radii_q, mixed_q) = folds.map_pair(of_sample, *train)
+    (logs_p, radii_p, mixed_p), (logs_q, radii_q, mixed_q) = estimate.map_pair(of_sample, *train)
     ratios = logs_p - logs_q
     summaries = jnp.vstack([radii_p, radii_q, jnp.clip(ratios, -_FARTHEST, _FARTHEST)]).T
     logistic = _logistic(summaries, _splines(rows, num_least), len(p), len(q))

@@ -1,4 +1,7 @@
-"""Mutual information from samples."""
+"""Mutual information from samples, by the Donsker-Varadhan bound on ``KL(p(x, y)‖p(x)·p(y))``.
+
+``I(X; Y) ≥ E[f(x, y)] − log E[exp f(x, y′)]`` for any critic ``f``, with ``y′`` from another row.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,23 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtr, ndtri
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
-from fejax.information import (
-    canonical,
-    counts,
-    curves,
-    embedding,
-    estimate,
-    folds,
-    linear,
-    mixtures,
-    samples,
-)
-from fejax.information.estimate import Estimate
-from fejax.information.samples import Views
+from fejax._base.platform import members_in_turn
+from fejax.information.estimators import estimate, linear, nonlinear, samples
+from fejax.information.estimators.estimate import Estimate
+from fejax.information.estimators.samples import Views
 
 # The place of the plain values in `_frames`.
 _PLAIN = 2
@@ -44,7 +38,7 @@ _MOST_SINGLES = 0.03
 
 
 class _Candidates(NamedTuple):
-    """Held-out values, with their shortfalls as in `folds.Scores`."""
+    """Held-out values, with their shortfalls as in `estimate.HeldOut`."""
 
     value: Array
     shortfall: Array
@@ -71,12 +65,13 @@ def estimate_mutual_information(key: Array, x: ArrayLike, y: ArrayLike) -> Estim
     return estimate.announced("estimate_mutual_information", result, reason)
 
 
-@estimate.kernel
+@kernels.jit
+@members_in_turn
 def _estimate(key: Array, x: Views, y: Views) -> Estimate:
     dtype, normal = inputs.float_dtype(x.normal, y.normal), jnp.hstack([x.normal, y.normal])
-    of_x, of_y = (part.sum(1) for part in jnp.split(counts.hashed(normal), [x.normal.shape[1]], 1))
+    of_x, of_y = (part.sum(1) for part in jnp.split(samples.hashed(normal), [x.normal.shape[1]], 1))
     labels = jnp.stack([of_x, of_y, of_x + of_y])
-    surprisals, singles = lax.map(partial(counts.surprisals, dtype=dtype), labels)
+    surprisals, singles = lax.map(partial(samples.surprisals_by_count, dtype=dtype), labels)
 
     def counted() -> tuple[Array, Array, Array]:
         terms = surprisals[0] + surprisals[1] - surprisals[2]
@@ -94,43 +89,45 @@ def _estimate(key: Array, x: Views, y: Views) -> Estimate:
 
 def _candidates(key: Array, x: Views, y: Views) -> _Candidates:
     dtype, num_rows = inputs.float_dtype(x.normal, y.normal), len(x.normal)
-    data = tuple(folds.map_pair(partial(_frames, dtype=dtype), *folds.shuffled(key, (x, y))))
-    pairs, terms, columns = folds.cross_fit(_scores, data)
-    network = folds.joined(terms[:, None], num_rows)
+    data = tuple(estimate.map_pair(partial(_frames, dtype=dtype), *estimate.shuffled(key, (x, y))))
+    pairs, terms, columns = estimate.cross_fit(_scores, data)
+    network = estimate.joined(terms[:, None], num_rows)
     pair = jnp.stack(
         [side[:, _PLAIN, column[0]] for side, column in zip(data, columns, strict=True)]
     )
-    curve = lax.map(lambda pair: curves.terms(*pair), jnp.stack([pair, pair[::-1]]))
+    curve = lax.map(lambda pair: nonlinear.curve_terms(*pair), jnp.stack([pair, pair[::-1]]))
     parts = (
         _of_ratios(pairs, num_rows),
-        _of_bound(*network, embedding.ceiling(num_rows // folds.NUM_FOLDS) - 1),
+        _of_bound(*network, nonlinear.network_ceiling(num_rows // estimate.NUM_FOLDS) - 1),
         # Far inside the gaps between rows, noise cannot be told from a curve's misfit.
-        _of_bound(curve, jnp.full(2, curves.shortfall(num_rows), dtype), math.log(num_rows) + 1),
+        _of_bound(
+            curve, jnp.full(2, nonlinear.curve_shortfall(num_rows), dtype), math.log(num_rows) + 1
+        ),
     )
     return jax.tree.map(lambda *fields: jnp.concatenate(fields), *parts)
 
 
 def _of_ratios(pairs: Array, num_rows: int) -> _Candidates:
-    """From log density ratios with shape ``(folds, critics, shifts, rows)``."""
-    matched, shortfall = folds.joined(pairs[:, :, 0], num_rows)
+    """The bounds of log density ratios with shape ``(folds, critics, shifts, rows)``."""
+    matched, shortfall = estimate.joined(pairs[:, :, 0], num_rows)
     mismatched = jnp.moveaxis(pairs[:, :, 1:], 1, 0)
     cap = 4 * mismatched.size / matched.size
-    normaliser = lax.map(lambda s: estimate.log_normaliser(s[0], s[1], cap), (matched, mismatched))
-    error = jnp.hypot(estimate.standard_error(matched), normaliser.error)
-    is_supported = normaliser.overlap >= estimate.LEAST_OVERLAP
-    return _Candidates(matched.mean(1) - normaliser.value, shortfall, error, is_supported)
+    bound = lax.map(lambda s: estimate.bridged_bound(s[0], s[1], cap), (matched, mismatched))
+    error = jnp.hypot(estimate.standard_error(matched), bound.error)
+    return _Candidates(bound.value, shortfall, error, bound.overlap >= estimate.LEAST_OVERLAP)
 
 
 def _of_bound(terms: Array, shortfall: Array, ceiling: float) -> _Candidates:
-    """From the terms of lower bounds, which need no normaliser but saturate."""
+    """The means of terms that are normalised already. They saturate at ``ceiling``."""
     value = terms.mean(1)
     return _Candidates(value, shortfall, estimate.standard_error(terms), value <= ceiling)
 
 
 def _frames(side: Views, dtype: Any) -> Array:
-    """Shape ``(rows, 4, columns)``: normal scores, those of independent components, plain values,
-    and the normal scores of magnitudes, which show a shared scale in a sample of any size.
+    """Four transforms of a variable, shape ``(rows, 4, columns)``.
 
+    They are its normal scores, those of its independent components, its plain values, and the
+    normal scores of its magnitudes, which show a scale that the variables share.
     None of them looks at the other variable, so all rows can be used to find them.
     """
     normal, plain = side.normal.astype(dtype), side.plain.astype(dtype)
@@ -144,8 +141,8 @@ def _frames(side: Views, dtype: Any) -> Array:
 def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
     """Log density ratios, the network's terms, and the column of each side that matters most."""
 
-    def of_frame(frame: Array) -> tuple[Array, canonical.Canonical]:
-        fit = canonical.fit(train[0][:, frame], train[1][:, frame])
+    def of_frame(frame: Array) -> tuple[Array, linear.Canonical]:
+        fit = linear.canonical(train[0][:, frame], train[1][:, frame])
         return _pairs(fit.log_ratio, fit.of_x(test[0][:, frame]), fit.of_y(test[1][:, frame])), fit
 
     scores, fits = lax.map(of_frame, jnp.arange(train[0].shape[1]))
@@ -156,12 +153,12 @@ def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
     frame = jnp.int32(information[1] > information[0] + _UNMIXING_MARGIN)
     fit = jax.tree.map(lambda a: a[frame], fits)
     x, y, test_x, test_y = (side[:, frame] for side in (*train, *test))
-    terms, usage = embedding.fitted_terms(fit, (x, y), (test_x, test_y))
+    terms, usage = nonlinear.network_terms(fit, (x, y), (test_x, test_y))
     pick_x = _Picker.of(usage[0], fit.of_x.matrix * (1 - fit.slack))
     pick_y = _Picker.of(usage[1], fit.of_y.matrix * (1 - fit.slack))
     picked = jnp.hstack([pick_x(x), pick_y(y)])
-    for size in mixtures.supported((_NUM_COMPONENTS,), *picked.shape):
-        model = mixtures.fit(picked, linear.gaussian(picked), size)
+    for size in nonlinear.mixture_sizes((_NUM_COMPONENTS,), *picked.shape):
+        model = nonlinear.mixture(picked, linear.gaussian(picked), size)
         is_smooth = fit.slack.min() > (_LEAST_RANK_NOISE / len(x)) ** 2
         of_mixture = _mixture_pairs(model, pick_x(test_x), pick_y(test_y))
         scores = jnp.vstack([scores, jnp.where(is_smooth, of_mixture, 0)[None]])
@@ -193,9 +190,9 @@ def _pairs(score: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
     return lax.map(lambda shift: score(x, jnp.roll(y, shift, 0)), _shifts(len(x)))
 
 
-def _mixture_pairs(model: mixtures.Density, x: Array, y: Array) -> Array:
+def _mixture_pairs(model: nonlinear.WhitenedMixture, x: Array, y: Array) -> Array:
     split = x.shape[1]
-    of_x, of_y = folds.map_pair(
+    of_x, of_y = estimate.map_pair(
         lambda side: model.marginal(side[0]).log_prob(side[1]),
         (jnp.arange(split), x),
         (split + jnp.arange(y.shape[1]), y),

@@ -1,4 +1,8 @@
-"""Entropy from a sample."""
+"""Entropy from a sample, as the least cross-entropy of several models.
+
+``H(X) ≤ E[−log q(X)]`` for any density ``q``. It is the Donsker-Varadhan bound for the critic
+``log q``, whose second term is 0 because ``q`` is normalised.
+"""
 
 import math
 from typing import Any
@@ -8,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.stats import norm
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels, standard
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
-from fejax.information import counts, estimate, folds, linear, mixtures, samples
-from fejax.information.estimate import Estimate
-from fejax.information.samples import Views
-from fejax.information.spacings import surprisals
+from fejax._base.platform import members_in_turn
+from fejax.information.estimators import estimate, linear, nonlinear, samples
+from fejax.information.estimators.estimate import Estimate
+from fejax.information.estimators.samples import Views
 
 _MIXTURE_SIZES = 4, 24
 # Counting distinct rows is accurate while fewer than this share of them occur once.
@@ -37,22 +41,23 @@ def estimate_entropy(key: Array, x: ArrayLike) -> Estimate:
         x: Independent draws, shape ``(rows, columns)`` or ``(rows,)``.
     """
     key, (x,) = inputs.as_key(key), undifferentiated("estimate_entropy", samples.as_samples(x=x))
-    plain, log_spread = samples.standardised(x)
+    plain, log_spread = standard.by_median(x)
     normal = samples.normal_scores(x)
     views = Views(jnp.asarray(plain, normal.dtype), normal)
-    result = _estimate(key, views, log_spread.sum(), surprisals(x))
+    result = _estimate(key, views, log_spread.sum(), samples.surprisals_by_gap(x))
     reason = "some column is a function of the others, and the entropy may be minus infinity"
     return estimate.announced("estimate_entropy", result, reason)
 
 
-@estimate.kernel
+@kernels.jit
+@members_in_turn
 def _estimate(key: Array, x: Views, log_spread: Array, columns: tuple) -> Estimate:
     if x.normal.shape[1] == 1:
         own = columns[0][:, 0].astype(x.normal.dtype)
         return estimate.concluded(own.mean(), estimate.standard_error(own), True, x.normal)
-    x, (marginals, is_cell, log_widths) = folds.shuffled(key, (x, columns))
+    x, (marginals, is_cell, log_widths) = estimate.shuffled(key, (x, columns))
     dtype = x.normal.dtype
-    terms, singles = counts.surprisals(counts.hashed(x.normal).sum(1), dtype)
+    terms, singles = samples.surprisals_by_count(samples.hashed(x.normal).sum(1), dtype)
 
     def counted() -> tuple[Array, Array, Array]:
         total = terms + log_widths.sum(1).astype(dtype)
@@ -79,10 +84,12 @@ def _fitted(
     untied = samples.from_ranks(jnp.argsort(order, 0).astype(own.dtype) + 1)
     unmixing = linear.sharpened(x.plain, linear.unmixing(x.plain))
     sources = matmul(x.plain, unmixing)
-    of_sources = surprisals(sources)[0].sum(1) + log_spread - linear.log_determinant(unmixing)
+    of_sources = (
+        samples.surprisals_by_gap(sources)[0].sum(1) + log_spread - linear.log_determinant(unmixing)
+    )
     frames = jnp.stack([untied, samples.normal_scores(sources), x.plain], 1)
-    scores, thickness = folds.cross_fit(_log_densities, frames)
-    logs, shortfalls = folds.joined(scores, len(own))
+    scores, thickness = estimate.cross_fit(_log_densities, frames)
+    logs, shortfalls = estimate.joined(scores, len(own))
     # In each frame, −log p(x) is its base less the log density of its coordinates.
     bases = jnp.stack([own, of_sources]) + norm.logpdf(frames[:, :2]).sum(2).T
     bases, kept = jnp.pad(bases, ((0, 1), (0, 0)), constant_values=log_spread), logs.shape[-1]
@@ -101,12 +108,12 @@ def _fitted(
 
 def _log_densities(train: Array, test: Array) -> tuple[Array, Array]:
     """Shape ``(frames, models, rows)``, and each frame's least spread across the other columns."""
-    sizes = mixtures.supported(_MIXTURE_SIZES, len(train), train.shape[2])
+    sizes = nonlinear.mixture_sizes(_MIXTURE_SIZES, len(train), train.shape[2])
 
     def of_frame(frame: Array) -> tuple[Array, Array]:
         rows = train[:, frame]
         gaussian = linear.gaussian(rows)
-        models: list[Any] = [gaussian, *(mixtures.fit(rows, gaussian, size) for size in sizes)]
+        models: list[Any] = [gaussian, *(nonlinear.mixture(rows, gaussian, size) for size in sizes)]
         thickness = jnp.min(jnp.diagonal(gaussian.scale_tril) / rows.std(0))
         return jnp.stack([model.log_prob(test[:, frame]) for model in models]), thickness
 
@@ -118,5 +125,5 @@ def _elliptical(data: Array) -> Array:
     size, (centre, white) = data.shape[1], linear.robust_whitening(data)
     log_radius = jnp.log(jnp.linalg.norm(matmul(data - centre, white), axis=1))
     log_area = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2)
-    radial = surprisals(log_radius[:, None])[0][:, 0]
+    radial = samples.surprisals_by_gap(log_radius[:, None])[0][:, 0]
     return radial + size * log_radius + log_area - linear.log_determinant(white)
