@@ -78,7 +78,7 @@ class _Relevance(Alternation):
             blur = jnp.where(index == 0, 1e-3, 1) * tables.rows_normalised(noise)
             return tables.rows_normalised(hard + blur)
 
-        return jax.vmap(encoder)(jnp.arange(*self.starts_shape))
+        return jax.vmap(encoder)(jnp.arange(self.starts_shape[0]))
 
     def normalised(self) -> Self:
         joint = tables.as_shares(self.table.astype(self.dtype))
