@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 from fejax._base.batching import sees_batch
 from fejax._base.derivatives import is_perturbed, value_and_slope
+from fejax._base.kernels import broadcasting
 from fejax._base.sharding import is_spread
 
 # Scratch values per block. A CPU wants them in its cache; an accelerator wants few, large kernels.
@@ -37,6 +38,20 @@ def block_rows(width: int) -> int:
 def materialised(tree: Any) -> Any:
     """Computed once and stored. Every JAX up to 0.12 would else fuse it into each of its uses."""
     return lax.optimization_barrier(tree)
+
+
+def members_in_turn(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """``fn``, which ``vmap`` runs on one member after another on a CPU. It has no derivatives.
+
+    A true batch would be no faster there, and every member would take each branch and wait for
+    the slowest loop. ``fn`` must take every traced value as an argument.
+    """
+
+    @wraps(fn)
+    def run(*args: Any) -> Any:
+        return (sequential_vmap(broadcasting(fn)) if on_cpu() else fn)(*args)
+
+    return run
 
 
 def one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:

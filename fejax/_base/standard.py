@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record, static
@@ -53,6 +53,31 @@ def standardised(data: Array, weights: Array) -> Array:
     """The data `in_units` of its own."""
     centre, spread = centre_and_spread(data, weights)
     return in_units(data - centre, spread)
+
+
+def by_median(data: Numbers) -> tuple[Numbers, Numbers]:
+    """Each column in median absolute deviations from its median, and the logarithm of that unit.
+
+    Unlike `standardised` it reads every row, and keeps host data at its full width.
+    """
+    return _by_median(data.astype(np.float64)) if inputs.on_host(data) else _on_device(data)
+
+
+def _by_median(data: Numbers) -> tuple[Numbers, Numbers]:
+    xp: Any = np if inputs.on_host(data) else jnp
+    data = data - xp.median(data, 0)
+    typical, largest = xp.median(abs(data), 0), abs(data).max(0)
+    spread = xp.where(typical > 0, typical, xp.where(largest > 0, largest, 1))
+    return xp.clip(data / spread, -_FARTHEST, _FARTHEST), xp.log(spread)
+
+
+@kernels.jit
+def _on_device(data: Array) -> tuple[Array, Array]:
+    data = lax.stop_gradient(data)
+    if jnp.issubdtype(data.dtype, jnp.signedinteger):
+        # Large integers keep their differences only if they are centred before they are converted.
+        data -= jnp.where(jnp.sign(data.min(0)) == jnp.sign(data.max(0)), data[0], 0)
+    return _by_median(data.astype(inputs.float_dtype(data)))
 
 
 def remoteness(data: Array, weights: Array) -> Array:

@@ -23,6 +23,8 @@ _MOVED: dict[str, str] = {
     # latent
     # networks and pac_bayes
     # information
+    "information.estimate:Estimate": "information:Estimate",
+    "information.estimate:UnreliableEstimateWarning": "information:UnreliableEstimateWarning",
 }
 
 

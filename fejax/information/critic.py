@@ -22,7 +22,8 @@ from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Solution, has_answer, report
 from fejax._base.stored import by_name
 from fejax.core.bounds import dv_bound
-from fejax.information import bounds, samples
+from fejax.information import bounds
+from fejax.information.estimators import samples
 
 _BOUNDS: dict[str, Callable[[Array], Array]] = {
     "dv": lambda scores: dv_bound(*bounds.split_pairs(scores)),

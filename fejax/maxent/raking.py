@@ -208,12 +208,11 @@ def _coded(name: Any, column: Any, categories: list[Any] | None, margin: Numbers
 
 
 def _positions(name: Any, column: Any, categories: list[Any]) -> np.ndarray:
-    position = {category: i for i, category in enumerate(categories)}
     rows, positions = getattr(column, "iloc", column), np.empty(len(column), np.int32)
     for start in range(0, len(column), _CODED_AT_ONCE):
         block = slice(start, start + _CODED_AT_ONCE)
         try:
-            positions[block] = [position[item] for item in np.asarray(rows[block], object).tolist()]
+            positions[block] = labels.positions(rows[block], categories)
         except KeyError as error:
             raise ValueError(
                 f"codes[{name!r}] holds {error}, but margins[{name!r}] has only "
