@@ -44,6 +44,8 @@ _MOVED: dict[str, str] = {
     "latent.mixture.annealing:Annealing": "latent.mixture:Annealing",
     # networks and pac_bayes
     # information
+    "information.estimate:Estimate": "information:Estimate",
+    "information.estimate:UnreliableEstimateWarning": "information:UnreliableEstimateWarning",
 }
 
 
