@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record, static
@@ -55,6 +55,31 @@ def standardised(data: Array, weights: Array) -> Array:
     return in_units(data - centre, spread)
 
 
+def by_median(data: Numbers) -> tuple[Numbers, Numbers]:
+    """Each column in median absolute deviations from its median, and the logarithm of that unit.
+
+    Unlike `standardised` it reads every row, and keeps host data at its full width.
+    """
+    return _by_median(data.astype(np.float64)) if inputs.on_host(data) else _on_device(data)
+
+
+def _by_median(data: Numbers) -> tuple[Numbers, Numbers]:
+    xp: Any = np if inputs.on_host(data) else jnp
+    data = data - xp.median(data, 0)
+    typical, largest = xp.median(abs(data), 0), abs(data).max(0)
+    spread = xp.where(typical > 0, typical, xp.where(largest > 0, largest, 1))
+    return xp.clip(data / spread, -_FARTHEST, _FARTHEST), xp.log(spread)
+
+
+@kernels.jit
+def _on_device(data: Array) -> tuple[Array, Array]:
+    data = lax.stop_gradient(data)
+    if jnp.issubdtype(data.dtype, jnp.signedinteger):
+        # Large integers keep their differences only if they are centred before they are converted.
+        data -= jnp.where(jnp.sign(data.min(0)) == jnp.sign(data.max(0)), data[0], 0)
+    return _by_median(data.astype(inputs.float_dtype(data)))
+
+
 def remoteness(data: Array, weights: Array) -> Array:
     """Each row's squared distance from the centre, capped so that no outlier hides another."""
     squares = jnp.minimum(jnp.mean(standardised(data, weights) ** 2, 1), len(data))
@@ -76,6 +101,15 @@ def origins(columns: np.ndarray) -> np.ndarray:
         return np.sum(np.minimum(roundings / np.where(gaps > 0, gaps, 1), 1), 0, where=gaps > 0)
 
     return np.where(blurred(nearest) > 2 * blurred(median) + 1, median, nearest).astype(np.float32)
+
+
+def less_origin(data: np.ndarray, is_used: Any = True) -> tuple[np.ndarray, np.ndarray]:
+    """Data ``(..., d)`` less the `origins` of the cells in use, cut to float32; and those."""
+    # Column by column, since NumPy reduces a narrow array along its long axis slowly.
+    columns = np.moveaxis(np.where(is_used & np.isfinite(data), data, np.nan), -1, 0)
+    with np.errstate(over="ignore"):
+        origin = origins(np.ascontiguousarray(columns).reshape(data.shape[-1], -1))
+        return (data - origin).astype(np.float32), origin
 
 
 class Units(Record):

@@ -20,9 +20,32 @@ _MOVED: dict[str, str] = {
     # optim
     # maxent
     # variational
+    "variational.comparison:Ranking": "variational:Ranking",
+    "variational.gaussian_fit:ApproximationWarning": "variational:ApproximationWarning",
+    "variational.gaussian_fit:Posterior": "variational:Posterior",
+    "variational.priors:Renyi": "variational:Renyi",
+    "variational.stiffness:Stiffness": "_base.stored:Stiffness",
+    "variational.transforms:Interval": "variational:Interval",
+    "variational.transforms:Positive": "variational:Positive",
+    "variational.transforms:Simplex": "variational:Simplex",
+    "variational.transforms:Transformed": "variational:Transformed",
     # latent
+    "latent.model:Statistics": "_base.stored:Statistics",
+    "latent.online:State": "_base.stored:OnlineState",
+    "latent.family:Family": "latent:Family",
+    "latent.fitting:CollapseWarning": "latent:CollapseWarning",
+    "latent.fitting:Fit": "latent:Fit",
+    "latent.gaussian:Gaussian": "latent:Gaussian",
+    "latent.components:GaussianComponents": "latent:GaussianComponents",
+    "latent.discrete:Poisson": "latent:Poisson",
+    "latent.discrete:Bernoulli": "latent:Bernoulli",
+    "latent.discrete:Categorical": "latent:Categorical",
+    "latent.mixture.model:Mixture": "latent:Mixture",
+    "latent.mixture.annealing:Annealing": "latent.mixture:Annealing",
     # networks and pac_bayes
     # information
+    "information.estimate:Estimate": "information:Estimate",
+    "information.estimate:UnreliableEstimateWarning": "information:UnreliableEstimateWarning",
 }
 
 
