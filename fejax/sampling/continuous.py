@@ -281,14 +281,16 @@ class _Continuous(Walk):
 
         guide = gradient if self.has_gradient() else None
         cloud_at = partial(self.cloud_at, start)
-        cloud, learnt = moves.move(key, cloud, tuning.moves, cloud_at, energy, guide, turn)
+        cloud, learnt = moves.move(
+            key, cloud, tuning.moves, cloud_at, energy, guide, turn, ~jnp.isnan(tuning.earlier)
+        )
         return cloud, tuning.replace(moves=learnt)
 
     def review(self, state: TemperingState) -> TemperingState:
-        """Go once more if the two estimates of ``log Z`` disagree, or if both are rough.
+        """Go once more, with care, if the two estimates of ``log Z`` disagree or both are rough.
 
-        They disagree when the start was too narrow, so that the particles came late to the bulk
-        of ``q*``. The second start reaches as far as the draws do.
+        They disagree when the particles came late to the bulk of ``q*``: it lay far from the
+        start, or it narrowed all at once. The second start reaches as far as the draws do.
         """
         tuning = state.tuning.replace(bridged=_bridge(state, self))
         state, start = state.replace(tuning=tuning), tuning.start
@@ -309,7 +311,7 @@ class _Continuous(Walk):
             fresh = _Tuning(
                 new, tuning.first, Moves.around(points), tuning.bridged * jnp.nan, earlier
             )
-            share = jnp.where(is_rough | start.is_prior, _FINE_SHARE, self.kept_share)
+            share = _FINE_SHARE
             return tempering.restarted(state, self.cloud_at(new, points), fresh, share)
 
         is_due = (is_late | is_rough) & has_room & jnp.isnan(tuning.earlier)

@@ -97,11 +97,12 @@ def move(
     energy: Callable[[Cloud], Array],
     gradient: Callable[[Array], Array] | None,
     turn: Turn,
+    is_careful: Array,
 ) -> tuple[Cloud, Moves]:
     """One jump or glide of every particle, which leaves ``exp(−energy)`` as it is."""
     proposal, old = moves.proposal, moves.log_joint
     noise, stretches, uniforms = random_parts(key, proposal, old.shape[2])
-    is_glide = _is_glide(turn, moves.jumps_accepted)
+    is_glide = _is_glide(turn, moves.jumps_accepted, is_careful)
     is_chosen = chosen(jnp.where(is_glide, old, proposal.log_weights[..., None]), uniforms[:, 0])
 
     def own(values: Array) -> Array:
@@ -135,12 +136,15 @@ def move(
     )
 
 
-def _is_glide(turn: Turn, jumps_accepted: Array) -> Array:
-    is_last = turn.beta == 1
-    needs_glides = is_last | (jumps_accepted < _ENOUGH_JUMPS) | (turn.count >= _PATIENCE)
-    # Jumps hide how slowly particles reach what the proposal misses, such as a funnel's neck. So
-    # until the particles first settle, glides must mix them alone.
-    return (is_last & (turn.num_settled == 0)) | (needs_glides & (turn.count % 2 == 1))
+def _is_glide(turn: Turn, jumps_accepted: Array, is_careful: Array) -> Array:
+    """Jumps hide how slowly particles reach what the proposal misses, such as a funnel's neck.
+
+    So glides work alone until the particles first settle, and nearly alone in a careful pass.
+    """
+    alternates = (turn.beta == 1) | (jumps_accepted < _ENOUGH_JUMPS) | (turn.count >= _PATIENCE)
+    usually = alternates & (turn.count % 2 == 1)
+    on_the_way = jnp.where(is_careful, turn.count % 16 != 15, usually)
+    return jnp.where(turn.beta < 1, on_the_way, usually | (turn.num_settled == 0))
 
 
 def _glide(

@@ -70,6 +70,7 @@ class Path(Record):
     betas: Array
     log_zs: Array
     is_from_prior: Array
+    has_kept_up: Array
 
 
 class Samples(Solution):
@@ -203,7 +204,7 @@ class Samples(Solution):
 
     def _reaches(self, temperature: Array, q: Array, least: int) -> Array:
         """Whether each population's weights ``q`` at this temperature can stand for ``q*``."""
-        is_enough = jnp.sum((q / NUM_POPULATIONS) ** 2) <= 1 / least
+        is_enough = self.path.has_kept_up & (jnp.sum((q / NUM_POPULATIONS) ** 2) <= 1 / least)
         return is_enough & (temperature >= self.temperature * (1 - 1e-5)) & has_answer(self.status)
 
     @per_member
@@ -277,7 +278,7 @@ def conclude(
     num_samples: int,
     blur: Array,
     is_from_prior: Any,
-    second: tuple[Array, Array] | None = None,
+    second: Array | None = None,
     checks: dict[str, Array] | None = None,
 ) -> tuple[Samples, dict[str, Array]]:
     """The result, and which checks it passed.
@@ -304,7 +305,8 @@ def conclude(
         "mixing": is_mixed | (error <= _LARGEST_UNMIXED_ERROR),
     } | (checks or {})
     if second is not None:
-        other, other_error = second[0], second[1] * jnp.sqrt(final.loss.size / ess)
+        # It sees only where the draws are, and they fix no region's share better than 1/√size.
+        other, other_error = second[0], jnp.sqrt((1 + second[1] ** 2 * final.loss.size) / ess)
         is_better = (other_error < error) & (state.beta == 1)
         log_z, error = jnp.where(is_better, other, log_z), jnp.where(is_better, other_error, error)
     error = jnp.hypot(error, blur)
@@ -318,7 +320,7 @@ def conclude(
     free_energy = jnp.where(is_hot, hot_limit, -jnp.where(is_hot, 1, temperature) * log_z)
     samples, error, ess = _answers((samples, error, ess), is_valid, log_z)
     is_reliable = state.converged & jnp.stack([*passes.values()]).all()
-    path = _path(state, walk, is_from_prior)
+    path = _path(state, walk, is_from_prior, passes.get("agreement", True) & (state.beta == 1))
     fields = samples, log_z, error, free_energy, ess, is_reliable, temperature, path
     return Samples(*fields, status=state.status, num_steps=state.num_steps), passes
 
@@ -330,7 +332,7 @@ def _log_reweighted(walk: Walk, states: PyTree) -> Array:
     return logsumexp(lax.stop_gradient(energy) - energy)
 
 
-def _path(state: TemperingState, walk: Walk, is_from_prior: Any) -> Path:
+def _path(state: TemperingState, walk: Walk, is_from_prior: Any, has_kept_up: Array) -> Path:
     def in_rows(values: Array) -> Array:
         """From ``(..., slots, populations, particles)``, with each particle's slots together."""
         return lax.collapse(jnp.moveaxis(values, -3, -1), -2)
@@ -352,6 +354,7 @@ def _path(state: TemperingState, walk: Walk, is_from_prior: Any) -> Path:
         state.betas,
         state.log_zs.T,
         jnp.asarray(is_from_prior),
+        has_kept_up,
     )
 
 

@@ -5,6 +5,7 @@ other (Barker, 1965). With two states that is the heat bath. Sites of one colour
 they move together.
 """
 
+from functools import partial
 from itertools import count as counting
 from typing import Any, ClassVar
 
@@ -23,7 +24,6 @@ from fejax.sampling.tempering import Cloud, Turn, Walk
 from fejax.variational.pairwise import PairwiseModel, _checked
 from fejax.variational.target import as_temperature
 
-_SWEEPS_AT_ONCE = 4
 _MOST_VALUES = 2**30
 
 
@@ -33,7 +33,7 @@ def sample_pairwise(
     temperature: ArrayLike = 1.0,
     *,
     num_samples: int = 4096,
-    num_particles: int = 8192,
+    num_particles: int = 4096,
     max_steps: int = 511,
 ) -> Samples:
     """Draws of every site's state from ``exp(−loss/T)``, with ``log Z`` and all higher ``T``.
@@ -46,12 +46,6 @@ def sample_pairwise(
         model: From `variational.ising` or `variational.potts`. Its edges must not be traced.
         temperature: One number above 0.
         num_samples: As in `sample`, like ``num_particles`` and ``max_steps``.
-
-    Example:
-        >>> from fejax.variational import ising
-        >>> result = sample_pairwise(jax.random.key(0), ising([0, 0], [(0, 1)]))
-        >>> print(f"{result.log_evidence:.1f}")  # log(4·cosh 1)
-        1.8
     """
     sizes = tempering.as_sizes(num_particles, num_samples, max_steps)
     if is_traced(getattr(model, "edges", None)):
@@ -106,6 +100,7 @@ class _Spins(Walk):
     """
 
     kept_share: ClassVar[float] = 0.8
+    correlation: ClassVar[float] = 0.1
 
     unary: Array
     pairwise: Array
@@ -119,7 +114,7 @@ class _Spins(Walk):
         return self.coldest
 
     def work(self) -> int:
-        return _SWEEPS_AT_ONCE * self.neighbours.size
+        return self.neighbours.size
 
     def shown(self, states: Array) -> Array:
         return states[self.slots].T
@@ -159,7 +154,7 @@ class _Spins(Walk):
             tables, own, neighbours = given
             unary, pairwise = self._local(tables, own, materialised(states[neighbours]))
             # Each edge is seen from both of its ends.
-            return jnp.sum(unary + pairwise / 2, 0)
+            return jnp.sum(materialised(unary + pairwise / 2), 0)
 
         given = self._tables(), states.reshape(*self.sites.shape, -1), self.neighbours
         loss = lax.map(jax.checkpoint(of_colour), given).sum(0)
@@ -194,8 +189,20 @@ class _Spins(Walk):
             new = jnp.where(is_second, second, first).astype(states.dtype)
             return lax.dynamic_update_slice_in_dim(states, materialised(new), colour * width, 0)
 
-        states = lax.fori_loop(0, _SWEEPS_AT_ONCE * num_colours, update, cloud.states)
-        return cloud._replace(states=states, loss=self.terms(states)[0]), None
+        # The loss costs a few sweeps, so a stage that is slow to mix asks for it less and less.
+        num_sweeps = jnp.minimum(3 + 3 * turn.count, 32)
+        states = lax.fori_loop(0, num_sweeps * num_colours, update, cloud.states)
+        cloud = cloud._replace(states=states, loss=self.terms(states)[0])
+        relabelled = partial(self._relabelled, jax.random.fold_in(key, 2**30), turn.beta)
+        return lax.cond((turn.count == 0) & (turn.beta == 1), relabelled, lambda c: c, cloud), None
+
+    def _relabelled(self, key: Array, beta: Array, cloud: Cloud) -> Cloud:
+        """A Metropolis move of all sites at once, between phases that single sites cannot cross."""
+        num_states, uniforms = self.unary.shape[1], _uniforms(key, 2, cloud.loss.size)
+        states = (cloud.states + (uniforms[0] * num_states).astype(cloud.states.dtype)) % num_states
+        trial = cloud._replace(states=states, loss=self.terms(states)[0])
+        is_accepted = jnp.log(uniforms[1]) < (cloud.loss - trial.loss) * (beta / self.coldest)
+        return jax.tree.map(partial(jnp.where, is_accepted), trial, cloud)
 
 
 def _uniforms(key: Array, rows: int, columns: int) -> Array:

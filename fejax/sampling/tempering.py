@@ -30,8 +30,8 @@ from fejax.core.temperature import solve_temperature
 NUM_POPULATIONS = 16
 # Each particle leaves a record of this many stages, chosen at random; some leave their states too.
 NUM_SLOTS, NUM_KEPT_WHOLE = 32, 16
-# Moves end when no feature correlates by more than this with where it was: on the way, and at last.
-_CORRELATION_ON_THE_WAY, _CORRELATION_AT_LAST = 0.3, 0.15
+# The last stages leave no feature a higher correlation with where it was.
+_CORRELATION_AT_LAST = 0.15
 _MOST_MOVES = 64
 # A feature whose mean moves by this many standard errors has not settled.
 _LARGEST_DRIFT = 4.5
@@ -68,6 +68,8 @@ class Walk(Record):
 
     # The effective sample size that a stage keeps, as a share of the particles.
     kept_share: ClassVar[float] = 0.6
+    # A stage's moves end when no feature correlates by more than this with where it was.
+    correlation: ClassVar[float] = 0.3
 
     def temperature(self) -> Array:
         raise NotImplementedError
@@ -245,7 +247,7 @@ def _mixed(
     features = walk.features(cloud)
     before = ranks(features, features)
     spread = 2 * before.var(1)
-    goal = 1 - jnp.where(beta < 1, _CORRELATION_ON_THE_WAY, _CORRELATION_AT_LAST)
+    goal = 1 - jnp.where(beta < 1, walk.correlation, min(walk.correlation, _CORRELATION_AT_LAST))
 
     def move(carry: tuple) -> tuple:
         count, _, cloud, tuning, _, _, earlier = carry

@@ -82,6 +82,7 @@ def _conclude(state: TemperingState, walk: Walk, num_samples: int) -> tuple[Samp
 
 class _UserWalk(Walk):
     kept_share: ClassVar[float] = 0.8
+    correlation: ClassVar[float] = 0.1
 
     loss: Traced
     draw: Traced
