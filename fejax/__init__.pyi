@@ -2,6 +2,7 @@ from . import information, latent, maxent, optim, pac_bayes, variational
 from . import plot as plot
 from ._base.solver import ConvergenceWarning, Status
 from .core.bounds import dv_bound, elbo
+from .core.budgets import TemperatureSolution, WorstCase, solve_temperature, worst_case
 from .core.divergences import entropy, kl_divergence, renyi_divergence
 from .core.free_energy import (
     fenchel_young_gap,
@@ -12,10 +13,7 @@ from .core.free_energy import (
     min_free_energy,
 )
 from .core.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
-from .core.penalties import KL, ChiSquare, CVaR, Euclidean, Tsallis
-from .core.penalty import Penalty
-from .core.robust import WorstCase, worst_case
-from .core.temperature import TemperatureSolution, solve_temperature
+from .core.penalties import KL, ChiSquare, CVaR, Euclidean, Penalty, Tsallis
 from .core.thermodynamics import Thermodynamics, thermodynamics
 from .optim.transforms import exponentiated_gradient, mirror_descent
 

@@ -53,24 +53,24 @@ def _add_blocks(fn: Callable[..., Any], rows: int, axis: int, *arrays: Any) -> A
     return total
 
 
-def blocked_map(fn: Callable[[Array], Array], columns: Array, rows: int) -> Array:
-    """``fn(columns)`` for a function of each row, with rows on the last axis, a block at a time."""
+def blocked_map(fn: Callable[[Array], Array], data: Array, rows: int, axis: int = -1) -> Array:
+    """``fn(data)`` a block at a time. Rows lie along ``axis``, and last in the result."""
 
-    def map_blocks(columns: Array) -> Array:
-        length = columns.shape[-1]
+    def map_blocks(data: Array) -> Array:
+        length = data.shape[axis]
         if length <= rows:
-            return fn(columns)
+            return fn(data)
 
         def fill(result: Array, start: Array) -> tuple[Array, None]:
             # Slices are clamped, so the last block overlaps the one before it.
-            block = fn(lax.dynamic_slice_in_dim(columns, start, rows, -1))
+            block = fn(lax.dynamic_slice_in_dim(data, start, rows, axis))
             return lax.dynamic_update_slice_in_dim(result, block, start, -1), None
 
-        like = jax.eval_shape(fn, columns[..., :rows])
+        like = jax.eval_shape(fn, lax.slice_in_dim(data, 0, rows, axis=axis))
         empty = jnp.zeros((*like.shape[:-1], length), like.dtype)
         return lax.scan(fill, empty, jnp.arange(0, length, rows))[0]
 
-    return lax.collapse(jnp.moveaxis(by_shard(map_blocks, columns, axis=-1), 0, -2), -2)
+    return lax.collapse(jnp.moveaxis(by_shard(map_blocks, data, axis=axis), 0, -2), -2)
 
 
 def fused_sums(arrays: tuple[Array, ...], axis: int) -> list[Array]:

@@ -1,8 +1,8 @@
 """Every factorisation and triangular solve, guarded against a deadlock.
 
 jaxlib 0.10 shares a batch of LAPACK calls among XLA's threads and waits for them, so two batches
-at once on two cores wait for each other for ever. On a CPU these functions therefore turn a stack
-of matrices, or a ``vmap``, into a loop. Their derivative rules call only each other, so that
+at once on two cores wait for each other for ever. Where that can happen, `one_at_a_time` turns a
+stack of matrices, or a ``vmap``, into a loop. The derivative rules call only each other, so that
 derivatives are guarded too, and take their products at full precision, which JAX's own do not.
 """
 

@@ -13,7 +13,8 @@ from jax.custom_batching import custom_vmap
 
 from fejax._base.batching import sees_batch
 from fejax._base.derivatives import is_perturbed, value_and_slope
-from fejax._base.sharding import is_spread
+from fejax._base.numerics import matmul
+from fejax._base.sharding import default_platform, is_spread
 
 # Scratch values per block. A CPU wants them in its cache; an accelerator wants few, large kernels.
 _CPU_BLOCK = 2**18
@@ -22,10 +23,15 @@ _ACCELERATOR_BLOCK = 2**26
 # From this length on a CPU shares a loop among its threads, and most numbers of them divide this.
 _SHARED_LOOP, _EVEN_LENGTH = 2**15, 3840
 
+_BEFORE_0_12 = jax.__version_info__ < (0, 12)
+
+LAPACK_MAY_DEADLOCK = jax.__version_info__ < (0, 12, 2)
+"""Whether two batches of LAPACK calls can wait for each other: seen on JAX 0.10, not on 0.12.2."""
+
 
 def on_cpu() -> bool:
-    """Whether kernels are being built for a CPU."""
-    return jax.default_backend() == "cpu"
+    """Whether kernels are being built for a CPU. `on_its_device` makes that follow the data."""
+    return default_platform() == "cpu"
 
 
 def block_rows(width: int) -> int:
@@ -39,9 +45,25 @@ def materialised(tree: Any) -> Any:
     return lax.optimization_barrier(tree)
 
 
+def kept_in_loop(constant: Any, varying: Array) -> Array:
+    """``constant``, made to depend on a loop's state. XLA would lift what uses it out of the loop.
+
+    That stores a centred copy of a whole matrix, for one.
+    """
+    return constant + 0 * lax.stop_gradient(varying)
+
+
+def transposed(matrix: Array) -> Array:
+    """A transpose that is made once, as a product. XLA repeats a plain one for each use."""
+    return matmul(jnp.eye(matrix.shape[1], dtype=matrix.dtype), matrix.T)
+
+
 def one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:
-    """``fn(*matrices)``. Further matrices are right-hand sides, whose columns are independent."""
-    if not on_cpu():
+    """``fn(*matrices)``, with a stack or a ``vmap`` made a loop where LAPACK could deadlock.
+
+    Matrices after the first are right-hand sides, whose columns are independent.
+    """
+    if not (LAPACK_MAY_DEADLOCK and on_cpu()):
         return fn(*matrices)
 
     @custom_vmap
@@ -68,8 +90,8 @@ def one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:
 def in_even_parts(fn: Callable[..., Array]) -> Callable[..., Array]:
     """An elementwise function that takes the odd end of a long vector by itself.
 
-    XLA does not vectorise a loop that its threads share unequally, which makes a logarithm or an
-    exponential five times slower.
+    JAX 0.7 and 0.10 do not vectorise a loop that a CPU's threads share unequally, which can make a
+    logarithm or an exponential several times slower.
     """
 
     def split(arrays: tuple) -> Array:
@@ -115,4 +137,4 @@ def _uneven_length(arrays: tuple) -> int:
     shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(arrays)))
     size = math.prod(shape)
     is_uneven = size >= _SHARED_LOOP and size == shape[-1] and size % (os.cpu_count() or 1)
-    return size if is_uneven and on_cpu() and not is_spread(arrays) else 0
+    return size if is_uneven and _BEFORE_0_12 and on_cpu() and not is_spread(arrays) else 0

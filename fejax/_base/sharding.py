@@ -33,6 +33,31 @@ def spec_of(array: Any) -> tuple:
     return tuple(jax.typeof(array).sharding.spec)
 
 
+def on_its_device(fn: Function) -> Function:
+    """Make the platform of the arguments the default one while ``fn`` runs, for `on_cpu` to read.
+
+    A tracer does not know its device, so this goes outside ``jit``, whose cache it is part of.
+    """
+
+    @wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if jax.default_backend() != "cpu":  # Else there is no other platform.
+            arrays = (a for a in _arrays((args, kwargs)) if not isinstance(a, jax.core.Tracer))
+            device = next((next(iter(a.devices())) for a in arrays if a.committed), None)
+            if device is not None and device.platform != default_platform():
+                with jax.default_device(device.platform):
+                    return fn(*args, **kwargs)
+        return fn(*args, **kwargs)
+
+    return wrapped  # type: ignore[return-value]
+
+
+def default_platform() -> str:
+    """That of `jax.default_device`, or else of the default backend."""
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
 def on_any_mesh(
     fn: Function, *, replicate: bool = False, layouts: Callable[..., list[tuple]] | None = None
 ) -> Function:
@@ -44,6 +69,7 @@ def on_any_mesh(
     """
 
     @wraps(fn)
+    @on_its_device
     @broadcasting
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         mesh = _mesh((args, kwargs))

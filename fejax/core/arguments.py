@@ -1,8 +1,10 @@
-"""The arguments that the core's functions share: their checks on the host, and their kernels."""
+"""From a user's arguments to a problem: `checked` on the host, then `posed` inside a `kernel`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +12,9 @@ from jax import Array
 from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.kernels import Function
-from fejax._base.sharding import on_any_mesh, spec_of
+from fejax._base.sharding import on_any_mesh, on_its_device, spec_of
+from fejax.core.penalties import KL, Penalty
+from fejax.core.problem import GibbsProblem, for_each_problem, least_prior
 
 
 class Arguments(NamedTuple):
@@ -26,12 +30,14 @@ class Arguments(NamedTuple):
 
 
 def checked(given: Arguments, axis: int, *, centre: bool = True) -> Arguments:
-    """The host's share of the work. With ``centre``, float64 losses keep their differences."""
+    """Converted, aligned and checked. ``centre`` takes an offset from float64 losses."""
     if isinstance(given.loss, Array) and all(value is None for value in given[2:]):
         return Arguments(given.loss, inputs.as_non_negative("temperature", given.temperature))
     if given.prior is not None and given.log_prior is not None:
         raise ValueError("prior and log_prior were both given. Pass one of them.")
-    loss, temperature, prior, log_prior, where, q, _ = aligned(given, axis)
+    per_state = {k: v for k, v in given._asdict().items() if k not in ("temperature", "offset")}
+    loss, prior, log_prior, where, q = labels.alike(axis, **per_state)
+    temperature = per_problem("temperature", given.temperature, loss, axis)
     temperature = inputs.as_non_negative("temperature", temperature)
     loss = inputs.as_array("loss", loss)
     axis = inputs.states_axis("loss", np.shape(loss), axis)
@@ -60,19 +66,41 @@ def checked(given: Arguments, axis: int, *, centre: bool = True) -> Arguments:
     return _centred(given, axis) if centre and inputs.is_narrowed(loss) else given
 
 
-def aligned(given: Arguments, axis: int) -> Arguments:
-    """Labelled arguments in the order of the loss. A Series of temperatures names its problems."""
-    per_state = {k: v for k, v in given._asdict().items() if k not in ("temperature", "offset")}
-    given = given._replace(**dict(zip(per_state, labels.alike(axis, **per_state), strict=True)))
-    return given._replace(temperature=per_problem("temperature", given.temperature, given, axis))
+def posed(given: Arguments, penalty: Penalty | None, axis: int) -> tuple[Penalty, GibbsProblem]:
+    """The penalty and the problem, from arguments that were `checked`."""
+    axis = inputs.states_axis("loss", jnp.shape(given.loss), axis)
+    dtype = inputs.float_dtype(given.loss, given.prior, given.log_prior, given.q)
+    loss, prior, log_prior = jnp.asarray(given.loss, dtype), given.prior, given.log_prior
+    penalty, temperature = _for_batch(penalty or KL(), given.temperature, loss, axis)
+    if prior is not None:
+        prior = along("prior", jnp.asarray(prior, dtype), loss.shape, axis)
+    if log_prior is not None:
+        log_prior = along("log_prior", jnp.asarray(log_prior, dtype), loss.shape, axis)
+
+    is_valid, handicap = penalty.is_valid(), None
+    if given.where is not None:
+        where = given.where != 0
+        is_valid &= jnp.all(~where | (given.where == 1), axis, keepdims=True)
+        loss = jnp.where(where, loss, jnp.inf)
+        # A problem with no state left keeps a prior, so that it is empty and not invalid.
+        is_idle = ~jnp.any(where, axis, keepdims=True)
+        if log_prior is not None:
+            log_prior = jnp.where(where, log_prior, jnp.where(is_idle, 0, -jnp.inf))
+        elif prior is not None or _is_relative(penalty):
+            prior = uniform(loss, axis) if prior is None else prior
+            prior = jnp.where(where, prior, is_idle)
+    if log_prior is not None:
+        prior, handicap = from_logarithms(penalty, log_prior, axis)
+    problem = GibbsProblem.of(loss, temperature, prior, axis, penalty.support)
+    problem = problem.replace(is_valid=problem.is_valid & is_valid, handicap=handicap)
+    return penalty, penalty._pivoted(problem)
 
 
-def per_problem(name: str, value: ArrayLike, given: Arguments, axis: int) -> ArrayLike:
+def per_problem(name: str, value: ArrayLike, loss: ArrayLike, axis: int) -> ArrayLike:
     """A value for each row or column of a data frame of losses, in that frame's order."""
     if axis in (0, -2):
-        return labels.in_order(name, value, labels.columns_of(given.loss))
-    is_frame = hasattr(given.loss, "columns")
-    return labels.on_rows(name, value, labels.rows_of(given.loss) if is_frame else None)
+        return labels.in_order(name, value, labels.columns_of(loss))
+    return labels.on_rows(name, value, labels.rows_of(loss) if hasattr(loss, "columns") else None)
 
 
 def as_loss(name: str, loss: ArrayLike) -> Numbers:
@@ -154,7 +182,8 @@ def along(name: str, weights: Numbers, shape: tuple[int, ...], axis: int) -> Num
 
 def kernel(fn: Function, static: tuple[str, ...] = ()) -> Function:
     """Compile ``fn(arguments, axis, ...)``. Its results are sharded as the arguments are."""
-    return kernels.jit(on_any_mesh(fn, layouts=_layouts), static_argnames=("axis", *static))
+    fn = on_any_mesh(fn, layouts=_layouts)
+    return on_its_device(kernels.jit(fn, static_argnames=("axis", *static)))
 
 
 def _layouts(given: Arguments, axis: int, *_: Any) -> list[tuple]:
@@ -170,3 +199,63 @@ def _layouts(given: Arguments, axis: int, *_: Any) -> list[tuple]:
     columns = zip(*((None,) * (rank - len(spec)) + spec for spec in specs), strict=True)
     names = [next(filter(None, column), None) for column in columns]
     return [tuple(names), tuple(name for i, name in enumerate(names) if i != rank + axis)]
+
+
+def checked_penalty(penalty: Penalty, *, may_be_batch: bool = False) -> Penalty:
+    """The penalty, unless it is not one or has parameters on the host that it does not allow."""
+    if not isinstance(penalty, Penalty):
+        raise ValueError(f"penalty = {penalty!r} is not a Penalty. Pass one such as `fejax.KL()`.")
+    penalty = jax.tree.map(
+        lambda leaf: inputs.as_array("penalty", leaf) if np.ndim(leaf) else leaf,
+        penalty,
+        is_leaf=inputs.is_list_of_numbers,
+    )
+    parameters = jax.tree.leaves(penalty)
+    if not may_be_batch and any(map(np.ndim, parameters)):
+        raise ValueError(f"The parameters of {penalty!r} must be scalars. Sweep them with `vmap`.")
+    if not any(isinstance(x, Array) for x in parameters) and not np.all(penalty.is_valid()):
+        name = type(penalty).__name__
+        raise ValueError(f"penalty = {penalty!r} is out of range. See `help({name})`.")
+    return penalty
+
+
+def as_argument(penalty: Penalty) -> Penalty | None:
+    """The penalty for a kernel. None stands for KL, and is quicker for ``jit`` to dispatch."""
+    return None if type(penalty) is KL else checked_penalty(penalty, may_be_batch=True)
+
+
+def uniform(loss: Array, axis: int) -> Array:
+    """Equal weights along the negative ``axis``."""
+    return jnp.ones((loss.shape[axis],) + (1,) * (-1 - axis), inputs.float_dtype(loss))
+
+
+def _is_relative(penalty: Penalty) -> bool:
+    """Whether ``D`` without a prior is that from a uniform one, and so counts the states."""
+    return type(penalty).terms_without_prior is Penalty.terms_without_prior
+
+
+def _for_batch(
+    penalty: Penalty, temperature: Array, loss: Array, axis: int
+) -> tuple[Penalty, Array]:
+    """Shape the penalty's parameters like the temperature, and broadcast that against them."""
+    penalty = jax.tree.map(lambda x: jnp.asarray(x, loss.dtype), penalty)
+    shapes = {
+        f"the penalty's parameter {i}": x.shape for i, x in enumerate(jax.tree.leaves(penalty))
+    }
+    if not any(shapes.values()):
+        return penalty, temperature
+    batch = tuple(np.delete(loss.shape, axis).tolist())
+    advice = "Like a temperature, a parameter broadcasts against the loss's shape without axis."
+    shapes["temperature"] = jnp.shape(temperature)
+    rank = len(inputs.broadcast_shape(advice, **shapes, **{"the batch of losses": batch}))
+    temperature = jnp.broadcast_to(temperature, np.broadcast_shapes(*shapes.values()))
+    return jax.tree.map(lambda x: for_each_problem(x, rank, axis), penalty), temperature
+
+
+def from_logarithms(penalty: Penalty, log_prior: Array, axis: int) -> tuple[Array, Array | None]:
+    """A prior that has not underflowed, and the handicap that makes up for raising it."""
+    log_prior = jax.nn.log_softmax(log_prior, axis)
+    floor = jnp.asarray(math.log(least_prior(log_prior.dtype)), log_prior.dtype)
+    is_raised = (log_prior < floor) & (log_prior > -jnp.inf)
+    shortfall = jnp.where(is_raised, floor - log_prior, 0)
+    return jnp.exp(jnp.where(is_raised, floor, log_prior)), penalty._handicap(floor, shortfall)

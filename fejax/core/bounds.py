@@ -1,4 +1,8 @@
-"""Two variational bounds that are free energies: the ELBO, and Donsker-Varadhan's."""
+"""Two variational bounds that are free energies.
+
+log p(y) ≥ E_q[log p(x, y)] + H(q)    the ELBO: −J(q) for the loss −log p(x, y)
+KL(p‖q)  ≥ E_p[f] − log E_q[exp f]    Donsker and Varadhan: E_p[f] + J* for the loss −f
+"""
 
 import math
 from collections.abc import Callable
@@ -196,7 +200,7 @@ def _by_path_jvp(is_weighted: bool, primals: tuple, tangents: tuple) -> tuple[Ar
         return elbo_of_draws(log_p, _log_density(q, draws, len(log_q)), temperature, is_weighted)
 
     if is_weighted:
-        # What is dropped does not average to 0 here. It does if a draw counts by its weight again.
+        # Tucker et al.: the gradient stays unbiased if each draw counts by its weight squared.
         shares = gibbs(temperature * log_q - jax.vmap(log_joint)(draws), temperature)
         d_draws = jax.tree.map(lambda d: (d.T * shares).T if is_perturbed(d) else d, d_draws)
     moving = (log_joint, draws, temperature), (d_log_joint, d_draws, d_temperature)

@@ -1,4 +1,8 @@
-"""The free energy ``J(q) = E_q[L] + T·D(q)``, its minimiser and its minimum."""
+"""The free energy ``J(q) = E_q[L] + T·D(q)``, its minimiser ``q*`` and its minimum ``J*``.
+
+``J(q) − J* ≥ 0`` is the Fenchel-Young gap, which is also a training loss (Blondel, Martins and
+Niculae 2020). Each function checks its arguments and calls the kernel below it.
+"""
 
 from typing import Any
 
@@ -11,11 +15,9 @@ from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_or_minus_inf, positive_or_one, weigh
 from fejax.core import duality
-from fejax.core.arguments import Arguments, along, checked, kernel, per_problem
-from fejax.core.penalties import KL
-from fejax.core.penalty import Penalty
-from fejax.core.posing import as_argument, posed
-from fejax.core.problem import Problem, for_each_problem
+from fejax.core.arguments import Arguments, along, as_argument, checked, kernel, per_problem, posed
+from fejax.core.penalties import KL, Penalty
+from fejax.core.problem import GibbsProblem, for_each_problem
 
 
 def gibbs(
@@ -53,6 +55,14 @@ def gibbs(
     return _gibbs(checked(given, axis), axis, as_argument(penalty))
 
 
+@kernel
+def _gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    penalty, problem = posed(given, penalty, axis)
+    # A bad loss spreads NaN by itself, so the losses need no pass of their own to be checked.
+    temperature = problem.temperature * inputs.nan_unless(problem.is_valid, problem.loss.dtype)
+    return duality.minimiser(penalty, problem.replace(temperature=temperature))[0]
+
+
 def log_gibbs(
     loss: ArrayLike,
     temperature: ArrayLike = 1.0,
@@ -71,6 +81,20 @@ def log_gibbs(
     """
     given = Arguments(loss, temperature, prior, log_prior, where)
     return _log_gibbs(checked(given, axis), axis, as_argument(penalty))
+
+
+@kernel
+def _log_gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    penalty, problem = posed(given, penalty, axis)
+    if not isinstance(penalty, KL):
+        return problem.checked(log_or_minus_inf(duality.minimiser(penalty, problem)[0]))
+    # At T = 0 the score of a state that is only a little worse is huge, but finite.
+    is_removed = ((problem.temperature == 0) & (problem.gap > 0)) | jnp.isinf(problem.gap)
+    logits = jnp.where(is_removed, 0, problem.score) + jnp.where(is_removed, -jnp.inf, 0)
+    if problem.prior is not None:
+        logits = jnp.where(problem.prior > 0, logits + log_or_minus_inf(problem.prior), -jnp.inf)
+    total = positive_or_one(problem.sum(jnp.exp(logits)))
+    return problem.checked(logits - jnp.log(total))
 
 
 def min_free_energy(
@@ -95,6 +119,13 @@ def min_free_energy(
     return _min_free_energy(checked(given, axis), axis, as_argument(penalty))
 
 
+@kernel
+def _min_free_energy(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    penalty, problem = posed(given, penalty, axis)
+    value = duality.minimum(penalty, problem)
+    return problem.result(value if given.offset is None else value + given.offset)
+
+
 def free_energy(
     q: ArrayLike,
     loss: ArrayLike,
@@ -114,6 +145,14 @@ def free_energy(
     """
     given = Arguments(loss, temperature, prior, log_prior, where, q)
     return _free_energy(checked(given, axis, centre=False), axis, as_argument(penalty))
+
+
+@kernel
+def _free_energy(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    q, penalty, problem = _posed_with_q(given, penalty, axis)
+    divergence = duality.divergence(penalty, q, problem)
+    value = problem.sum(weigh(q, problem.loss)) + _times(problem.temperature, divergence)
+    return problem.result(value + jnp.where(problem.is_empty, jnp.inf, 0))
 
 
 def fenchel_young_gap(
@@ -136,10 +175,13 @@ def fenchel_young_gap(
         >>> round(float(fenchel_young_gap([1.0, 0.0], [0.0, 0.0])), 4)  # log 2
         0.6931
     """
-    given = checked(
-        Arguments(loss, temperature, prior, log_prior, where, _no_labels(q, loss, axis)), axis
-    )
-    return _gap(given, axis, as_argument(penalty))
+    given = Arguments(loss, temperature, prior, log_prior, where, _no_labels(q, loss, axis))
+    return _gap(checked(given, axis), axis, as_argument(penalty))
+
+
+@kernel
+def _gap(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
+    return _gap_at(*_posed_with_q(given, penalty, axis))
 
 
 def fenchel_young_loss(
@@ -168,7 +210,7 @@ def fenchel_young_loss(
         [0.6931 0.0067]
     """
     given = Arguments(loss, temperature, prior, log_prior, where)
-    labels = inputs.as_array("labels", per_problem("labels", labels, given, axis))
+    labels = inputs.as_array("labels", per_problem("labels", labels, loss, axis))
     given = checked(given, axis)
     axis = inputs.states_axis("loss", np.shape(given.loss), axis)
     batch = list(given.loss.shape)
@@ -186,6 +228,18 @@ def fenchel_young_loss(
         advice = f"is not a class from 0 to {count - 1}. Recode it, or mask its problem with where."
         inputs.require("labels", labels, lambda x: _is_class(x, count) | is_idle, advice)
     return _label_gap(given, axis, as_argument(penalty), labels)
+
+
+@kernel
+def _label_gap(given: Arguments, axis: int, penalty: Penalty | None, labels: Array) -> Array:
+    penalty, problem = posed(given, penalty, axis)
+    axis, count = problem.axis, problem.loss.shape[problem.axis]
+    labels = for_each_problem(jnp.asarray(labels), problem.loss.ndim - 1, axis)
+    is_idle = False if given.where is None else ~jnp.any(given.where, axis, keepdims=True)
+    classes = along("labels", jnp.arange(count), problem.loss.shape, axis)
+    q = (classes == labels) & ~jnp.bool(is_idle)
+    is_valid = problem.is_valid & (_is_class(labels, count) | is_idle)
+    return _gap_at(q.astype(problem.loss.dtype), penalty, problem.replace(is_valid=is_valid))
 
 
 def _is_class(labels: Any, count: int) -> Any:
@@ -208,48 +262,11 @@ def _no_labels(q: ArrayLike, loss: ArrayLike, axis: int) -> ArrayLike:
 
 def _posed_with_q(
     given: Arguments, penalty: Penalty | None, axis: int
-) -> tuple[Array, Penalty, Problem]:
+) -> tuple[Array, Penalty, GibbsProblem]:
     penalty, problem = posed(given, penalty, axis)
     q = along("q", jnp.asarray(given.q), problem.loss.shape, problem.axis)
     is_valid = problem.is_valid & inputs.is_distribution(q, problem.axis)
     return q.astype(problem.loss.dtype), penalty, problem.replace(is_valid=is_valid)
-
-
-@kernel
-def _gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
-    penalty, problem = posed(given, penalty, axis)
-    # A bad loss spreads NaN by itself. A check of each row would split XLA's one softmax kernel.
-    temperature = problem.temperature * inputs.nan_unless(problem.is_valid, problem.loss.dtype)
-    return duality.minimiser(penalty, problem.replace(temperature=temperature))[0]
-
-
-@kernel
-def _log_gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
-    penalty, problem = posed(given, penalty, axis)
-    if not isinstance(penalty, KL):
-        return problem.checked(log_or_minus_inf(duality.minimiser(penalty, problem)[0]))
-    # At T = 0 the score of a state that is only a little worse is huge, but finite.
-    is_removed = ((problem.temperature == 0) & (problem.gap > 0)) | jnp.isinf(problem.gap)
-    logits = jnp.where(is_removed, 0, problem.score) + jnp.where(is_removed, -jnp.inf, 0)
-    if problem.prior is not None:
-        logits = jnp.where(problem.prior > 0, logits + log_or_minus_inf(problem.prior), -jnp.inf)
-    total = positive_or_one(problem.sum(jnp.exp(logits)))
-    return problem.checked(logits - jnp.log(total))
-
-
-@kernel
-def _min_free_energy(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
-    penalty, problem = posed(given, penalty, axis)
-    value = duality.minimum(penalty, problem)
-    return problem.result(value if given.offset is None else value + given.offset)
-
-
-@kernel
-def _free_energy(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
-    q, penalty, problem = _posed_with_q(given, penalty, axis)
-    divergence = penalty.of(q, problem)
-    value = problem.sum(weigh(q, problem.loss)) + _times(problem.temperature, divergence)
-    return problem.result(value + jnp.where(problem.is_empty, jnp.inf, 0))
 
 
 def _times(temperature: Array, divergence: Array) -> Array:
@@ -261,27 +278,9 @@ def _times(temperature: Array, divergence: Array) -> Array:
     return weigh(divergence, temperature) + jnp.where(is_outside, jnp.inf, 0)
 
 
-@kernel
-def _gap(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
-    return _gap_at(*_posed_with_q(given, penalty, axis))
-
-
-@kernel
-def _label_gap(given: Arguments, axis: int, penalty: Penalty | None, labels: Array) -> Array:
-    penalty, problem = posed(given, penalty, axis)
-    axis, count = problem.axis, problem.loss.shape[problem.axis]
-    labels = for_each_problem(jnp.asarray(labels), problem.loss.ndim - 1, axis)
-    is_idle = False if given.where is None else ~jnp.any(given.where, axis, keepdims=True)
-    q = (along("labels", jnp.arange(count), problem.loss.shape, axis) == labels) & ~jnp.bool(
-        is_idle
-    )
-    is_valid = problem.is_valid & (_is_class(labels, count) | is_idle)
-    return _gap_at(q.astype(problem.loss.dtype), penalty, problem.replace(is_valid=is_valid))
-
-
-def _gap_at(q: Array, penalty: Penalty, problem: Problem) -> Array:
+def _gap_at(q: Array, penalty: Penalty, problem: GibbsProblem) -> Array:
     temperature = problem.finite_temperature
-    divergence = penalty.of(q, problem)
+    divergence = duality.divergence(penalty, q, problem)
     value = problem.sum(weigh(q, problem.gap)) + _times(temperature, divergence)
     gap = clip_rounding(value - duality.excess(penalty, problem))
     rounding = 16 * jnp.finfo(gap.dtype).eps * temperature * (1 + jnp.abs(divergence))

@@ -1,4 +1,4 @@
-"""The KL penalty's partition function and moments, in passes that need little memory.
+"""The partition function ``Z = Σ p·exp(−L/T)``, from which KL has ``J* = −T log Z``, and moments.
 
 The gaps and the prior are shared by every temperature of a sweep, so only a block of
 exponentials ever exists for all temperatures at once. Nothing here is differentiated.
@@ -16,7 +16,7 @@ from fejax._base.batching import sees_batch
 from fejax._base.blocks import blocked_sum, fused_sums
 from fejax._base.numerics import einsum, positive_or_one, weigh
 from fejax._base.platform import block_rows, in_even_parts, on_cpu
-from fejax.core.problem import Optimum, Problem, lowest_score, score
+from fejax.core.problem import GibbsProblem, Optimum, lowest_score, score
 
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
 _WIDE_SWEEP = 8
@@ -26,8 +26,6 @@ _RUN, _LONGEST_PRODUCT = 64, 2**14
 _FUSED_BLOCKS = 16
 # A variance taken from raw moments is kept if it cancels by less than this factor.
 _CANCELLATION_LIMIT = 64
-
-_expm1 = in_even_parts(jnp.expm1)
 
 
 class Moments(NamedTuple):
@@ -44,17 +42,17 @@ def boltzmann(score: Array, prior: Array | None) -> Array:
     return jnp.exp(score) if prior is None else prior * jnp.exp(jnp.minimum(score, 0))
 
 
-def _sweep_width(problem: Problem) -> int:
+def _sweep_width(problem: GibbsProblem) -> int:
     """How many temperatures share each loss."""
     problems = np.broadcast_shapes(problem.least.shape, problem.temperature.shape)
     return math.prod(problems) // max(problem.least.size, 1)
 
 
-def _fused_rows(problem: Problem) -> int:
+def _fused_rows(problem: GibbsProblem) -> int:
     return _FUSED_BLOCKS * block_rows(_sweep_width(problem) * problem.least.size)
 
 
-def _sum(problem: Problem, fn: Callable[[Array, Any], Any], rows: int | None = None) -> Any:
+def _sum(problem: GibbsProblem, fn: Callable[[Array, Any], Any], rows: int | None = None) -> Any:
     """Add up ``fn(gap, prior)`` over blocks of states, if a sweep would outgrow the losses."""
     if _sweep_width(problem) <= 1:
         return fn(problem.gap, problem.prior)
@@ -63,7 +61,7 @@ def _sum(problem: Problem, fn: Callable[[Array, Any], Any], rows: int | None = N
 
 
 @sees_batch
-def moments(problem: Problem) -> Moments:
+def moments(problem: GibbsProblem) -> Moments:
     """All three moments from one pass: ``exp(score) @ [1, gap, gap²]``."""
     axis = problem.axis
     is_product = on_cpu() and _sweep_width(problem) >= _WIDE_SWEEP
@@ -92,12 +90,12 @@ def moments(problem: Problem) -> Moments:
 
 
 @sees_batch
-def _partition(problem: Problem) -> Array:
+def _partition(problem: GibbsProblem) -> Array:
     return _sum(problem, lambda gap, _: problem.sum(jnp.exp(score(gap, problem.temperature))))
 
 
 @sees_batch
-def heat_capacity(known: tuple[Problem, Moments]) -> Array:
+def heat_capacity(known: tuple[GibbsProblem, Moments]) -> Array:
     """``Var[score]``, from the moments when they allow it and from a second pass otherwise."""
     problem, moments = known
     temperature = problem.temperature
@@ -118,7 +116,7 @@ def heat_capacity(known: tuple[Problem, Moments]) -> Array:
     return lax.cond(trusted.all(), lambda: variance / temperature**2, second_pass)
 
 
-def optimum(problem: Problem, known: Moments | None = None) -> Optimum:
+def optimum(problem: GibbsProblem, known: Moments | None = None) -> Optimum:
     """``J*``, ``D(q*)`` and ``τ``. XLA drops the pass behind any of them that is not used."""
     if problem.handicap is not None:
         return _with_handicap(problem)
@@ -135,7 +133,7 @@ def optimum(problem: Problem, known: Moments | None = None) -> Optimum:
     return Optimum(excess, divergence, log_partition)
 
 
-def _with_handicap(problem: Problem) -> Optimum:
+def _with_handicap(problem: GibbsProblem) -> Optimum:
     """`optimum` for a log prior. The best state differs by temperature, so a sweep shares none."""
     assert problem.handicap is not None
     temperature, weights = problem.finite_temperature, boltzmann(problem.score, problem.prior)
@@ -143,7 +141,8 @@ def _with_handicap(problem: Problem) -> Optimum:
     mean = problem.sum(weigh(weights / total, problem.gap))
     scores = score(jnp.maximum(problem.gap, 0), temperature)
     # Z − 1, which keeps its digits when it is hot.
-    shortfall = problem.sum(jnp.where(problem.handicap > 0, 0, problem.reference * _expm1(scores)))
+    terms = problem.reference * jnp.expm1(scores)
+    shortfall = problem.sum(jnp.where(problem.handicap > 0, 0, terms))
     log_partition = jnp.where(shortfall > -0.5, jnp.log1p(shortfall), problem.peak + jnp.log(total))
     has_underflowed = -log_partition < jnp.finfo(total.dtype).tiny ** 0.75
     excess = jnp.where(has_underflowed, mean, -temperature * log_partition)
@@ -151,7 +150,7 @@ def _with_handicap(problem: Problem) -> Optimum:
 
 
 @sees_batch
-def _against_prior(problem: Problem) -> tuple[Array, Array]:
+def _against_prior(problem: GibbsProblem) -> tuple[Array, Array]:
     """``J*`` and ``log Z``, from ``J* = U − T·log1p(E_p[expm1((U − L)/T)])``.
 
     That holds for any ``U``. If ``U ≥ J*`` the mean is not negative, so nothing cancels when it is
@@ -169,7 +168,7 @@ def _against_prior(problem: Problem) -> tuple[Array, Array]:
     shift = jnp.minimum(warm, cold)
 
     def block(gap: Array, prior: Array) -> Array:
-        return problem.sum(prior * _expm1(shift + score(jnp.maximum(gap, 0), temperature)))
+        return problem.sum(prior * jnp.expm1(shift + score(jnp.maximum(gap, 0), temperature)))
 
     log_partition = jnp.where(problem.is_empty, 0, jnp.log1p(_sum(problem, block)) - shift)
     # Once gap / T underflows, J* has long since reached the mean.

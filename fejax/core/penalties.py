@@ -1,4 +1,8 @@
-"""The built-in penalties."""
+"""The penalties ``D`` of ``J(q) = E_q[L] + T·D(q)``: what a penalty must define, and five of them.
+
+Their minimisers are the softmax, the sparsemax (Martins and Astudillo 2016), the entmax (Peters,
+Niculae and Martins 2019), linear calibration, and the tail of Rockafellar and Uryasev (2000).
+"""
 
 import math
 from collections.abc import Callable
@@ -20,11 +24,56 @@ from fejax._base.derivatives import (
 from fejax._base.numerics import expm1_over, log1p_over, log_ratio, positive_or_one, xlogx
 from fejax._base.platform import in_even_parts
 from fejax.core import partition
-from fejax.core.penalty import Penalty
-from fejax.core.problem import Optimum, Problem, lowest_score
+from fejax.core.duality import DerivedMethods
+from fejax.core.problem import GibbsProblem, Optimum, lowest_score
 
 # Above this order, the power of a weight as large as 1e-4 underflows in float32.
 _HIGHEST_ALPHA = 10
+
+
+class Penalty(DerivedMethods):
+    """A convex penalty ``D(q) = Σ d(q_i, p_i)`` that is 0, and flat, at the prior ``p``.
+
+    Subclass it and write `divergence` and `weight`. Annotated attributes become the
+    constructor's arguments, and may be traced and differentiated. Without a prior, ``p`` is
+    uniform. A state whose prior is zero is removed, unless `support` says otherwise. `weight`
+    may level off, which puts a cap or a floor on ``q``. The other four methods are optional.
+
+    Example:
+        >>> import fejax
+        >>> class Hellinger(fejax.Penalty):
+        ...     def divergence(self, q, prior):
+        ...         return 2 * (q**0.5 - prior**0.5) ** 2
+        ...     def weight(self, score, prior):
+        ...         return prior / (1 - score / 2) ** 2
+        >>> print(fejax.gibbs([0.0, 1.0], penalty=Hellinger()))
+        [0.719 0.281]
+    """
+
+    def divergence(self, q: Array, prior: Array) -> Array:
+        """``d(q, p)``, elementwise."""
+        raise NotImplementedError(f"{type(self).__name__} must define divergence(q, prior).")
+
+    def weight(self, score: Array, prior: Array) -> Array:
+        """The ``q ≥ 0`` that maximises ``score·q − d(q, p)``, elementwise."""
+        raise NotImplementedError(f"{type(self).__name__} must define weight(score, prior).")
+
+    def mirror(self, q: Array, prior: Array) -> Array:
+        """``∂d/∂q``, elementwise: the inverse of `weight`. By default it is differentiated."""
+        return value_and_slope(lambda q: self.divergence(q, prior), q)[1]
+
+    def conjugate(self, score: Array, prior: Array) -> Array:
+        """The maximum that `weight` attains, elementwise."""
+        q = self._weight(score, prior)
+        return jnp.minimum(score, -lowest_score(score.dtype)) * q - self.terms(q, prior)
+
+    def support(self, prior: Array) -> Array:
+        """Where ``q`` may be positive."""
+        return prior > 0
+
+    def is_valid(self) -> Any:
+        """Whether the penalty's own parameters are allowed."""
+        return True
 
 
 class _Uncapped(Penalty):
@@ -43,13 +92,15 @@ class _Uncapped(Penalty):
 class KL(_Uncapped):
     """``KL(q‖p)``, or minus the entropy without a prior: ``q* ∝ p·exp(−L/T)``, the softmax."""
 
+    _is_closed_form: ClassVar[bool] = True
+
     def divergence(self, q: Array, prior: Array) -> Array:
         return in_even_parts(_kl_terms)(*jnp.broadcast_arrays(q, prior))
 
     terms = divergence
 
     def terms_without_prior(self, q: Array, num_states: int) -> Array:
-        return in_even_parts(xlogx)(q)
+        return xlogx(q)
 
     def weight(self, score: Array, prior: Array) -> Array:
         return prior * jnp.exp(score)
@@ -60,13 +111,13 @@ class KL(_Uncapped):
     def conjugate(self, score: Array, prior: Array) -> Array:
         return prior * jnp.expm1(score)
 
-    def handicap(self, log_prior: Array, shortfall: Array) -> Array:
+    def _handicap(self, log_prior: Array, shortfall: Array) -> Array:
         return shortfall
 
     def slopes(self, q: Array, score: Array, prior: Array) -> Array:
         return q
 
-    def slopes_and_total(
+    def _slopes_and_total(
         self, q: Array, score: Array, prior: Array, axis: int
     ) -> tuple[Array, Array]:
         return q, jnp.ones((), q.dtype)
@@ -78,7 +129,7 @@ class KL(_Uncapped):
         total = total + jnp.finfo(total.dtype).tiny if is_uniform else positive_or_one(total)
         return weights / total, jnp.log(total) + (jnp.log(prior) if is_uniform else 0)
 
-    def optimum(self, problem: Problem) -> Optimum:
+    def optimum(self, problem: GibbsProblem) -> Optimum:
         return partition.optimum(problem)
 
 
@@ -99,20 +150,21 @@ _kl_terms.defjvps(
 )
 
 
-@in_even_parts
 def _log_ratio_or_zero(q: Array, p: Array) -> Array:
     either_is_zero = (q == 0) | (p == 0)
     return log_ratio(jnp.where(either_is_zero, 1, q), jnp.where(either_is_zero, 1, p))
 
 
 class _Polynomial(_Uncapped):
+    """A penalty whose weight is continuous, and has no ``exp`` or ``log``."""
+
     _may_leap: ClassVar[bool] = False
 
-    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+    def _weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
         return value_and_slope(lambda score: self.weight(score, prior), score)
 
     def sums(self, terms: tuple[Array, ...], axis: int) -> list[Array]:
-        # Without `exp` or `log`, which a fused sum cannot vectorise, memory is the limit.
+        # Such weights are cheaper to compute inside the sum than to store.
         return fused_sums(terms, axis)
 
 
@@ -168,7 +220,7 @@ class ChiSquare(_Polynomial):
 class _ThreeHalves(_Polynomial):
     """As much of ``Tsallis(1.5)`` as the search for ``τ`` needs, without logarithms."""
 
-    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+    def _weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
         root = jnp.maximum(jnp.sqrt(prior) + score / 2, 0)
         return root**2, root
 
@@ -210,7 +262,6 @@ class Tsallis(_Uncapped):
         mirror = self.mirror(q, jnp.ones((), q.dtype))
         return q * jnp.where(jnp.isinf(mirror), 0, mirror) / self.alpha
 
-    @in_even_parts
     def weight(self, score: Array, prior: Array) -> Array:
         order = self.alpha - 1
         base = self._power(prior) + order * score
@@ -224,7 +275,7 @@ class Tsallis(_Uncapped):
 
     @in_even_parts
     def mirror(self, q: Array, prior: Array) -> Array:
-        """``(q^(α−1) − p^(α−1)) / (α − 1)``, with the larger power factored out."""
+        # (q^(α−1) − p^(α−1)) / (α − 1), with the larger power factored out.
         order = self.alpha - 1
         log = _log_ratio_or_zero(q, prior)
         q_power, prior_power = self._power(q), self._power(prior)
@@ -235,7 +286,7 @@ class Tsallis(_Uncapped):
         edge = jnp.where(order > 0, (q_power - prior_power) / positive_or_one(order), steep)
         return jnp.where((q == 0) | (prior == 0), edge, inside)
 
-    def handicap(self, log_prior: Array, shortfall: Array) -> Array:
+    def _handicap(self, log_prior: Array, shortfall: Array) -> Array:
         order = self.alpha - 1
         growth = expm1_over(jnp.minimum(-order * shortfall, 40))
         return jnp.exp(order * log_prior) * shortfall * growth
@@ -247,7 +298,7 @@ class Tsallis(_Uncapped):
             lambda: Euclidean().solve(score, prior, axis),
         )
 
-    def weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
+    def _weight_and_slope(self, score: Array, prior: Array) -> tuple[Array, Array]:
         # `weight` with one logarithm, by Kahan's trick for log1p, which has no derivative in α.
         order = self.alpha - 1
         base = self._power(prior) + order * score
@@ -265,12 +316,12 @@ class Tsallis(_Uncapped):
         log = jnp.minimum((2 - self.alpha) * jnp.log(positive_or_one(q)), steepest)
         return jnp.where(q == 0, 0, jnp.exp(log))
 
-    def slopes_and_total(
+    def _slopes_and_total(
         self, q: Array, score: Array, prior: Array, axis: int
     ) -> tuple[Array, Array]:
         def tamed(self: Tsallis, q: Array) -> Array:
-            # Above α = 2 one slope can dwarf the rest, and leave its own change all rounding. That
-            # state takes what the others give up, so it is as good to make it only much steeper.
+            # Above α = 2 one slope can dwarf the rest, so that its state's change cancels to
+            # rounding. That change is minus the sum of the others', which a cap leaves as it is.
             slopes = self.slopes(q, q, q)
             is_steep = (self.alpha > 2) & (slopes > 0.9 * jnp.sum(slopes, axis, keepdims=True))
             rest = jnp.sum(jnp.where(is_steep, 0, slopes), axis, keepdims=True)
@@ -284,15 +335,15 @@ class Tsallis(_Uncapped):
         slopes = with_derivatives_of(tamed, value, self, q)
         return slopes, positive_or_one(jnp.sum(slopes, axis, keepdims=True))
 
-    def drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
-        """A weight above 0 moves so that its `mirror` stays at the score."""
+    def _drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
+        # A weight above 0 moves so that its `mirror` stays at the score.
         inside = jnp.where(q == 0, 1, q)
         shift = sparse_jvp(lambda self, prior: self.mirror(inside, prior), (self, prior), tangents)
         change = -slopes * shift
         if not is_perturbed(tangents[1]):
             return change
         outside = jnp.where(self.support(prior), -jnp.inf, score)
-        return change + Penalty.drift(self, q, slopes, outside, prior, tangents)
+        return change + Penalty._drift(self, q, slopes, outside, prior, tangents)
 
     def _by_order(self, *branches: Callable[[], Any]) -> Any:
         """The first branch; or the second if α is 1.5, or the third if it is 2, throughout."""
@@ -332,13 +383,13 @@ class CVaR(Penalty):
     def weight(self, score: Array, prior: Array) -> Array:
         return jnp.where(score > 0, prior / self.level, 0)
 
-    def pivoted(self, problem: Problem) -> Problem:
+    def _pivoted(self, problem: GibbsProblem) -> GibbsProblem:
         # At T = 0 every score keeps its sign. A temperature that is not valid stays so.
         cold = jnp.minimum(lax.stop_gradient(problem.temperature), 0)
-        return super().pivoted(problem).replace(temperature=cold)
+        return super()._pivoted(problem).replace(temperature=cold)
 
     def solve(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
-        """The states that tie at the pivot, whose score is 0, share what the better ones leave."""
+        # The states that tie at the pivot, whose score is 0, share what the better ones leave.
         full, tied = self.weight(score, prior), jnp.where(score == 0, prior, 0 * jnp.sign(score))
         taken, room = (jnp.sum(x, axis, keepdims=True) for x in (full, tied))
         share = jnp.clip((1 - taken) / positive_or_one(room), 0, 1 / self.level)
@@ -347,7 +398,7 @@ class CVaR(Penalty):
     def slopes(self, q: Array, score: Array, prior: Array) -> Array:
         return jnp.where(score == 0, prior, 0)
 
-    def drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
+    def _drift(self, q: Array, slopes: Array, score: Array, prior: Array, tangents: tuple) -> Array:
         share = jnp.where(score == 0, q / positive_or_one(prior), 0)
         return sparse_jvp(
             lambda self, prior: self.weight(score, prior) + share * prior, (self, prior), tangents

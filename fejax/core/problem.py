@@ -1,8 +1,11 @@
-"""A loss, a temperature and a prior, checked and brought to one shape and type."""
+"""``min_q E_q[L] + T·D(q)`` as the kernels hold it: a loss, a temperature and a prior.
+
+The minimiser depends on the loss and the temperature only through the scores ``−(L − min L)/T``.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +16,9 @@ from fejax._base.derivatives import is_perturbed
 from fejax._base.numerics import difference, positive_or_one
 from fejax._base.platform import materialised
 from fejax._base.records import Record, static
-from fejax.core.arguments import along
 
 
-def normalised(weights: Array, axis: int) -> tuple[Array, Array]:
-    """Weights divided by their sum, and whether they were valid."""
-    total = jnp.sum(weights, axis, keepdims=True)
-    valid = (jnp.min(weights, axis, keepdims=True) >= 0) & (total > 0) & (total < jnp.inf)
-    # As two factors, since the derivative of `1 / total` leaves float32's range long before it.
-    scale = 1 / lax.stop_gradient(total)
-    return weights * scale / (total * scale), valid
-
-
-class Problem(Record):
+class GibbsProblem(Record):
     """``min_q E_q[L] + T·D(q)``. Arrays with one value per problem keep ``axis`` with length 1.
 
     Attributes:
@@ -37,8 +30,8 @@ class Problem(Record):
         is_empty: Whether every state is removed.
         is_valid: Whether the input other than the loss was valid.
         axis: The axis of the states, negative.
-        handicap: For a prior that was raised to `least_prior` so that it would not underflow:
-            what each state then owes, in its score and for each unit of ``q`` in ``D``.
+        handicap: A log prior too small for a float is raised to `least_prior`. This cost per unit
+            of ``q`` is added to ``D``, and taken from the state's score, to undo that.
     """
 
     loss: Array
@@ -49,6 +42,24 @@ class Problem(Record):
     is_valid: Array
     axis: int = static()
     handicap: Array | None = None
+
+    @classmethod
+    def of(
+        cls, loss: Array, temperature: Any, prior: Array | None, axis: int, support: Callable
+    ) -> Self:
+        """Normalise the prior, and find the least loss among the states in its ``support``."""
+        temperature, is_valid, reachable = jnp.asarray(temperature, loss.dtype), True, loss
+        if prior is not None:
+            prior, is_valid = normalised(prior, axis)  # type: ignore[assignment]
+            reachable = jnp.where(support(prior) | jnp.isnan(loss), loss, jnp.inf)
+        least = jnp.min(lax.stop_gradient(reachable), axis, keepdims=True)
+        batch = inputs.broadcast_shape(
+            "Pass one temperature, one for each problem, or add axes to sweep them all.",
+            **{"temperature": temperature.shape, "the batch of losses": least.squeeze(axis).shape},
+        )
+        temperature = for_each_problem(temperature, len(batch), axis)
+        is_empty, least = least == jnp.inf, jnp.minimum(least, jnp.finfo(loss.dtype).max)
+        return cls(loss, least, temperature, prior, is_empty, is_valid & (temperature >= 0), axis)
 
     @property
     def gap(self) -> Array:
@@ -93,32 +104,13 @@ class Problem(Record):
         return self.checked(values).squeeze(self.axis)
 
 
-def pose(
-    loss: Array,
-    temperature: Array,
-    prior: Array | None,
-    axis: int,
-    support: Callable[[Array], Any] = lambda prior: prior > 0,
-) -> Problem:
-    """The kernel's share of the work. ``support`` tells which states a prior leaves to ``q``."""
-    axis = inputs.states_axis("loss", jnp.shape(loss), axis)
-    dtype = inputs.float_dtype(loss, prior)
-    loss, temperature = jnp.asarray(loss, dtype), jnp.asarray(temperature, dtype)
-    is_valid, reachable = jnp.asarray(True), loss
-    if prior is not None:
-        prior = along("prior", jnp.asarray(prior, dtype), loss.shape, axis)
-        prior, is_valid = normalised(prior, axis)
-        reachable = jnp.where(support(prior) | jnp.isnan(loss), loss, jnp.inf)
-    least = jnp.min(lax.stop_gradient(reachable), axis, keepdims=True)
-    batch = inputs.broadcast_shape(
-        "Pass one temperature, one for each problem, or add axes to sweep them all.",
-        **{"temperature": temperature.shape, "the batch of losses": least.squeeze(axis).shape},
-    )
-    temperature = for_each_problem(temperature, len(batch), axis)
-    is_empty = least == jnp.inf
-    is_valid &= temperature >= 0
-    least = jnp.minimum(least, jnp.finfo(dtype).max)
-    return Problem(loss, least, temperature, prior, is_empty, is_valid, axis)
+def normalised(weights: Array, axis: int) -> tuple[Array, Array]:
+    """Weights divided by their sum, and whether they were valid."""
+    total = jnp.sum(weights, axis, keepdims=True)
+    valid = (jnp.min(weights, axis, keepdims=True) >= 0) & (total > 0) & (total < jnp.inf)
+    # As two factors, since the derivative of `1 / total` leaves float32's range long before it.
+    scale = 1 / lax.stop_gradient(total)
+    return weights * scale / (total * scale), valid
 
 
 def for_each_problem(values: Array, batch_rank: int, axis: int) -> Array:
@@ -162,7 +154,7 @@ def _score_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple
 
 
 class Optimum(NamedTuple):
-    """What is known at the minimiser of a `Problem`.
+    """What is known at the minimiser of a `GibbsProblem`.
 
     Attributes:
         excess: ``J*`` less the least loss, at the finite temperature.

@@ -1,4 +1,7 @@
-"""Energy, entropy and heat capacity of the Gibbs distribution."""
+"""The Gibbs distribution's energy ``U = E_q[L]``, entropy ``S`` and heat capacity ``∂U/∂T``.
+
+They are derivatives of the minimum: ``J* = U − T·S``, ``S = −∂J*/∂T`` and ``∂U/∂T = Var[L]/T²``.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +11,9 @@ from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import Result
 from fejax.core import duality, partition
-from fejax.core.arguments import Arguments, checked, kernel
+from fejax.core.arguments import Arguments, checked, kernel, posed
 from fejax.core.penalties import KL
-from fejax.core.posing import posed
-from fejax.core.problem import Problem, lowest_score, score
+from fejax.core.problem import GibbsProblem, lowest_score, score
 
 
 class Thermodynamics(Result):
@@ -64,7 +66,7 @@ def _thermodynamics(given: Arguments, axis: int) -> Thermodynamics:
     return jax.tree.map(problem.result, summary)
 
 
-def summarise(problem: Problem) -> Thermodynamics:
+def summarise(problem: GibbsProblem) -> Thermodynamics:
     """The summaries with the least loss as the origin: values in blocks, derivatives as defined."""
     constant = lax.stop_gradient(problem)
     if problem.handicap is not None:
@@ -77,7 +79,7 @@ def summarise(problem: Problem) -> Thermodynamics:
     return with_derivatives_of(_by_definition, values, problem)
 
 
-def _by_definition(problem: Problem) -> Thermodynamics:
+def _by_definition(problem: GibbsProblem) -> Thermodynamics:
     q, tau = duality.minimiser(KL(), problem)
     # A state whose prior is zero keeps its loss: it matters to the derivative in the prior.
     gap = jnp.where(jnp.isinf(problem.gap), 0, problem.gap)

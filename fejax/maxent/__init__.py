@@ -1,10 +1,9 @@
 """Maximum entropy: the loss is ``−λ·features``, and ``λ`` is solved for to match given means."""
 
-from fejax.maxent.distribution import Distribution
-from fejax.maxent.fitting import fit, init, result, step
-from fejax.maxent.problem import Interval, Problem, pose
+from fejax.maxent.dual import Interval, Problem
+from fejax.maxent.matching import Distribution, fit, pose, result
+from fejax.maxent.newton import State, init, step
 from fejax.maxent.raking import Raking, rake
-from fejax.maxent.solver import State
 
 __all__ = [
     "Distribution",

@@ -10,10 +10,9 @@ from jax import Array, lax
 from fejax._base import kernels
 from fejax._base.sharding import fits_on_any_mesh, heaviest_row
 from fejax._base.solver import Status
-from fejax.maxent import solver
-from fejax.maxent.dual import Dual
+from fejax.maxent import newton
+from fejax.maxent.dual import Dual, Problem
 from fejax.maxent.features import SparseFeatures
-from fejax.maxent.problem import Problem
 
 _MAX_STEPS = 200
 # A conflict among more targets than this is not pruned one by one, nor listed in full.
@@ -38,13 +37,17 @@ def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
     """
     problem = lax.stop_gradient(problem)
 
-    def attempt(kept: Any) -> solver.State:
-        return solver.paced("finding the conflict", problem, _MAX_STEPS, np.isin(groups, kept))
+    def attempt(kept: Any) -> newton.State:
+        is_kept = np.isin(groups, kept)
+        lower = np.where(is_kept, problem.lower, -np.inf)
+        upper = np.where(is_kept, problem.upper, np.inf)
+        relaxed = problem.replace(lower=lower, upper=upper, is_loose=True)
+        return newton.paced("finding the conflict", relaxed, _MAX_STEPS)
 
     def is_infeasible(kept: Sequence[int]) -> bool:
         return int(attempt(kept).status) == Status.INFEASIBLE
 
-    # Each target's part in the proof.
+    # The multipliers prove that there is no solution, and the largest ones are the suspects.
     proof = attempt(groups)
     blame = np.abs(proof.multipliers) * np.asarray(proof.first_spread)
     suspects = list(np.argsort(-np.bincount(groups, blame), kind="stable"))

@@ -9,20 +9,67 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
+from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import positive_or_one, weigh
-from fejax._base.records import Record
+from fejax._base.records import Record, static
 from fejax._base.stored import by_name
 from fejax.core import duality
-from fejax.core import problem as core
-from fejax.core.penalties import KL
-from fejax.core.penalty import Penalty
-from fejax.maxent.bounded import Bounded
+from fejax.core.arguments import from_logarithms
+from fejax.core.penalties import KL, Penalty
+from fejax.core.problem import GibbsProblem, lowest_score
 from fejax.maxent.features import Features
-from fejax.maxent.problem import Problem, is_probability_bound
+
+
+class Interval(Record):
+    """Ranges in place of exact targets. An end may be infinite, and both may be equal.
+
+    Attributes:
+        lower: A number, or one for each feature.
+        upper: Likewise.
+    """
+
+    lower: ArrayLike = -np.inf
+    upper: ArrayLike = np.inf
+
+
+class Problem(Record):
+    """The checked arguments of `fit`, with features and targets measured from ``origin``.
+
+    Attributes:
+        rounded_about: The size of ``origin``, if the targets were rounded before it was removed.
+        is_loose: Whether a mean may end away from its target, through slack or an interval.
+        log_prior: The logarithms of the prior's weights, in place of ``prior``.
+        leeway: How far below and above them rounded targets may be met, if they conflict.
+    """
+
+    features: Features
+    origin: Any
+    lower: Array
+    upper: Array
+    rounded_about: Array | None
+    prior: Array | None
+    penalty: Penalty
+    slack: Array | None
+    bounds: tuple[Array, Array] | None
+    tol: Array | None
+    is_loose: bool = static()
+    log_prior: Array | None = None
+    leeway: tuple[Array, Array] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"log_prior": None, "leeway": None} | state)
+
+    @property
+    def weights(self) -> Array | None:
+        """The prior's weights, however they were given. Those that would underflow are raised."""
+        if self.log_prior is None:
+            return self.prior
+        return from_logarithms(self.penalty, self.log_prior, -1)[0]
 
 
 @by_name
@@ -40,8 +87,8 @@ class Dual(Record):
     Attributes:
         rounding: How far below and above them the targets may be met, if they conflict.
         base: The core's problem with a loss of zero; it holds the normalised prior.
-        tilt: For KL, a prior that came as logarithms is this term of every score, where it cannot
-            underflow. That of ``base`` is then even, on the states that are not removed.
+        tilt: With KL, a log prior is added to the scores, where it cannot underflow. The prior of
+            ``base`` is then uniform on the states that are not removed.
         has_room: Whether the bounds allow weights that sum to 1.
     """
 
@@ -51,10 +98,41 @@ class Dual(Record):
     rounding: tuple[Array, Array]
     slack: Array | None
     penalty: Penalty
-    base: core.Problem
+    base: GibbsProblem
     tilt: Array | None
     has_room: Array
     tol: Array | None
+
+    def scores(self, multipliers: Array) -> Array:
+        """``λ·z``: minus the loss."""
+        scores = self.features.scores(multipliers)
+        return scores if self.tilt is None else scores + self.tilt
+
+    def weights(self, scores: Array) -> Weights:
+        """The Gibbs distribution of the loss ``−scores``."""
+        problem = self.free_energy(scores)
+        probs, tau = duality.minimiser(self.penalty, problem)
+        slopes = self.penalty.slopes(probs, problem.score - tau, problem.reference)
+        return Weights(probs, (tau - problem.least)[0], slopes)
+
+    def goal(self, multipliers: Array, mean: Array) -> Array:
+        """The mean to reach: an interval's lower end if ``λ > 0``, and its upper if ``λ < 0``."""
+        nearest = jnp.where(
+            mean < self.lower, self.lower, jnp.where(mean > self.upper, self.upper, mean)
+        )
+        end = jnp.where(
+            multipliers > 0, self.lower, jnp.where(multipliers < 0, self.upper, nearest)
+        )
+        return jnp.where(self.lower == self.upper, self.lower, end) - self.stiffness * multipliers
+
+    def curvature_along(self, slopes: Array, change: Array) -> Array:
+        """How the weights respond to a change in the scores, keeping their sum."""
+        return slopes * (change - jnp.sum(slopes * change) / positive_or_one(slopes.sum()))
+
+    def hessian_times(self, slopes: Array, direction: Array) -> Array:
+        """The product of Φ's Hessian with a vector."""
+        response = self.curvature_along(slopes, self.features.scores(direction))
+        return self.features.sum(response) + self.stiffness * direction
 
     @classmethod
     def of(cls, problem: Problem) -> "Dual":
@@ -69,7 +147,7 @@ class Dual(Record):
         lower, upper = vector(problem.lower), vector(problem.upper)
         penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), problem.penalty)
         prior, tilt = _prior_and_tilt(problem, dtype)
-        base = core.pose(jnp.zeros(num_states, dtype), jnp.ones(()), prior, -1, penalty.support)
+        base = GibbsProblem.of(jnp.zeros(num_states, dtype), 1, prior, -1, penalty.support)
         is_valid = penalty.is_valid() & jnp.all((lower <= upper) & (lower < jnp.inf))
 
         centre = lower
@@ -123,11 +201,6 @@ class Dual(Record):
         """The scores at ``λ = 0``."""
         return self.base.loss if self.tilt is None else self.tilt
 
-    def scores(self, multipliers: Array) -> Array:
-        """The scores at any ``λ``."""
-        scores = self.features.scores(multipliers)
-        return scores if self.tilt is None else scores + self.tilt
-
     def divergence(self, probs: Array) -> Array:
         """``D(probs)``."""
         total = self.penalty.total(probs, self.base.prior, -1)[0]
@@ -142,7 +215,7 @@ class Dual(Record):
         below, above = self.rounding
         return self.replace(lower=self.lower - by * below, upper=self.upper + by * above)
 
-    def free_energy(self, scores: Array) -> core.Problem:
+    def free_energy(self, scores: Array) -> GibbsProblem:
         """The core's problem with the loss ``−scores``."""
         # Only a closed form needs the best score at 0; moving it there would round the others.
         is_closed = isinstance(self.penalty, KL) or self.base.prior is None
@@ -152,32 +225,6 @@ class Dual(Record):
     def _best(self, scores: Array) -> Array:
         inside = self.penalty.support(self.base.reference)
         return jnp.max(jnp.where(inside, lax.stop_gradient(scores), -jnp.inf))
-
-    def weights(self, scores: Array) -> Weights:
-        """The Gibbs distribution of the loss ``−scores``."""
-        problem = self.free_energy(scores)
-        probs, tau = duality.minimiser(self.penalty, problem)
-        slopes = self.penalty.slopes(probs, problem.score - tau, problem.reference)
-        return Weights(probs, (tau - problem.least)[0], slopes)
-
-    def goal(self, multipliers: Array, mean: Array) -> Array:
-        """The mean to reach: a multiplier's sign tells which end of an interval holds it."""
-        nearest = jnp.where(
-            mean < self.lower, self.lower, jnp.where(mean > self.upper, self.upper, mean)
-        )
-        end = jnp.where(
-            multipliers > 0, self.lower, jnp.where(multipliers < 0, self.upper, nearest)
-        )
-        return jnp.where(self.lower == self.upper, self.lower, end) - self.stiffness * multipliers
-
-    def curvature_along(self, slopes: Array, change: Array) -> Array:
-        """How the weights respond to a change in the scores, keeping their sum."""
-        return slopes * (change - jnp.sum(slopes * change) / positive_or_one(slopes.sum()))
-
-    def hessian_times(self, slopes: Array, direction: Array) -> Array:
-        """The product of Φ's Hessian with a vector."""
-        response = self.curvature_along(slopes, self.features.scores(direction))
-        return self.features.sum(response) + self.stiffness * direction
 
     def shortfall(self, multipliers: Array, scores: Array, threshold: Array) -> Array:
         """By how much the best of all weights fall short of the targets along the multipliers.
@@ -199,6 +246,56 @@ def _prior_and_tilt(problem: Problem, dtype: Any) -> tuple[Array | None, Array |
     if problem.log_prior is None or not isinstance(problem.penalty, KL):
         return None if problem.weights is None else jnp.asarray(problem.weights, dtype), None
     log_prior = jax.nn.log_softmax(jnp.asarray(problem.log_prior, dtype))
-    is_kept = log_prior > core.lowest_score(dtype)
+    is_kept = log_prior > lowest_score(dtype)
     even = is_kept * inputs.nan_unless(~jnp.isnan(log_prior), dtype)
     return even, jnp.where(is_kept, log_prior + jnp.log(even.sum()), 0)
+
+
+def is_probability_bound(end: Numbers) -> Any:
+    """A finite bound above 1 would bound nothing, so it was meant in some other unit."""
+    return (end <= 1) | (end == np.inf)
+
+
+class Bounded(Penalty):
+    """``base`` where ``lower ≤ q ≤ upper``, and infinite elsewhere. The states form a vector."""
+
+    base: Penalty
+    lower: Array
+    upper: Array
+
+    def divergence(self, q: Array, prior: Array) -> Array:
+        return self.base.divergence(q, prior)
+
+    def terms(self, q: Array, prior: Array) -> Array:
+        return self.base.terms(q, prior)
+
+    def terms_without_prior(self, q: Array, num_states: int) -> Array:
+        return self.base.terms_without_prior(q, num_states)
+
+    def mirror(self, q: Array, prior: Array) -> Array:
+        return self.base.mirror(q, prior)
+
+    def support(self, prior: Array) -> Array:
+        return self.base.support(prior)
+
+    def weight(self, score: Array, prior: Array) -> Array:
+        # Well past the upper bound, the base's formula may overflow or have a pole.
+        ceiling = lax.stop_gradient(self.mirror(jnp.full_like(prior, 2), prior))
+        weight = self.base.weight(jnp.minimum(score, ceiling), prior)
+        weight = jnp.where(weight < self.lower, self.lower, weight)
+        return jnp.where(weight > self.upper, self.upper, weight)
+
+    def bracket(self, score: Array, prior: Array, axis: int) -> tuple[Array, Array]:
+        """``τ`` where all weights are at their upper bounds, and where they sum to at most 1."""
+        is_kept = (score > -jnp.inf) & (self.upper > 0)
+        share = jnp.maximum(1 - self.lower.sum(), jnp.finfo(score.dtype).eps) / score.size
+        full, spare = (score - self.mirror(q, prior) for q in (self.upper, self.lower + share))
+        return (
+            jnp.min(full, keepdims=True, where=is_kept, initial=jnp.inf),
+            jnp.max(spare, keepdims=True, where=is_kept, initial=-jnp.inf),
+        )
+
+    def highest_mean(self, score: Array, threshold: Array) -> Array:
+        """An upper bound on ``q·score`` within the bounds, tight at the right threshold."""
+        excess = score - threshold
+        return threshold + jnp.sum(jnp.maximum(self.upper * excess, self.lower * excess))

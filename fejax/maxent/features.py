@@ -10,20 +10,24 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
 from jax import Array, lax
+from jax.experimental import sparse
 
-from fejax._base.blocks import blocked_sum
+from fejax._base import inputs
+from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.platform import block_rows, on_cpu
+from fejax._base.platform import block_rows, kept_in_loop, on_cpu, transposed
 from fejax._base.records import Record, static
-from fejax._base.sharding import by_shard
+from fejax._base.standard import origins, some_rows
 
 # A matrix of up to this many entries is worth a centred, transposed copy, which stays in cache.
 _LARGEST_COPY = 2**20
 # Rows that are read to learn the size of a column.
-SAMPLE_ROWS = 512
+_SAMPLE_ROWS = 512
 # A product adds its terms in order, with an error that grows as their number does.
 _LONGEST_SUM = 1024
 _PRODUCTS_PER_STEP = 16
@@ -54,7 +58,7 @@ class Features(Record):
 
     def centred_on(self, centre: Array) -> Self:
         """The same features about ``centre``, scaled to a size near 1."""
-        sample = self.every(-(-self.shape[0] // SAMPLE_ROWS)).values
+        sample = self.every(-(-self.shape[0] // _SAMPLE_ROWS)).values
         size = jnp.max(jnp.abs(lax.stop_gradient(sample) - centre), 0)
         return self.replace(centre=centre, scale=1 / positive_or_one(size))
 
@@ -66,32 +70,19 @@ class Features(Record):
         """The fastest form to multiply by many times."""
         if self.values.size > _LARGEST_COPY or self.shape[1] > self.shape[0]:
             return self
-        # As a product, the transpose is made once. XLA would repeat a plain one for each use.
-        return _Packed(matmul(jnp.diag(self.scale), (self.values - self.centre).T))
+        return _Packed(transposed(self._centred(self.values)))
 
     def scores(self, multipliers: Array) -> Array:
         """``z @ multipliers``."""
         if self.values.size <= _LARGEST_COPY or not on_cpu():
             return self._fused_scores(multipliers)
-        # On a CPU, XLA does not always fuse the sum, and then copies the matrix.
-        scores = by_shard(partial(self._scores_by_block, multipliers), self.values)
-        return with_derivatives_of(Features._fused_scores, scores.ravel(), self, multipliers)
-
-    def _scores_by_block(self, multipliers: Array, values: Array) -> Array:
-        rows = min(block_rows(4 * self.shape[1]), len(values))
-
-        def fill(scores: Array, start: Array) -> tuple[Array, None]:
-            # Slices are clamped, so the last block overlaps the one before it.
-            block = lax.dynamic_slice_in_dim(values, start, rows) - self.centre
-            block = matmul(block, self.scale * multipliers)
-            return lax.dynamic_update_slice_in_dim(scores, block, start, 0), None
-
-        empty = jnp.zeros_like(values[:, 0], multipliers.dtype)
-        return lax.scan(fill, empty, jnp.arange(0, len(values), rows))[0]
+        # By blocks, the centred matrix stays in the cache, and is never stored whole.
+        scaled, rows = self.scale * multipliers, block_rows(4 * self.shape[1])
+        scores = blocked_map(lambda x: matmul(x - self.centre, scaled), self.values, rows, axis=0)
+        return with_derivatives_of(Features._fused_scores, scores, self, multipliers)
 
     def _fused_scores(self, multipliers: Array) -> Array:
-        # Were the centre constant, XLA would lift a centred copy of the matrix out of the loop.
-        centre = self.centre + 0 * lax.stop_gradient(multipliers)
+        centre = kept_in_loop(self.centre, multipliers)
         return jnp.sum((self.values - centre) * (self.scale * multipliers), -1)
 
     def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
@@ -232,6 +223,39 @@ class Tabulated(SparseFeatures):
     def _by_state(self, terms: Array) -> Array:
         by_cell = jax.ops.segment_sum(terms, self.rows, self.num_cells)
         return reduce(jnp.add, (_shared(by_cell, cells) for cells in self.cells))
+
+
+def as_features(features: Any) -> tuple[Features, Any]:
+    """The matrix, and the origin that was taken from it if it is float64 on the host."""
+    if isinstance(features, Features):
+        return features, None
+    if scipy.sparse.issparse(features):
+        entries = features.tocoo()
+        values = inputs.as_array("features", entries.data)
+        return _sparse(values, entries.row, entries.col, entries.shape), None
+    if isinstance(features, (sparse.BCOO, sparse.BCSR)):
+        entries = features.to_bcoo() if isinstance(features, sparse.BCSR) else features
+        entries = entries.update_layout(n_batch=0, n_dense=0) if entries.n_sparse < 2 else entries
+        rows, columns = entries.indices.T
+        return _sparse(entries.data, rows, columns, entries.shape), None
+    # Finiteness is checked by the solver, which reads every value anyway.
+    values = inputs.as_columns("features", features, check_finite=False)
+    if not inputs.is_narrowed(values):
+        return Features(values), None
+    with np.errstate(all="ignore"):
+        origin = origins(some_rows(values, _SAMPLE_ROWS).T)
+    origin = np.where(np.isfinite(origin), origin, 0)
+    centred = np.empty(values.shape, np.float32)
+    return Features(np.subtract(values, origin.astype(np.float64), out=centred)), origin
+
+
+def is_sparse(features: Any) -> bool:
+    """Whether a matrix is stored as its entries that are not zero."""
+    return scipy.sparse.issparse(features) or isinstance(features, sparse.JAXSparse)
+
+
+def _sparse(values: Numbers, rows: Any, columns: Any, shape: tuple[int, ...]) -> SparseFeatures:
+    return SparseFeatures(values, rows=rows, columns=columns, size=tuple(shape))
 
 
 def _segment_sums(terms: Array, segments: Array, size: int, is_exact: bool = False) -> list[Array]:

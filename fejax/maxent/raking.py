@@ -1,9 +1,14 @@
-"""Raking: survey weights that match known margins."""
+"""Raking: survey weights that match known margins (Deming and Stephan 1940).
+
+It is moment matching with the indicators of all categories as the features, their shares as the
+targets and the design weights as the prior. Other penalties and bounds give the calibration
+estimators of Deville and Särndal (1992).
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +16,28 @@ import numpy as np
 from jax import Array
 
 from fejax._base import inputs, kernels, labels
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
 from fejax._base.sharding import on_any_mesh
-from fejax._base.solver import Status, is_traced, report
-from fejax.core.penalties import KL
-from fejax.core.penalty import Penalty
+from fejax._base.solver import (
+    Status,
+    is_traced,
+    report,
+)
+from fejax.core.penalties import KL, Penalty
 from fejax.maxent import diagnosis
-from fejax.maxent.distribution import Distribution
+from fejax.maxent.dual import Problem, is_probability_bound
 from fejax.maxent.features import Tabulated
-from fejax.maxent.fitting import solve
-from fejax.maxent.margins import Margins, reconciled
-from fejax.maxent.problem import Problem, as_bounds, is_probability_bound, pose, row_labels
+from fejax.maxent.matching import Distribution, as_bounds, pose, row_labels, solve
 
+# How far a rounded amount is from the truth, in units of its last digit. Just under a half, so
+# that the solver's own error stays inside.
+_REACH = 0.49
+# Totals that differ by this share are equal, as far as float32 sums can tell.
+_EQUAL = 1e-6
+# The last digit is looked for among this many decimal places.
+_PLACES = 8
 _MOST_CELLS = 512
 # Labels become Python objects to be looked up, so they are taken a block at a time.
 _CODED_AT_ONCE = 2**16
@@ -88,7 +102,7 @@ def rake(
     index = row_labels(*columns, prior, log_prior, bounds, weight_bounds, ratio_bounds)
     given = list(margins.values() if isinstance(margins, Mapping) else margins)
     categories, amounts = zip(*map(_as_margin, names, given), strict=True)
-    published = reconciled(amounts)
+    published = _reconciled(amounts)
     _require_one_total(names, published)
     coded = [
         _coded(name, labels.on_rows(f"codes[{name!r}]", column, index), *margin)
@@ -103,16 +117,8 @@ def rake(
     prior = labels.on_rows("prior", prior, index)
     log_prior = labels.on_rows("log_prior", log_prior, index)
     bounds = None if bounds is None else as_bounds("bounds", bounds, len(coded[0]), index)
-    problem = pose(
-        features,
-        published.shares,
-        prior,
-        log_prior=log_prior,
-        penalty=penalty,
-        slack=slack,
-        bounds=bounds,
-        tol=tol,
-    )
+    options: Any = {"log_prior": log_prior, "penalty": penalty, "slack": slack, "tol": tol}
+    problem = pose(features, published.shares, prior, bounds=bounds, **options)
     problem = problem.replace(leeway=published.leeway)
     if weight_bounds is not None or ratio_bounds is not None:
         limits = (
@@ -175,11 +181,8 @@ def _as_margin(name: Any, margin: Any) -> tuple[list[Any] | None, Numbers]:
         categories = list(margin.keys())
         margin = [amount for _, amount in margin.items()]
     margin = inputs.as_non_negative(f"margins[{name!r}]", margin)
-    if (
-        np.ndim(margin) != 1
-        or not len(margin)
-        or len(set(categories or ())) < len(categories or ())
-    ):
+    has_repeats = categories is not None and len(set(categories)) < len(categories)
+    if np.ndim(margin) != 1 or not len(margin) or has_repeats:
         raise ValueError(
             f"margins[{name!r}] has shape {np.shape(margin)}. Pass one amount for each category, "
             "and each category once."
@@ -187,7 +190,7 @@ def _as_margin(name: Any, margin: Any) -> tuple[list[Any] | None, Numbers]:
     return categories, margin
 
 
-def _require_one_total(names: Sequence[Any], margins: Margins) -> None:
+def _require_one_total(names: Sequence[Any], margins: "Margins") -> None:
     if not is_traced(margins.agree) and not margins.agree:
         totals = np.asarray(jax.lax.stop_gradient(margins.totals)).tolist()
         raise ValueError(
@@ -273,3 +276,86 @@ def _all_bounds(problem: Problem, total: Array, weights: Any, ratios: Any) -> tu
             lower, upper = jnp.maximum(lower, low), jnp.minimum(upper, high)
     # Kinds that contradict each other leave no room, unless the respondent is removed.
     return jnp.where(lower > upper, 2, lower) * inputs.nan_unless(is_valid, total.dtype), upper
+
+
+class Margins(NamedTuple):
+    """All categories' shares of one total.
+
+    Attributes:
+        shares: They sum to 1 in each margin, if the totals agree.
+        leeway: How far below and above each share its published rounding reaches.
+        total: The common total.
+        totals: Each margin's own.
+        agree: Whether rounding explains their differences.
+    """
+
+    shares: Numbers
+    leeway: tuple[Numbers, Numbers]
+    total: Numbers
+    totals: Numbers
+    agree: Numbers
+
+
+def _reconciled(margins: Sequence[Numbers]) -> Margins:
+    """Bring the margins to one total, moving no amount by more than its rounding."""
+    if not all(map(inputs.on_host, margins)):
+        return _on_device(margins)
+    with np.errstate(all="ignore"):
+        return _reconcile(np, margins)
+
+
+def _reconcile(xp: Any, given: Sequence[Numbers]) -> Margins:
+    dtype = np.float64 if xp is np else inputs.float_dtype(*given)
+    margins = [margin.astype(dtype) for margin in given]
+    totals = xp.stack([margin.sum() for margin in margins])
+    counts = xp.stack([(margin > 0).sum() for margin in margins]).astype(dtype)
+    reach = _REACH * xp.stack([_last_digit(xp, margin) for margin in given]).astype(dtype)
+
+    def common(reach: Numbers) -> Numbers:
+        room = xp.maximum(counts * reach, _EQUAL * totals)
+        return xp.stack([xp.max(totals - room), xp.min(totals + room)])
+
+    # A margin may end in zeros by chance, so the finest rounding of them all is tried first.
+    finest = common(reach.min())
+    least, most = xp.where(finest[0] <= finest[1], finest, common(reach))
+    agree = (least <= most) & (totals.min() > 0)
+
+    total = xp.clip(totals.mean(), least, most)
+    are_equal = totals.max() <= totals.min() * (1 + _EQUAL)
+    for whole in (xp.round(total), 1, 100):
+        total = xp.where((least <= whole) & (whole <= most), whole, total)
+    total = xp.where(are_equal | ~agree, totals.mean(), total)
+    if xp is jnp:
+        # The choice within the rounding is a constant offset.
+        total = with_derivatives_of(jnp.mean, total, totals)
+
+    # Each category takes an equal part, since in proportion a large one would leave its rounding.
+    moves = xp.where(agree, xp.clip((total - totals) / counts, -reach, reach), 0)
+    own = xp.where(agree, totals + counts * moves, total)
+    parts = [
+        xp.stack([margin + move * (margin > 0), *((r + s * move) * (margin > 0) for s in (1, -1))])
+        / scale
+        for margin, move, r, scale in zip(margins, moves, reach * agree, own, strict=True)
+    ]
+    shares, below, above = xp.hstack(parts)
+    return Margins(shares, (below, above), total, totals, agree)
+
+
+_on_device = kernels.jit(partial(_reconcile, jnp))
+
+
+def _last_digit(xp: Any, margin: Numbers) -> Numbers:
+    """The greatest power of ten that divides every amount, or 0.
+
+    Round numbers are mostly exact, so it is at most a hundredth for shares, and for counts a
+    whole unit or a thousandth of their total.
+    """
+    is_floating = jnp.issubdtype(margin.dtype, jnp.floating)
+    eps = jnp.finfo(margin.dtype if is_floating else inputs.float_dtype(margin)).eps
+    margin = margin.astype(np.float64) if xp is np else jax.lax.stop_gradient(1.0 * margin)
+    total = margin.sum()
+    coarsest = xp.where(total < 2, total / 50, xp.maximum(total / 900, 1))
+    digits = 10.0 ** (xp.floor(xp.log10(coarsest)) - xp.arange(_PLACES))
+    multiples = margin[None] / digits[:, None]
+    is_whole = abs(multiples - xp.round(multiples)) <= 4 * float(eps) * abs(multiples)
+    return xp.max(xp.where(is_whole.all(1), digits, 0))

@@ -1,9 +1,9 @@
 """Mirror descent: each step minimises a free energy whose prior is the current point."""
 
-from fejax.optim.adahedge import AdaHedgeState
 from fejax.optim.maps import Box, DensityMatrix, MirrorMap, Orthant, Unconstrained
-from fejax.optim.simplex import MinimizeState, Minimum, init, minimize, step
+from fejax.optim.minimisation import MinimizeState, Minimum, init, minimize, step
 from fejax.optim.transforms import (
+    AdaHedgeState,
     MirrorDescentState,
     centre_gradients,
     exponentiated_gradient,

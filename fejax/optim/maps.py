@@ -1,9 +1,12 @@
-"""Mirror maps: a convex set, and dual coordinates in which a gradient step cannot leave it."""
+"""Mirror maps: ``x ← ∇φ*(∇φ(x) − step·gradient)`` for a convex ``φ`` (Nemirovski and Yudin 1983).
+
+``∇φ`` maps a convex set to dual coordinates, in which a gradient step cannot leave the set.
+"""
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +17,8 @@ from fejax._base.derivatives import value_and_slope
 from fejax._base.inputs import float_dtype, states_axis
 from fejax._base.numerics import log_or_minus_inf, matmul, two_sum
 from fejax._base.records import Record, static
-from fejax._base.solver import Status, first_status
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.core.penalty import Penalty
+from fejax.core.penalties import Penalty
 
 SMALLEST_WEIGHT = 1e-30
 """The least weight given to a coordinate that is not masked, so that 0 always means masked."""
@@ -31,12 +33,37 @@ def _sum_tolerance(x: Array) -> float:
     return max(1e-5, _resolution(x))
 
 
-def status_of(checks: list[Array]) -> Array:
-    """That of a transform's state: invalid unless every check holds everywhere."""
-    return first_status(*((~jnp.all(check), Status.INVALID) for check in checks))
+class SteppingMethods(Record):
+    """What a step derives from a `MirrorMap`. The built-in sets override some, for accuracy."""
+
+    mirror: ClassVar[Any]
+    inverse: ClassVar[Any]
+    contains: ClassVar[Any]
+
+    def accepts(self, x: Array, expected: Array) -> Array:
+        """Whether the user may put ``x`` in the place of what the last update produced."""
+        return self.contains(x)
+
+    def has_moved(self, x: Array, expected: Array) -> Array:
+        """Which dual coordinates must be read anew from ``x``."""
+        return ~(jnp.abs(x - expected) <= _resolution(x) * jnp.abs(expected))
+
+    def pull(self, dual: Array, prior: Array | None) -> tuple[Array, Any]:
+        """The gradient of the divergence to the prior, and its curvature in units of the map's."""
+        return dual if prior is None else dual - self.mirror(prior), 1
+
+    def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
+        """Subtract ``move``. Returns the new dual, its rounding error so far, and the point."""
+        # An infinite coordinate is on the boundary, where the gradient may well be NaN.
+        dual, lost = two_sum(dual, lost - jnp.where(jnp.isinf(dual), 0, move))
+        return dual, lost, self.inverse(dual)
+
+    def approach(self, x: Array, point: Array, dual: Array) -> Array:
+        """What to aim for so that ``x + update``, once rounded, is still in the set."""
+        return point
 
 
-class MirrorMap(Record):
+class MirrorMap(SteppingMethods):
     """A set on which `mirror_descent` moves by ``x ← inverse(mirror(x) − step·gradient)``.
 
     Subclass it and write `mirror` and `inverse`, the gradients of a convex function and of its
@@ -54,28 +81,6 @@ class MirrorMap(Record):
     def contains(self, x: Array) -> Array:
         """Whether ``x`` is in the set, in any shape that broadcasts against it."""
         return jnp.isfinite(x)
-
-    def accepts(self, x: Array, expected: Array) -> Array:
-        """Whether the user may put ``x`` in the place of what the last update produced."""
-        return self.contains(x)
-
-    def has_moved(self, x: Array, expected: Array) -> Array:
-        """Which dual coordinates must be read anew from ``x``."""
-        return ~(jnp.abs(x - expected) <= _resolution(x) * jnp.abs(expected))
-
-    def pull(self, dual: Array, prior: Array | None) -> tuple[Array, Any]:
-        """The gradient of the divergence to the prior, and its curvature in units of the map's."""
-        return dual if prior is None else dual - self.mirror(prior), 1
-
-    def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
-        """Subtract ``move``: gives the dual, what its rounding has lost so far, and the point."""
-        # An infinite coordinate is on the boundary, where the gradient may well be NaN.
-        dual, lost = two_sum(dual, lost - jnp.where(jnp.isinf(dual), 0, move))
-        return dual, lost, self.inverse(dual)
-
-    def approach(self, x: Array, point: Array, dual: Array) -> Array:
-        """What to aim for so that ``x + update``, once rounded, is still in the set."""
-        return point
 
 
 class Unconstrained(MirrorMap):
@@ -134,10 +139,9 @@ class Orthant(MirrorMap):
         floor = jnp.maximum(
             x * _resolution(x), max(SMALLEST_WEIGHT, float(jnp.finfo(x.dtype).tiny))
         )
-        return jnp.where(self.is_zero(dual), 0, jnp.maximum(point, floor))
+        return jnp.where(self._is_zero(dual), 0, jnp.maximum(point, floor))
 
-    def is_zero(self, dual: Array) -> Array:
-        """Which weights are exactly 0."""
+    def _is_zero(self, dual: Array) -> Array:
         return dual == -jnp.inf
 
 
@@ -161,7 +165,7 @@ class Simplex(Orthant):
 
     def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
         # What all weights share does not move them, and would swamp the rounding that is kept.
-        shared = jnp.min(jnp.where(self.is_zero(dual), jnp.inf, move), self.axis, keepdims=True)
+        shared = jnp.min(jnp.where(self._is_zero(dual), jnp.inf, move), self.axis, keepdims=True)
         dual, lost, _ = super().advance(dual, lost, move - lax.stop_gradient(shared))
         log_total = -jnp.expand_dims(min_free_energy(-dual, axis=self.axis), self.axis)
         dual, lost = two_sum(dual, lost - log_total)
@@ -179,7 +183,7 @@ class PenalisedSimplex(Simplex):
     def mirror(self, x: Array) -> Array:
         return x
 
-    def is_zero(self, dual: Array) -> Array:
+    def _is_zero(self, dual: Array) -> Array:
         return dual == 0
 
     def pull(self, dual: Array, prior: Array | None) -> tuple[Array, Any]:

@@ -1,6 +1,12 @@
-"""Mirror descent as optax transforms."""
+"""Mirror descent as optax transforms: ``w ← gibbs(gradient, 1/step size, prior=w)``.
+
+With KL this is exponentiated gradient (Kivinen and Warmuth 1997). AdaHedge (de Rooij, van Erven,
+Grünwald and Koolen 2014) needs no step size: ``w = gibbs(summed gradients, T, first weights)``
+with ``T = Δ / log K`` for ``K`` weights, where ``Δ`` adds up each step's Fenchel-Young gap.
+"""
 
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,21 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
 from fejax._base import inputs, kernels
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import weigh
-from fejax._base.solver import Status, is_traced
+from fejax._base.numerics import log_or_minus_inf, two_sum, weigh
+from fejax._base.sharding import on_its_device
+from fejax._base.solver import Status, first_status, is_traced
 from fejax._base.stored import by_name
-from fejax.core.arguments import along
-from fejax.core.penalties import KL
-from fejax.core.penalty import Penalty
-from fejax.core.posing import checked_penalty
+from fejax.core.arguments import along, checked_penalty
+from fejax.core.free_energy import gibbs, log_gibbs, min_free_energy
+from fejax.core.penalties import KL, Penalty
 from fejax.core.problem import finite
-from fejax.optim import adahedge
-from fejax.optim.maps import MirrorMap, Orthant, PenalisedSimplex, Simplex, status_of
+from fejax.optim.maps import MirrorMap, Orthant, PenalisedSimplex, Simplex
 
 # `optax.inject_hyperparams` traces every Python int, defaults included, but not a NumPy one.
 _LAST_AXIS: Any = np.int64(-1)
@@ -48,81 +53,26 @@ class MirrorDescentState(NamedTuple):
     status: Array
 
 
-def centre_gradients(axis: int = _LAST_AXIS) -> optax.GradientTransformation:
-    """``g − Σ w·g``. Put it first in any chain that ends in a step on the simplex.
+@by_name
+class AdaHedgeState(NamedTuple):
+    """The state of `exponentiated_gradient` with no learning rate.
 
-    There a gradient is defined only up to a constant. The step ignores that constant, but
-    clipping, Adam and the like do not, and it can stop them from learning.
-
-    Args:
-        axis: The axis along which the weights sum to 1.
-
-    Example:
-        >>> centre, weights = centre_gradients(), jnp.array([0.5, 0.5])
-        >>> print(centre.update(jnp.array([100.0, 102.0]), centre.init(weights), weights)[0])
-        [-1.  1.]
+    Attributes:
+        num_steps: The number of updates so far.
+        log_start: The logarithms of the first weights, or of those that the user last set.
+        total: The gradients' sum since then, less its least entry.
+        lost: What rounding has taken from ``total``.
+        gap: ``Δ``, for each distribution. From equal weights, the regret is at most ``2Δ``.
+        expected: As in `MirrorDescentState`, like ``status``.
     """
-    axis = _static_axis(axis)
-    return optax.stateless(lambda updates, params: _centred(updates, _required(params), axis))
 
-
-@partial(kernels.jit, static_argnames="axis")
-def _centred(gradients: PyTree, params: PyTree, axis: int) -> PyTree:
-    def centred(gradient: Array, weights: Array) -> Array:
-        inputs.states_axis("params", jnp.shape(weights), axis)
-        g, w = (x.astype(inputs.float_dtype(gradient, weights)) for x in (gradient, weights))
-        # From the heaviest weight's gradient, so that a large constant leaves no rounding.
-        g -= jnp.take_along_axis(g, jnp.argmax(w, axis, keepdims=True), axis)
-        mean = jnp.sum(w * jnp.where(jnp.isfinite(g), g, 0), axis, keepdims=True)
-        return (g - mean / jnp.sum(w, axis, keepdims=True)).astype(jnp.result_type(gradient, 1.0))
-
-    return jax.tree.map(centred, gradients, params)
-
-
-def exponentiated_gradient(
-    learning_rate: optax.ScalarOrSchedule | None = None,
-    *,
-    axis: int = _LAST_AXIS,
-    normalise: bool = True,
-    maximize: bool = False,
-    temperature: optax.ScalarOrSchedule = 0.0,
-    prior: PyTree = None,
-) -> optax.GradientTransformation:
-    """The multiplicative update ``w ← w·exp(−learning_rate·gradient)``, normalised along ``axis``.
-
-    This is `mirror_descent` with `KL`; see it for the other arguments. A weight that becomes tiny
-    can recover, and one that is exactly 0 stays so.
-
-    Args:
-        learning_rate: Without one it is AdaHedge (de Rooij et al. 2014), which needs neither the
-            gradients' scale nor the number of steps. Its state is an `AdaHedgeState`.
-        normalise: Whether weights sum to 1. If not, they only stay non-negative.
-
-    Example:
-        >>> optimiser = exponentiated_gradient(1.0)
-        >>> weights = jnp.array([0.5, 0.5])
-        >>> state = optimiser.init(weights)
-        >>> updates, state = optimiser.update(jnp.array([0.0, 1.0]), state, weights)
-        >>> print(optax.apply_updates(weights, updates))
-        [0.7311 0.2689]
-    """
-    if learning_rate is None:
-        if not normalise or prior is not None or not _is_zero(temperature):
-            raise ValueError(
-                "Without a learning_rate, weights are normalised and have no temperature or prior. "
-                "Pass a learning_rate, or start the weights at the prior."
-            )
-        geometry = Simplex(_static_axis(axis))
-        return optax.GradientTransformation(
-            lambda params: adahedge.init(geometry, _checked_start(geometry, params)),
-            lambda updates, state, params=None: adahedge.update(
-                geometry, updates, state, _required(params), maximize
-            ),
-        )
-    penalty = KL() if normalise else Orthant()
-    return mirror_descent(
-        learning_rate, penalty, axis=axis, maximize=maximize, temperature=temperature, prior=prior
-    )
+    num_steps: Array
+    log_start: PyTree
+    total: PyTree
+    lost: PyTree
+    gap: PyTree
+    expected: PyTree
+    status: Array
 
 
 def mirror_descent(
@@ -182,6 +132,179 @@ def mirror_descent(
     return optax.GradientTransformation(partial(_checked_start, geometry), update)
 
 
+@on_its_device
+@kernels.jit
+def _update(
+    geometry: MirrorMap,
+    gradients: PyTree,
+    state: MirrorDescentState,
+    params: PyTree,
+    step_size: Array,
+    temperature: Array | None,
+    prior: PyTree,
+    maximize: Array,
+) -> tuple[PyTree, MirrorDescentState]:
+    def update_leaf(
+        x: Array, gradient: Array, dual: Array, lost: Array, expected: Array, prior: Array | None
+    ) -> tuple[Array, Array, Array, Array]:
+        dual, lost = _follow(geometry, x, expected, dual, lost)
+        step = finite(jnp.asarray(step_size, dual.dtype))
+        move = gradient.astype(dual.dtype) * jnp.where(maximize, -step, step)
+        is_valid = geometry.accepts(x, expected) & (step >= 0)
+        if temperature is not None:
+            if prior is not None and isinstance(geometry, Simplex):
+                axis = inputs.states_axis("params", x.shape, geometry.axis)
+                prior = along("prior", prior, x.shape, axis)
+            prior = None if prior is None else jnp.broadcast_to(prior.astype(dual.dtype), x.shape)
+            # The pull is taken at the end of the step, so no step size can make it overshoot.
+            strength = step * finite(jnp.asarray(temperature, dual.dtype))
+            pull, stiffness = geometry.pull(dual, prior)
+            damping = 1 + strength * stiffness
+            move = move / damping + weigh(strength / damping, pull)
+            is_valid &= temperature >= 0
+        dual, lost, point = geometry.advance(dual, lost, move)
+        change = (geometry.approach(x, point, dual) - x) * inputs.nan_unless(is_valid, dual.dtype)
+        change = change.astype(x.dtype)
+        return change, dual, lost, x + change
+
+    priors = jax.tree.broadcast(prior, params, is_leaf=lambda node: node is None)
+    per_leaf = params, gradients, state.dual, state.lost, state.expected, priors
+    return _for_each_leaf(update_leaf, state, *per_leaf)
+
+
+def exponentiated_gradient(
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    *,
+    axis: int = _LAST_AXIS,
+    normalise: bool = True,
+    maximize: bool = False,
+    temperature: optax.ScalarOrSchedule = 0.0,
+    prior: PyTree = None,
+) -> optax.GradientTransformation:
+    """The multiplicative update ``w ← w·exp(−learning_rate·gradient)``, normalised along ``axis``.
+
+    This is `mirror_descent` with `KL`; see it for the other arguments. A weight that becomes tiny
+    can recover, and one that is exactly 0 stays so.
+
+    Args:
+        learning_rate: Without one it is AdaHedge (de Rooij et al. 2014), which needs neither the
+            gradients' scale nor the number of steps. Its state is an `AdaHedgeState`.
+        normalise: Whether weights sum to 1. If not, they only stay non-negative.
+
+    Example:
+        >>> optimiser = exponentiated_gradient(1.0)
+        >>> weights = jnp.array([0.5, 0.5])
+        >>> state = optimiser.init(weights)
+        >>> updates, state = optimiser.update(jnp.array([0.0, 1.0]), state, weights)
+        >>> print(optax.apply_updates(weights, updates))
+        [0.7311 0.2689]
+    """
+    if learning_rate is None:
+        if not normalise or prior is not None or not _is_zero(temperature):
+            raise ValueError(
+                "Without a learning_rate, weights are normalised and have no temperature or prior. "
+                "Pass a learning_rate, or start the weights at the prior."
+            )
+        return _adahedge(Simplex(_static_axis(axis)), maximize)
+    penalty = KL() if normalise else Orthant()
+    return mirror_descent(
+        learning_rate, penalty, axis=axis, maximize=maximize, temperature=temperature, prior=prior
+    )
+
+
+def _adahedge(geometry: Simplex, maximize: bool) -> optax.GradientTransformation:
+    def init(params: PyTree) -> AdaHedgeState:
+        num_steps, log_start, lost, expected, status = _checked_start(geometry, params)
+        total = optax.tree.zeros_like(log_start)
+        gap = jax.tree.map(lambda zeros: zeros.sum(geometry.axis), total)
+        return AdaHedgeState(num_steps, log_start, total, lost, gap, expected, status)
+
+    def update(updates: PyTree, state: AdaHedgeState, params: PyTree = None) -> tuple:
+        return _adahedge_update(geometry, updates, state, _required(params), maximize)
+
+    return optax.GradientTransformation(init, update)
+
+
+@kernels.jit
+def _adahedge_update(
+    geometry: Simplex, gradients: PyTree, state: AdaHedgeState, params: PyTree, maximize: Array
+) -> tuple[PyTree, AdaHedgeState]:
+    axis = geometry.axis
+
+    def above_least(loss: Array, is_kept: Array) -> Array:
+        least = jnp.min(jnp.where(is_kept, loss, jnp.inf), axis, keepdims=True)
+        return jnp.where(is_kept, loss - lax.stop_gradient(least), 0)
+
+    def update_leaf(x: Array, gradient: Array, *fields: Array) -> tuple[Array, ...]:
+        log_start, total, lost, gap, expected = fields
+        has_moved = jnp.any(geometry.has_moved(x, expected), axis, keepdims=True)
+        log_start = jnp.where(has_moved, log_or_minus_inf(x.astype(total.dtype)), log_start)
+        total, lost = (jnp.where(has_moved, 0, part) for part in (total, lost))
+        loss = jnp.where(maximize, -gradient, gradient).astype(total.dtype)
+        is_kept = (log_start > -jnp.inf) & (loss != jnp.inf)
+        log_start, loss = jnp.where(is_kept, log_start, -jnp.inf), above_least(loss, is_kept)
+        log_count = jnp.log(jnp.maximum(is_kept.sum(axis), 2).astype(total.dtype))
+
+        log_weights = log_gibbs(total, gap / log_count, log_prior=log_start, axis=axis)
+        mix = min_free_energy(loss, gap / log_count, log_prior=log_weights, axis=axis)
+        gap += jnp.maximum(jnp.sum(jnp.exp(log_weights) * loss, axis) - mix, 0)
+        total, lost = two_sum(total, loss + lost)
+        total = above_least(total, is_kept)
+        point = gibbs(total, gap / log_count, log_prior=log_start, axis=axis)
+
+        change = geometry.approach(x, point, log_start) - x
+        change *= inputs.nan_unless(geometry.accepts(x, expected), point.dtype)
+        change = change.astype(x.dtype)
+        return change, log_start, total, lost, gap, x + change
+
+    return _for_each_leaf(update_leaf, state, params, gradients, *state[1:-1])
+
+
+def centre_gradients(axis: int = _LAST_AXIS) -> optax.GradientTransformation:
+    """``g − Σ w·g``. Put it first in any chain that ends in a step on the simplex.
+
+    There a gradient is defined only up to a constant. The step ignores that constant, but
+    clipping, Adam and the like do not, and it can stop them from learning.
+
+    Args:
+        axis: The axis along which the weights sum to 1.
+
+    Example:
+        >>> centre, weights = centre_gradients(), jnp.array([0.5, 0.5])
+        >>> print(centre.update(jnp.array([100.0, 102.0]), centre.init(weights), weights)[0])
+        [-1.  1.]
+    """
+    axis = _static_axis(axis)
+    return optax.stateless(lambda updates, params: _centred(updates, _required(params), axis))
+
+
+@partial(kernels.jit, static_argnames="axis")
+def _centred(gradients: PyTree, params: PyTree, axis: int) -> PyTree:
+    def centred(gradient: Array, weights: Array) -> Array:
+        inputs.states_axis("params", jnp.shape(weights), axis)
+        g, w = (x.astype(inputs.float_dtype(gradient, weights)) for x in (gradient, weights))
+        # From the heaviest weight's gradient, so that a large constant leaves no rounding.
+        g -= jnp.take_along_axis(g, jnp.argmax(w, axis, keepdims=True), axis)
+        mean = jnp.sum(w * jnp.where(jnp.isfinite(g), g, 0), axis, keepdims=True)
+        return (g - mean / jnp.sum(w, axis, keepdims=True)).astype(jnp.result_type(gradient, 1.0))
+
+    return jax.tree.map(centred, gradients, params)
+
+
+def _for_each_leaf(update_leaf: Callable, state: Any, params: PyTree, *trees: PyTree) -> tuple:
+    """The updates and the next state. ``update_leaf`` gives a change, then the state's pytrees."""
+    results = jax.tree.map(update_leaf, params, *trees)
+    inner = jax.tree.structure((0,) * (len(state) - 1))
+    changes, *fields = jax.tree.transpose(jax.tree.structure(params), inner, results)
+    status = _status([jnp.isfinite(change) for change in jax.tree.leaves(changes)])
+    return changes, state._make((optax.safe_increment(state.num_steps), *fields, status))
+
+
+def _status(checks: list[Array]) -> Array:
+    """That of a transform's state: invalid unless every check holds everywhere."""
+    return first_status(*((~jnp.all(check), Status.INVALID) for check in checks))
+
+
 def _checked_start(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
     state = _init(geometry, jax.tree.map(_as_floating, params))
     if not is_traced(state.status) and state.status == Status.INVALID:
@@ -218,9 +341,9 @@ def _geometry(penalty: Penalty | MirrorMap, axis: int) -> MirrorMap:
 
 
 def _as_schedule(name: str, value: optax.ScalarOrSchedule) -> optax.Schedule:
-    return (
-        value if callable(value) else optax.constant_schedule(inputs.as_non_negative(name, value))
-    )
+    if callable(value):
+        return value
+    return optax.constant_schedule(inputs.as_non_negative(name, value))
 
 
 def _as_floating(leaf: Any) -> Any:
@@ -233,58 +356,13 @@ def _dual_of(geometry: MirrorMap, x: Array) -> Array:
     return geometry.mirror(x.astype(inputs.float_dtype(x)))
 
 
+@on_its_device
 @kernels.jit
 def _init(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
     params = jax.tree.map(lambda x: jnp.array(x, x.dtype), params)
-    status = status_of([geometry.contains(x) for x in jax.tree.leaves(params)])
+    status = _status([geometry.contains(x) for x in jax.tree.leaves(params)])
     dual = jax.tree.map(lambda x: _dual_of(geometry, x), params)
     return MirrorDescentState(jnp.int32(0), dual, optax.tree.zeros_like(dual), params, status)
-
-
-@kernels.jit
-def _update(
-    geometry: MirrorMap,
-    gradients: PyTree,
-    state: MirrorDescentState,
-    params: PyTree,
-    step_size: Array,
-    temperature: Array | None,
-    prior: PyTree,
-    maximize: Array,
-) -> tuple[PyTree, MirrorDescentState]:
-    def update_leaf(
-        x: Array, gradient: Array, dual: Array, lost: Array, expected: Array, prior: Array | None
-    ) -> tuple[Array, Array, Array, Array]:
-        dual, lost = _follow(geometry, x, expected, dual, lost)
-        step = finite(jnp.asarray(step_size, dual.dtype))
-        move = gradient.astype(dual.dtype) * jnp.where(maximize, -step, step)
-        is_valid = geometry.accepts(x, expected) & (step >= 0)
-        if temperature is not None:
-            if prior is not None and isinstance(geometry, Simplex):
-                axis = inputs.states_axis("params", x.shape, geometry.axis)
-                prior = along("prior", prior, x.shape, axis)
-            prior = None if prior is None else jnp.broadcast_to(prior.astype(dual.dtype), x.shape)
-            # The pull is taken at the end of the step, so no step size can make it overshoot.
-            strength = step * finite(jnp.asarray(temperature, dual.dtype))
-            pull, stiffness = geometry.pull(dual, prior)
-            damping = 1 + strength * stiffness
-            move = move / damping + weigh(strength / damping, pull)
-            is_valid &= temperature >= 0
-        dual, lost, point = geometry.advance(dual, lost, move)
-        change = (geometry.approach(x, point, dual) - x) * inputs.nan_unless(is_valid, dual.dtype)
-        change = change.astype(x.dtype)
-        return change, dual, lost, x + change
-
-    priors = jax.tree.broadcast(prior, params, is_leaf=lambda node: node is None)
-    results = jax.tree.map(
-        update_leaf, params, gradients, state.dual, state.lost, state.expected, priors
-    )
-    changes, dual, lost, expected = jax.tree.transpose(
-        jax.tree.structure(params), jax.tree.structure((0, 0, 0, 0)), results
-    )
-    status = status_of([jnp.isfinite(change) for change in jax.tree.leaves(changes)])
-    num_steps = optax.safe_increment(state.num_steps)
-    return changes, MirrorDescentState(num_steps, dual, lost, expected, status)
 
 
 def _follow(

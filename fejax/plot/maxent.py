@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike
-from fejax.maxent.distribution import Distribution
+from fejax.maxent.matching import Distribution
 from fejax.plot._axes import axes_or_new, coloured, with_legend
 
 

@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose
 
 from fejax._base.batching import sees_batch
 from fejax._base.blocks import blocked_sum, fused_sums
-from fejax._base.platform import in_even_parts
 
 
 @pytest.mark.parametrize("length", [5, 8, 16, 29])
@@ -43,13 +42,3 @@ def test_nested_vmaps_become_broadcasting():
     result = jax.vmap(lambda row: jax.vmap(lambda scale: product((row, scale)))(scales))(rows)
     assert_allclose(result, rows[:, None] * scales[:, None])
     assert shapes[-1] == [(2, 1, 3), (1, 4, 1)]
-
-
-def test_a_long_odd_vector_is_split_without_changing_values_or_derivatives():
-    x, scales = np.linspace(1, 2, 40_009, dtype="f"), np.array([2, 3], "f")
-    fn = in_even_parts(lambda x, scale: scale * jnp.log(x))
-    assert_allclose(fn(x, scales[0]), 2 * np.log(x), atol=1e-6)
-    assert_allclose(jax.vmap(fn, (None, 0))(x, scales), np.outer(scales, np.log(x)), atol=1e-6)
-    assert_allclose(jax.grad(lambda x: fn(x, scales[0]).sum())(x), 2 / x, rtol=1e-6)
-    mixed = jax.grad(lambda scale: jax.grad(lambda x: fn(x, scale).sum())(x).sum())
-    assert_allclose(jax.vmap(mixed)(scales), np.sum(1 / x), rtol=1e-5)

@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import fejax
-from fejax._base import linalg
+from fejax._base import linalg, platform
 
 FACTORS = np.random.default_rng(0).normal(size=(2, 3, 3))
 MATRICES = FACTORS @ FACTORS.mT + np.eye(3)
@@ -47,4 +47,4 @@ def test_derivatives_match_differences_and_give_lapack_no_batch(fn, float64):
     text = jax.jit(jax.vmap(jax.hessian(fn))).lower(MATRICES).as_text()
     operands = re.findall(r"custom_call @lapack.*: \(tensor<([\dx]+)xf64>", text)
     assert operands or jax.default_backend() != "cpu"
-    assert {shape.count("x") for shape in operands} <= {1}
+    assert {shape.count("x") for shape in operands} <= {1} or not platform.LAPACK_MAY_DEADLOCK

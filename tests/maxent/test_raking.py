@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from fejax import ChiSquare, Status, maxent
 from fejax._base import progress
-from fejax.maxent import solver
+from fejax.maxent import newton
 from tests.reference import central_difference
 
 RNG = np.random.default_rng(0)
@@ -251,7 +251,7 @@ def test_a_large_fit_returns_to_python_between_steps(monkeypatch):
             yield range(start, start + 1)
 
     monkeypatch.setattr(progress, "paced", one_step_at_a_time)
-    monkeypatch.setattr(solver, "_MOST_WORK", 0)
+    monkeypatch.setattr(newton, "_MOST_WORK", 0)
     result = maxent.rake(CODES, MARGINS, DESIGN, tol=1e-6)
     assert len(blocks) == result.num_steps > 1
     assert_allclose(result.weights, proportional_fitting(DESIGN), 1e-5)

@@ -346,6 +346,7 @@ def test_the_state_can_be_donated_with_the_parameters():
 
 def test_stacked_density_matrices_give_lapack_no_batch_that_could_deadlock(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr("fejax._base.platform.LAPACK_MAY_DEADLOCK", True)
     optimiser = fejax.mirror_descent(0.1, fejax.optim.DensityMatrix())
     step = jax.jit(lambda x: optimiser.update(x, optimiser.init(x), x))
     text = jax.export.export(step, platforms=["cpu"])(np.zeros((5, 7, 7), "f")).mlir_module()

@@ -1,8 +1,13 @@
-"""The temperature at which the Gibbs distribution has a given property."""
+"""Solving for the temperature: the ``T`` at which ``q*`` spends a budget, or meets another target.
+
+By Lagrange duality, ``max {E_q[L] : D(q) ≤ budget} = min_T T·budget − J*(−L, T)``, so the worst
+``q`` is a Gibbs distribution of ``−L`` (Ben-Tal et al. 2013). Newton's method finds ``log T``.
+"""
 
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,17 +20,93 @@ from fejax._base.numerics import positive_or_one
 from fejax._base.roots import Root, find_root
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
 from fejax.core import duality
-from fejax.core.arguments import Arguments, checked, kernel, per_problem
-from fejax.core.penalties import KL, CVaR
-from fejax.core.penalty import Penalty
-from fejax.core.posing import posed, uniform
-from fejax.core.problem import Problem, for_each_problem
+from fejax.core.arguments import (
+    Arguments,
+    as_argument,
+    checked,
+    kernel,
+    per_problem,
+    posed,
+    uniform,
+)
+from fejax.core.penalties import KL, CVaR, Penalty
+from fejax.core.problem import GibbsProblem, finite, for_each_problem
 from fejax.core.thermodynamics import summarise
 
 # Beyond this many factors of e from the gaps, a temperature cannot be told from its limit.
 _COLD_MARGIN, _HOT_MARGIN = 7.0, 36.0
 # Likewise for other penalties, whose weights follow powers of the score and of the prior.
 _POWER_MARGIN = 80.0
+
+
+class WorstCase(Solution):
+    """The result of `worst_case`.
+
+    Attributes:
+        value: The greatest mean loss. Its derivative is ``q`` in the loss, and ``temperature`` in
+            the budget.
+        q: The distribution that has it, ``gibbs(−loss, temperature, prior)``.
+        temperature: The price of the budget: 0 if the budget is too large to spend.
+    """
+
+    value: Array
+    q: Array
+    temperature: Array
+
+
+def worst_case(
+    loss: ArrayLike,
+    budget: ArrayLike,
+    prior: ArrayLike | None = None,
+    *,
+    log_prior: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    penalty: Penalty = KL(),
+    axis: int = -1,
+    max_steps: int = 100,
+) -> WorstCase:
+    """The greatest ``E_q[loss]`` among the ``q`` whose divergence from the prior is within budget.
+
+    Of a batch of examples' losses, it is a distributionally robust training loss. The other
+    arguments are those of `gibbs`, but no prior means a uniform one.
+
+    Args:
+        loss: Finite, except where it is masked. A problem with no state left has the value −inf.
+        budget: The greatest ``D(q)``, from 0 to ``inf``. It broadcasts against the batch. `CVaR`
+            has the same ``q`` for any budget.
+        max_steps: The step limit of the search for the temperature.
+
+    Example:
+        >>> print(worst_case([0.0, 1.0], [0.0, 0.1, 1.0]).value)
+        [0.5    0.7198 1.    ]
+    """
+    given = Arguments(loss, 1.0, prior, log_prior, where)
+    budget = inputs.as_non_negative("budget", per_problem("budget", budget, loss, axis))
+    loss = inputs.as_array("loss", loss)
+    if where is None:
+        inputs.require("loss", loss, np.isfinite, "is not finite. Leave it out with `where`.")
+    negated = -given.loss if hasattr(given.loss, "iloc") else -loss
+    given = checked(given._replace(loss=negated), axis)._replace(temperature=budget)
+    return report("worst_case", _worst_case(given, axis, as_argument(penalty), max_steps))
+
+
+@kernel
+def _worst_case(given: Arguments, axis: int, penalty: Penalty | None, max_steps: int) -> WorstCase:
+    penalty, problem, budget = _posed_with_target("kl", given, penalty, axis)
+    problem = problem.replace(is_valid=problem.is_valid & (budget >= 0))
+    found = _find_temperature("kl", penalty, problem, budget, max_steps)
+    is_answered = has_answer(found.status)
+    problem = problem.replace(temperature=found.temperature, is_valid=is_answered)
+    # The dual is flat in T at its minimum, so an error in T hardly reaches the value.
+    price = finite(found.temperature) * jnp.where(found.temperature == 0, 0, budget)
+    value = price - duality.minimum(penalty, problem)
+    return WorstCase(
+        problem.result(value if given.offset is None else value - given.offset),
+        problem.checked(duality.minimiser(penalty, problem)[0]),
+        found.temperature.squeeze(problem.axis),
+        status=found.status.squeeze(problem.axis),
+        num_steps=found.num_steps,
+    )
 
 
 class TemperatureSolution(Solution):
@@ -83,7 +164,7 @@ def solve_temperature(
         raise ValueError(f"Pass exactly one of {', '.join(targets)}; found {named or 'none'}.")
     (name,) = named
     given = Arguments(loss, 1.0, prior, log_prior, where)
-    target = inputs.as_array(name, per_problem(name, targets[name], given, axis))
+    target = inputs.as_array(name, per_problem(name, targets[name], loss, axis))
     inputs.require(name, target, lambda value: value == value, "is not a number.")
     given = checked(given, axis)
     origin = None if name != "energy" or given.offset is None else given.offset.squeeze(axis)
@@ -113,21 +194,15 @@ def _solve(
     given: Arguments, axis: int, origin: Array | None, max_steps: int, name: str, shared: bool
 ) -> TemperatureSolution:
     shape = jnp.shape(given.temperature)
-    rank = max(
-        jnp.ndim(a)
-        for a in (given.loss, given.prior, given.log_prior, given.where)
-        if a is not None
-    )
+    per_state = jax.tree.leaves((given.loss, given.prior, given.log_prior, given.where))
+    rank = max(map(jnp.ndim, per_state)) if shared else 0
     if shared:
-        given = given._replace(
-            temperature=jnp.reshape(given.temperature, shape + (1,) * (rank - 1))
-        )
-    penalty, problem, target = posed_for(name, given, None, axis)
-    found = find_temperature(name, penalty, problem, target, max_steps, rank if shared else 0)
-    status = first_status(
-        (_pooled(jnp.all, problem.is_empty, rank if shared else 0), Status.INVALID),
-        default=found.status,
-    )
+        targets = jnp.reshape(given.temperature, shape + (1,) * (rank - 1))
+        given = given._replace(temperature=targets)
+    penalty, problem, target = _posed_with_target(name, given, None, axis)
+    found = _find_temperature(name, penalty, problem, target, max_steps, rank)
+    is_empty = _pooled(jnp.all, problem.is_empty, rank)
+    status = first_status((is_empty, Status.INVALID), default=found.status)
     temperature = found.temperature * inputs.nan_unless(has_answer(status), target.dtype)
     temperature, status, cold, hot = (
         x.reshape(shape) if shared else x.squeeze(problem.axis)
@@ -137,16 +212,15 @@ def _solve(
     return TemperatureSolution(temperature, attainable, status=status, num_steps=found.num_steps)
 
 
-def posed_for(
+def _posed_with_target(
     name: str, given: Arguments, penalty: Penalty | None, axis: int
-) -> tuple[Penalty, Problem, Array]:
+) -> tuple[Penalty, GibbsProblem, Array]:
     """`posed` for arguments with a target in the temperature's place, and that target."""
     if name == "kl" and given.prior is None and given.log_prior is None:
         states = inputs.states_axis("loss", jnp.shape(given.loss), axis)
         given = given._replace(prior=uniform(given.loss, states))
-    penalty, problem = posed(
-        given._replace(temperature=jnp.ones_like(given.temperature)), penalty, axis
-    )
+    ones = jnp.ones_like(given.temperature)
+    penalty, problem = posed(given._replace(temperature=ones), penalty, axis)
     target = jnp.asarray(given.temperature, problem.loss.dtype)
     target = for_each_problem(target, problem.temperature.ndim - 1, problem.axis)
     return penalty, problem, jnp.broadcast_to(target, problem.temperature.shape)
@@ -157,30 +231,32 @@ def _pooled(reduce: Callable[..., Array], values: Array, rank: int) -> Array:
     return reduce(values, tuple(range(-min(rank, values.ndim), 0)), keepdims=True)
 
 
-def _mean(problem: Problem, values: Array, rank: int) -> Array:
+def _mean(problem: GibbsProblem, values: Array, rank: int) -> Array:
     """The mean over the problems that share a temperature and have states."""
     counts = jnp.broadcast_to(~problem.is_empty, values.shape)
     total = _pooled(jnp.sum, jnp.where(counts, values, 0), rank)
     return total / positive_or_one(_pooled(jnp.sum, counts.astype(values.dtype), rank))
 
 
-def _measure(name: str, penalty: Penalty, problem: Problem, rank: int, temperature: Array) -> Array:
+def _measure(
+    name: str, penalty: Penalty, problem: GibbsProblem, rank: int, temperature: Array
+) -> Array:
     """The target quantity: "kl" is any penalty's ``D``, and energy is from the least loss."""
     problem = problem.replace(temperature=temperature)
     if name == "ess":
         value = 1 / positive_or_one(problem.sum(duality.minimiser(penalty, problem)[0] ** 2))
     elif not isinstance(penalty, KL):
-        value = penalty.of(duality.minimiser(penalty, problem)[0], problem)
+        value = duality.divergence(penalty, duality.minimiser(penalty, problem)[0], problem)
     else:
         summary = summarise(problem)
         value = {"energy": summary.energy, "entropy": summary.entropy, "kl": -summary.entropy}[name]
     return _mean(problem, value, rank)
 
 
-def find_temperature(
-    name: str, penalty: Penalty, problem: Problem, target: Array, max_steps: int, rank: int = 0
+def _find_temperature(
+    name: str, penalty: Penalty, problem: GibbsProblem, target: Array, max_steps: int, rank: int = 0
 ) -> TemperatureSolution:
-    """The temperatures, with the states' axis kept. Problems on ``rank`` axes share one."""
+    """The ``T`` at which ``name`` meets its target, pooled over the last ``rank`` axes."""
     zeros = jnp.zeros_like(problem.least)
     base = _mean(problem, problem.least if name == "energy" else zeros, rank)
     target -= base
@@ -218,7 +294,7 @@ def find_temperature(
     temperature = jnp.where(at_limit, jnp.where(past_cold >= 0, 0, jnp.inf), interior)
     temperature *= inputs.nan_unless(has_answer(status), temperature.dtype)
 
-    def limits(penalty: Penalty, problem: Problem, ones: Array) -> tuple[Array, ...]:
+    def limits(penalty: Penalty, problem: GibbsProblem, ones: Array) -> tuple[Array, ...]:
         return tuple(_measure(name, penalty, problem, rank, t * ones) for t in (0, jnp.inf))
 
     cold, hot = with_derivatives_of(limits, (cold, hot), penalty, problem, jnp.ones_like(goal))
@@ -227,7 +303,7 @@ def find_temperature(
     )
 
 
-def _range(penalty: Penalty, problem: Problem, rank: int) -> tuple[Array, Array, Array]:
+def _range(penalty: Penalty, problem: GibbsProblem, rank: int) -> tuple[Array, Array, Array]:
     """The least ``log T`` that matters, a first guess, and the greatest."""
     gap = jnp.where(penalty.support(problem.reference), jnp.abs(problem.gap), 0)
     gap = jnp.where(jnp.isinf(gap), 0, gap)

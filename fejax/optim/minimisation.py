@@ -1,4 +1,8 @@
-"""Smooth minimisation over the simplex, with no step size to choose."""
+"""Smooth minimisation over the simplex, by the steps ``w ← gibbs(∇f, 1/step size, prior=w)``.
+
+The penalty is `Euclidean` or `KL` in turn. Step sizes are Barzilai and Borwein's (1988), and a step
+is accepted by the non-monotone rule of Grippo, Lampariello and Lucidi (1986).
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -95,18 +99,13 @@ def minimize(
     start, tol = _checked(init, tol)
     traced = jax.device_put(trace_scalar("fun", fun, start, args=args))
     work = traced.program.width + sum(leaf.size for leaf in jax.tree.leaves(traced))
-    state = pursue(
-        "minimize", partial(_advance, traced), _init(traced, start, tol), max_steps, work
+    state = _init(traced, start, tol)
+    state = pursue("minimize", partial(_advance, traced), state, max_steps, work)
+    invalid = (
+        "fun or its gradient is not finite at init, or init is not a distribution. Start from "
+        "positive weights that sum to 1, and check args for NaN."
     )
-    result = _conclude(traced, state)
-
-    def invalid() -> str:
-        return (
-            "fun or its gradient is not finite at init, or init is not a distribution. Start from "
-            "positive weights that sum to 1, and check args for NaN."
-        )
-
-    return report("minimize", result, {Status.INVALID: invalid})
+    return report("minimize", _conclude(traced, state), {Status.INVALID: lambda: invalid})
 
 
 def init(
@@ -120,6 +119,63 @@ def init(
 def step(state: MinimizeState, fun: Callable[..., Array], *, args: tuple = ()) -> MinimizeState:
     """One step of `minimize`. Go on while ``state.status == Status.RUNNING``."""
     return _step(trace_scalar("fun", fun, state.params, args=args), state)
+
+
+def _euclidean_step(state: MinimizeState, step_size: Array) -> Array:
+    return gibbs(state.gradient, 1 / step_size, state.params, penalty=Euclidean())
+
+
+def _kl_step(state: MinimizeState, step_size: Array) -> Array:
+    mean = jnp.sum(state.params * state.gradient, -1, keepdims=True)
+    loss = step_size * (state.gradient - mean)
+    # Weights grow only linearly: near a barrier such as `−log w`, gradients have no bound.
+    return gibbs(jnp.where(loss < 0, -jnp.log1p(-loss), loss), prior=state.params)
+
+
+@callables.jit
+def _step(fun: Traced, state: MinimizeState) -> MinimizeState:
+    turn = state.uses_kl.astype(jnp.int32)
+    trial = _interior(
+        lax.cond(state.uses_kl, _kl_step, _euclidean_step, state, state.step_sizes[turn])
+    )
+    value, gradient, gap = _evaluate(fun, trial)
+
+    move = trial - state.params
+    slope_before, slope_after = (
+        jnp.sum(move * _above_least(g)) for g in (state.gradient, gradient)
+    )
+    rounding = 8 * jnp.finfo(value.dtype).eps * jnp.abs(state.value)
+    is_safe = jnp.isfinite(value) & (gap < _BARRIER * jnp.maximum(state.gap, state.scale))
+    is_accepted = is_safe & (value <= state.recent_values.max() + slope_before / 1e4 + rounding)
+
+    # Barzilai and Borwein's step in each geometry: the move's squared length over its curvature.
+    lengths = jnp.stack([jnp.sum(move**2), jnp.sum(move * log_ratio(trial, state.params))])
+    curvature = slope_after - slope_before
+    fitted = jnp.where(curvature > 0, lengths / curvature, 16 * state.step_sizes)
+    fitted = jnp.minimum(fitted, 1 / (SMALLEST_WEIGHT**0.5 * state.scale))
+    shortened = state.step_sizes.at[turn].divide(4)
+
+    moved = state.replace(
+        params=trial,
+        value=value,
+        gap=gap,
+        gradient=gradient,
+        step_sizes=fitted,
+        recent_values=jnp.roll(state.recent_values, 1).at[0].set(value),
+    )
+    state = jax.tree.map(
+        partial(jnp.where, is_accepted), moved, state.replace(step_sizes=shortened)
+    )
+    has_halved = state.gap < state.best_gap / 2
+    steps_since_best = jnp.where(has_halved, 0, state.steps_since_best + 1)
+    hands_over = (steps_since_best % _TURN == _TURN - 1) | (~is_safe & ~state.uses_kl)
+    state = state.replace(
+        uses_kl=state.uses_kl ^ hands_over,
+        best_gap=jnp.where(has_halved, state.gap, state.best_gap),
+        steps_since_best=steps_since_best,
+        num_steps=state.num_steps + 1,
+    )
+    return _with_status(state)
 
 
 def _checked(params: ArrayLike, tol: ArrayLike | None) -> tuple[Array, Any]:
@@ -185,63 +241,6 @@ def _with_status(state: MinimizeState) -> MinimizeState:
         (has_stalled, Status.STALLED),
     )
     return state.replace(status=status)
-
-
-def _euclidean_step(state: MinimizeState, step_size: Array) -> Array:
-    return gibbs(state.gradient, 1 / step_size, state.params, penalty=Euclidean())
-
-
-def _kl_step(state: MinimizeState, step_size: Array) -> Array:
-    mean = jnp.sum(state.params * state.gradient, -1, keepdims=True)
-    loss = step_size * (state.gradient - mean)
-    # Weights grow only linearly: near a barrier such as `−log w`, gradients have no bound.
-    return gibbs(jnp.where(loss < 0, -jnp.log1p(-loss), loss), prior=state.params)
-
-
-@callables.jit
-def _step(fun: Traced, state: MinimizeState) -> MinimizeState:
-    turn = state.uses_kl.astype(jnp.int32)
-    trial = _interior(
-        lax.cond(state.uses_kl, _kl_step, _euclidean_step, state, state.step_sizes[turn])
-    )
-    value, gradient, gap = _evaluate(fun, trial)
-
-    move = trial - state.params
-    slope_before, slope_after = (
-        jnp.sum(move * _above_least(g)) for g in (state.gradient, gradient)
-    )
-    rounding = 8 * jnp.finfo(value.dtype).eps * jnp.abs(state.value)
-    is_safe = jnp.isfinite(value) & (gap < _BARRIER * jnp.maximum(state.gap, state.scale))
-    is_accepted = is_safe & (value <= state.recent_values.max() + slope_before / 1e4 + rounding)
-
-    # Barzilai and Borwein's step in each geometry: the move's squared length over its curvature.
-    lengths = jnp.stack([jnp.sum(move**2), jnp.sum(move * log_ratio(trial, state.params))])
-    curvature = slope_after - slope_before
-    fitted = jnp.where(curvature > 0, lengths / curvature, 16 * state.step_sizes)
-    fitted = jnp.minimum(fitted, 1 / (SMALLEST_WEIGHT**0.5 * state.scale))
-    shortened = state.step_sizes.at[turn].divide(4)
-
-    moved = state.replace(
-        params=trial,
-        value=value,
-        gap=gap,
-        gradient=gradient,
-        step_sizes=fitted,
-        recent_values=jnp.roll(state.recent_values, 1).at[0].set(value),
-    )
-    state = jax.tree.map(
-        partial(jnp.where, is_accepted), moved, state.replace(step_sizes=shortened)
-    )
-    has_halved = state.gap < state.best_gap / 2
-    steps_since_best = jnp.where(has_halved, 0, state.steps_since_best + 1)
-    hands_over = (steps_since_best % _TURN == _TURN - 1) | (~is_safe & ~state.uses_kl)
-    state = state.replace(
-        uses_kl=state.uses_kl ^ hands_over,
-        best_gap=jnp.where(has_halved, state.gap, state.best_gap),
-        steps_since_best=steps_since_best,
-        num_steps=state.num_steps + 1,
-    )
-    return _with_status(state)
 
 
 @callables.jit
