@@ -45,16 +45,21 @@ def materialised(tree: Any) -> Any:
     return lax.optimization_barrier(tree)
 
 
-def kept_in_loop(constant: Any, varying: Array) -> Array:
-    """``constant``, made to depend on a loop's state. XLA would lift what uses it out of the loop.
+def materialised_before_0_12(x: Array) -> Array:
+    """`materialised` for a constant factor, which JAX 0.10 would write out for every element."""
+    return materialised(x) if _BEFORE_0_12 else x
 
-    That stores a centred copy of a whole matrix, for one.
+
+def kept_in_loop(constant: Any, varying: Array) -> Array:
+    """``constant``, made to depend on a loop's state.
+
+    JAX 0.10 and 0.12 would else lift ``matrix − constant`` out of the loop, and store it.
     """
     return constant + 0 * lax.stop_gradient(varying)
 
 
 def transposed(matrix: Array) -> Array:
-    """A transpose that is made once, as a product. XLA repeats a plain one for each use."""
+    """A transpose made once, as a product. JAX 0.10 and 0.12 repeat a plain one for each use."""
     return matmul(jnp.eye(matrix.shape[1], dtype=matrix.dtype), matrix.T)
 
 

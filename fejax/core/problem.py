@@ -14,7 +14,7 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.derivatives import is_perturbed
 from fejax._base.numerics import difference, positive_or_one
-from fejax._base.platform import materialised
+from fejax._base.platform import materialised_before_0_12
 from fejax._base.records import Record, static
 
 
@@ -149,8 +149,7 @@ def _score_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple
         is_frozen = jnp.abs(value) > -lowest_score(value.dtype)
         change = jnp.where(is_frozen, 0, change + jnp.where(is_frozen, 0, value) * d_temperature)
     slope = jnp.where(temperature == 0, 0, -1 / positive_or_one(temperature))
-    # XLA would write out a constant slope for every state.
-    return value, jnp.broadcast_to(change * materialised(slope), value.shape)
+    return value, jnp.broadcast_to(change * materialised_before_0_12(slope), value.shape)
 
 
 class Optimum(NamedTuple):
