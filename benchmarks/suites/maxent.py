@@ -5,7 +5,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO
 from scipy import optimize
 
-from benchmarks.harness import Case, Contender, installed
+from benchmarks.harness import Case, Contender, close, installed
 from fejax import maxent
 
 RESIDUAL = 1e-5
@@ -128,9 +128,42 @@ def bootstrap():
     )
 
 
+def standard_error():
+    if not (causaldata := installed("causaldata")):
+        return
+    columns = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75", "re78"]
+    controls = causaldata.cps_mixtape.load_pandas().data
+    treated = causaldata.nsw_mixtape.load_pandas().data.query("treat == 1")
+    data = [jnp.asarray(group[columns].to_numpy(float)) for group in (controls, treated)]
+    rng = np.random.default_rng(0)
+    counts = [jnp.asarray(rng.multinomial(n, np.full(n, 1 / n), 400)) for n in map(len, data)]
+
+    def linearised(controls, treated):
+        fit = maxent.fit(controls[:, :-1], treated[:, :-1].mean(0))
+        return fit.effect(controls[:, -1], treated[:, :-1], treated[:, -1]).standard_error
+
+    def resampled(controls, treated, *counts):
+        def effect(control_counts, treated_counts):
+            means = jnp.average(treated, 0, treated_counts)
+            weights = maxent.fit(controls[:, :-1], means[:-1], control_counts).probs
+            return means[-1] - jnp.average(controls[:, -1], 0, weights)
+
+        return jax.vmap(effect)(*counts).std()
+
+    yield Case(
+        "fit and effect, LaLonde's standard error",
+        Contender("fejax", jax.jit(linearised), tuple(data)),
+        [Contender("vmap of 400 bootstrap fits", jax.jit(resampled), (*data, *counts))],
+        floor=20,
+        check=close(rtol=0.05),
+        describe="{:.0f} dollars".format,
+    )
+
+
 def cases():
     yield from dense(10**6, 50)
     yield from dense(20_000, 10)
     yield from lalonde()
     yield sparse()
     yield bootstrap()
+    yield from standard_error()

@@ -4,6 +4,7 @@ from fejax.maxent.dual import Interval, Problem
 from fejax.maxent.matching import Distribution, fit, pose, result
 from fejax.maxent.newton import State, init, step
 from fejax.maxent.raking import Raking, rake
+from fejax.maxent.weighted_means import WeightedMean
 
 __all__ = [
     "Distribution",
@@ -11,6 +12,7 @@ __all__ = [
     "Problem",
     "Raking",
     "State",
+    "WeightedMean",
     "fit",
     "init",
     "pose",

@@ -15,7 +15,7 @@ import scipy.sparse
 from jax import Array, lax
 from jax.experimental import sparse
 
-from fejax._base import inputs
+from fejax._base import inputs, labels
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
@@ -247,6 +247,26 @@ def as_features(features: Any) -> tuple[Features, Any]:
     origin = np.where(np.isfinite(origin), origin, 0)
     centred = np.empty(values.shape, np.float32)
     return Features(np.subtract(values, origin.astype(np.float64), out=centred)), origin
+
+
+def row_labels(*values: Any) -> Any:
+    """The index of the first pandas object among the values, or in a pair of them."""
+    pairs = (v if isinstance(v, (tuple, list)) and len(v) == 2 else [v] for v in values)
+    indexes = (labels.rows_of(value) for pair in pairs for value in pair)
+    return next((index for index in indexes if index is not None), None)
+
+
+def as_new_features(name: str, rows: Any, count: int, columns: labels.Labels) -> tuple:
+    """`as_features` for further rows of a fit that had ``count`` features with these names."""
+    if not is_sparse(rows):
+        rows = labels.as_new_rows(name, rows, (count,), columns)
+    matrix, origin = as_features(rows)
+    if matrix.shape[1:] != (count,):
+        raise ValueError(
+            f"{name} has shape {matrix.shape}, but the fit has {count} features. Pass one row for "
+            "each point."
+        )
+    return matrix, origin
 
 
 def is_sparse(features: Any) -> bool:

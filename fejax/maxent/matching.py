@@ -31,10 +31,11 @@ from fejax._base.solver import (
 from fejax.core import duality
 from fejax.core.arguments import as_log_weights, checked_penalty
 from fejax.core.penalties import KL, CVaR, Penalty
-from fejax.maxent import diagnosis, newton
+from fejax.maxent import diagnosis, newton, weighted_means
 from fejax.maxent.dual import Bounded, Dual, Interval, Problem, is_probability_bound
-from fejax.maxent.features import Features, as_features, is_sparse
+from fejax.maxent.features import Features, as_features, as_new_features, row_labels
 from fejax.maxent.newton import State
+from fejax.maxent.weighted_means import FittedData, WeightedMean
 
 # Smaller weights are kept as logarithms: once normalised, they would underflow float32.
 _LEAST_WEIGHT = np.float32(1e-25)
@@ -66,21 +67,60 @@ class Distribution(Solution):
     reference: tuple[Any, Array, Array] = dataclasses.field(repr=False)
     penalty: Penalty = dataclasses.field(repr=False)
     columns: labels.Labels = static(default=None, repr=False, kw_only=True)
+    _data: FittedData | None = static(default=None, repr=False, kw_only=True)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({"_data": None} | fields)
+
+    def estimate(
+        self, outcome: ArrayLike, *, sample: Any = None, sample_weights: ArrayLike | None = None
+    ) -> WeightedMean:
+        """The weighted mean of an outcome, and its standard error by linearisation.
+
+        The rows are taken to be an independent sample, with the prior as their design weights.
+        What the features explain of the outcome adds no error, unless the targets have some.
+
+        Args:
+            outcome: One value for each row, shape ``(n,)``, or several, ``(n, k)``.
+            sample: If the targets are the means of another sample, its rows, in the form of the
+                fit's features or codes. Without it the targets count as exact.
+            sample_weights: The weights of those rows; equal by default.
+
+        Example:
+            >>> fitted = fit([0, 0, 0, 1, 1, 1], targets=0.25)
+            >>> mean = fitted.estimate([1, 2, 3, 5, 6, 7])
+            >>> print(f"{mean.value:.2f} ± {mean.standard_error:.2f}")
+            3.00 ± 0.46
+        """
+        return weighted_means.estimate(self, outcome, sample, None, sample_weights)
+
+    def effect(
+        self,
+        outcome: ArrayLike,
+        sample: Any,
+        sample_outcome: ArrayLike,
+        *,
+        sample_weights: ArrayLike | None = None,
+    ) -> WeightedMean:
+        """The mean outcome of the sample that gave the targets, less `estimate` of ``outcome``.
+
+        With controls as the rows and the treated as the sample, it is the effect of treatment on
+        the treated. Its standard error counts the noise of both groups.
+
+        Args:
+            outcome: As in `estimate`, like ``sample`` and ``sample_weights``.
+            sample_outcome: The same outcomes, for each row of the sample.
+        """
+        if sample is None or sample_outcome is None:
+            raise ValueError("sample or sample_outcome is None. Pass both, or call `estimate`.")
+        return weighted_means.estimate(self, outcome, sample, sample_outcome, sample_weights)
 
     @per_member
     def score(self, features: Any) -> Array:
         """``λ·f − τ`` at any points, one per row. For KL it is the log density ratio of q to p."""
         origin, centre, threshold = self.reference
-        if not is_sparse(features):
-            features = labels.as_new_rows(
-                "features", features, self.multipliers.shape, self.columns
-            )
-        matrix, own_origin = as_features(features)
-        if matrix.shape[1:] != self.multipliers.shape:
-            raise ValueError(
-                f"features has shape {matrix.shape}, but the multipliers have shape "
-                f"{self.multipliers.shape}. Pass one row for each point."
-            )
+        count = len(self.multipliers)
+        matrix, own_origin = as_new_features("features", features, count, self.columns)
         centre += (0 if origin is None else origin) - (0 if own_origin is None else own_origin)
         return _score(matrix.replace(centre=centre), self.multipliers, threshold)
 
@@ -143,7 +183,20 @@ def fit(
         Status.INFEASIBLE: partial(diagnosis.infeasible, problem, columns),
     }
     fitted = report("maxent.fit", solve("maxent.fit", problem, max_steps), explain)
-    return fitted if columns is None else fitted.replace(columns=columns)
+    index = row_labels(features, prior, log_prior, bounds)
+    data = _fitted_data(problem, features, index, columns)
+    return data.attached_to(fitted.replace(columns=columns))
+
+
+def _fitted_data(problem: Problem, given: Any, index: Any, columns: labels.Labels) -> FittedData:
+    count = problem.features.shape[1]
+
+    def encode(rows: Any, index: Any) -> Features:
+        return as_new_features("sample", rows, count, columns)[0]
+
+    # The problem has a centred copy of a float64 array, which many results should not each hold.
+    features = given if type(given) is np.ndarray else problem.features
+    return FittedData(problem.replace(features=None), features, index, encode)
 
 
 @on_its_device
@@ -151,7 +204,7 @@ def solve(name: str, problem: Problem, max_steps: int) -> Distribution:
     """`fit` without its checks and messages."""
     if newton.is_brief(problem, max_steps):
         return _solve(problem, max_steps)
-    return result(newton.paced(name, problem, max_steps), problem)
+    return _result(newton.paced(name, problem, max_steps), problem)
 
 
 @kernels.jit
@@ -162,10 +215,14 @@ def _solve(problem: Problem, max_steps: int) -> Distribution:
 
 
 @on_its_device
-@kernels.jit
-@on_any_mesh
 def result(state: State, problem: Problem) -> Distribution:
     """The distribution at an iterate."""
+    return _fitted_data(problem, None, None, None).attached_to(_result(state, problem))
+
+
+@kernels.jit
+@on_any_mesh
+def _result(state: State, problem: Problem) -> Distribution:
     return _summarise(problem, Dual.of(problem), state)
 
 
@@ -269,13 +326,6 @@ def pose(
         is_loose=isinstance(targets, Interval) or slack is not None,
         log_prior=log_prior,
     )
-
-
-def row_labels(*values: Any) -> Any:
-    """The index of the first pandas object among the values, or in a pair of them."""
-    pairs = (v if isinstance(v, (tuple, list)) and len(v) == 2 else [v] for v in values)
-    indexes = (labels.rows_of(value) for pair in pairs for value in pair)
-    return next((index for index in indexes if index is not None), None)
 
 
 def _as_prior(prior: Any, log_prior: Any, num_states: int, index: Any) -> tuple[Any, Any]:

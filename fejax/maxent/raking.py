@@ -28,8 +28,9 @@ from fejax._base.solver import (
 from fejax.core.penalties import KL, Penalty
 from fejax.maxent import diagnosis
 from fejax.maxent.dual import Problem, is_probability_bound
-from fejax.maxent.features import Tabulated
-from fejax.maxent.matching import Distribution, as_bounds, pose, row_labels, solve
+from fejax.maxent.features import Tabulated, row_labels
+from fejax.maxent.matching import Distribution, as_bounds, pose, solve
+from fejax.maxent.weighted_means import FittedData
 
 # How far a rounded amount is from the truth, in units of its last digit. Just under a half, so
 # that the solver's own error stays inside.
@@ -104,25 +105,19 @@ def rake(
     categories, amounts = zip(*map(_as_margin, names, given), strict=True)
     published = _reconciled(amounts)
     _require_one_total(names, published)
-    coded = [
-        _coded(name, labels.on_rows(f"codes[{name!r}]", column, index), *margin)
-        for name, column, *margin in zip(names, columns, categories, amounts, strict=True)
-    ]
-    if len({np.shape(column) for column in coded}) > 1 or np.ndim(coded[0]) != 1:
-        shapes = dict(zip(names, map(np.shape, coded), strict=True))
-        raise ValueError(f"codes has columns of shapes {shapes}. Pass one code per respondent.")
     sizes = tuple(map(len, amounts))
     total = jnp.asarray(published.total, inputs.float_dtype(*amounts))
-    features = _indicators(coded, sizes, total.dtype)
+    encode = partial(_encode, dict(zip(names, categories, strict=True)), sizes, total.dtype)
+    features = encode(dict(zip(names, columns, strict=True)), index)
     prior = labels.on_rows("prior", prior, index)
     log_prior = labels.on_rows("log_prior", log_prior, index)
-    bounds = None if bounds is None else as_bounds("bounds", bounds, len(coded[0]), index)
+    bounds = None if bounds is None else as_bounds("bounds", bounds, features.shape[0], index)
     options: Any = {"log_prior": log_prior, "penalty": penalty, "slack": slack, "tol": tol}
     problem = pose(features, published.shares, prior, bounds=bounds, **options)
     problem = problem.replace(leeway=published.leeway)
     if weight_bounds is not None or ratio_bounds is not None:
         limits = (
-            None if pair is None else as_bounds(name, pair, len(coded[0]), index)
+            None if pair is None else as_bounds(name, pair, features.shape[0], index)
             for name, pair in {"weight_bounds": weight_bounds, "ratio_bounds": ratio_bounds}.items()
         )
         problem = problem.replace(bounds=_all_bounds(problem, total, *limits))
@@ -151,7 +146,25 @@ def rake(
         return f"A code is outside its margin, or {diagnosis.OTHER_ARGUMENTS}"
 
     result = Raking(**vars(solve("rake", problem, max_steps)), total=total)
-    return report("rake", result, {Status.INFEASIBLE: infeasible, Status.INVALID: invalid})
+    result = report("rake", result, {Status.INFEASIBLE: infeasible, Status.INVALID: invalid})
+    # Each margin sums to 1, as the weights do.
+    data = FittedData(problem.replace(features=None), features, index, encode, len(sizes))
+    return data.attached_to(result)
+
+
+def _encode(
+    categories: dict[Any, Any], sizes: tuple[int, ...], dtype: Any, codes: Any, index: Any
+) -> Tabulated:
+    """The indicators of respondents' codes, for margins with these categories and sizes."""
+    names, columns = _columns(codes, categories)
+    coded = [
+        _coded(name, labels.on_rows(f"codes[{name!r}]", column, index), categories[name], size)
+        for name, column, size in zip(names, columns, sizes, strict=True)
+    ]
+    if len({np.shape(column) for column in coded}) > 1 or np.ndim(coded[0]) != 1:
+        shapes = dict(zip(names, map(np.shape, coded), strict=True))
+        raise ValueError(f"codes has columns of shapes {shapes}. Pass one code per respondent.")
+    return _indicators(coded, sizes, dtype)
 
 
 def _columns(codes: Any, margins: Any) -> tuple[list[Any], list[Any]]:
@@ -200,13 +213,13 @@ def _require_one_total(names: Sequence[Any], margins: "Margins") -> None:
         )
 
 
-def _coded(name: Any, column: Any, categories: list[Any] | None, margin: Numbers) -> Any:
+def _coded(name: Any, column: Any, categories: list[Any] | None, size: int) -> Any:
     """A column as positions in its margin."""
     if categories is not None:
         return _positions(name, column, categories)
     column = inputs.as_array(f"codes[{name!r}]", column)
-    advice = f"is not a code from 0 to {len(margin) - 1}. Recode it, or pass the margin as a dict."
-    inputs.require(f"codes[{name!r}]", column, lambda c: _is_code(c, len(margin)), advice)
+    advice = f"is not a code from 0 to {size - 1}. Recode it, or pass the margin as a dict."
+    inputs.require(f"codes[{name!r}]", column, lambda c: _is_code(c, size), advice)
     return np.asarray(column, np.int32) if inputs.on_host(column) else column
 
 

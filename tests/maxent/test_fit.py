@@ -376,5 +376,6 @@ def test_a_bootstrap_of_both_groups_gives_lalondes_standard_error():
 
     rng = np.random.default_rng(0)
     counts = [rng.multinomial(n, np.full(n, 1 / n), 400) for n in map(len, groups)]
-    # The delta method in float64 gives 645, of which the controls alone explain 241.
-    assert_allclose(jax.vmap(effect)(*counts).std(), 645, rtol=0.1)
+    fit = maxent.fit(controls[:, :-1], treated[:, :-1].mean(0))
+    linearised = fit.effect(controls[:, -1], treated[:, :-1], treated[:, -1]).standard_error
+    assert_allclose(linearised, jax.vmap(effect)(*counts).std(), rtol=0.05)
