@@ -29,8 +29,15 @@ from fejax.maxent.dual import Dual, Problem
 from fejax.maxent.features import Features, as_features, row_labels
 from fejax.maxent.newton import inverse_hessian
 
-# A result's own data gives its means to this share of their spread, and this much of its weight.
+# Data is another fit's if a mean is off by this share of its spread, or this much weight moves.
 _ROUNDING, _MOST_MOVED = 1e-4, 0.05
+# Polynomials in z², with their divisors, for the powers of 1 / degrees of freedom.
+_FISHER_TERMS = [
+    ([1, 1], 4),
+    ([5, 16, 3], 96),
+    ([3, 19, 17, -15], 384),
+    ([79, 776, 1482, -1920, -945], 92160),
+]
 
 
 class WeightedMean(Result):
@@ -39,17 +46,20 @@ class WeightedMean(Result):
     Attributes:
         value: The weighted mean, or the difference of two.
         standard_error: NaN if the targets leave the rows no freedom to show their noise.
+        degrees_of_freedom: About how many rows carry the variance (Satterthwaite 1946). With
+            uneven weights they may be few, and the standard error is then itself uncertain.
     """
 
     value: Array
     standard_error: Array
+    degrees_of_freedom: Array
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
-        """The ends of the normal confidence interval that covers with probability ``level``."""
-        level = inputs.as_array("level", level)
+        """The ends of Student's confidence interval, which covers with probability ``level``."""
+        level = inputs.as_scalar("level", level)
         advice = "is not a probability. Pass one such as 0.95."
         inputs.require("level", level, lambda p: (p > 0) & (p < 1), advice)
-        reach = ndtri((1 + level) / 2) * self.standard_error
+        reach = _student_quantile((1 + level) / 2, self.degrees_of_freedom) * self.standard_error
         return self.value - reach, self.value + reach
 
 
@@ -76,7 +86,7 @@ def _linearise(
     is_sampled = jnp.broadcast_to(dual.penalty.support(dual.base.reference), q.shape)
     regress = inverse_hessian(dual, slopes, is_active)
 
-    def of_column(y: Array, sample_y: Array | None) -> tuple[Array, Array]:
+    def of_column(y: Array, sample_y: Array | None) -> WeightedMean:
         # Measured from a typical value and scaled, so that no sum cancels or overflows.
         origin = lax.stop_gradient(jnp.sum(q * y))
         unit = lax.stop_gradient(positive_or_one(jnp.sum(q * jnp.abs(y - origin))))
@@ -89,28 +99,36 @@ def _linearise(
         # One more row also dilutes the prior of all the others.
         influence = q * residual - dual.base.reference * jnp.sum(drift * residual)
         influence = jnp.where(is_sampled, influence - influence.mean(where=is_sampled), 0)
-        variance = _variance(influence, q, num_fitted)
+        parts = [_variance_by_row(influence, q, num_fitted)]
 
         if sample is not None:
             shares, rows = _centred(sample, q.dtype)
             own = 0 if sample_y is None else (sample_y - origin) / unit
             terms = own - rows.scores(beta * z.scale)
-            variance += _variance(shares * (terms - jnp.sum(shares * terms)), shares, 1)
+            parts.append(_variance_by_row(shares * (terms - jnp.sum(shares * terms)), shares, 1))
             if sample_y is not None:
                 origin, value = jnp.zeros_like(origin), jnp.sum(shares * own) - value
-        return origin + unit * value, unit * jnp.sqrt(variance)
+        variance = sum(part.sum() for part in parts) * inputs.nan_unless(is_own, q.dtype)
+        freedom = 1 / sum(jnp.sum((part / positive_or_one(variance)) ** 2) for part in parts)
+        return WeightedMean(origin + unit * value, unit * jnp.sqrt(variance), jnp.array(freedom))
 
     columns = jax.tree.map(lambda y: y.astype(q.dtype), (outcome, sample and sample.outcome))
-    value, error = (jax.vmap(of_column, 1) if outcome.ndim == 2 else of_column)(*columns)
-    is_own |= ~has_answer(fit.status)
-    return WeightedMean(value, error * inputs.nan_unless(is_own, q.dtype)), is_own
+    found = (jax.vmap(of_column, 1) if outcome.ndim == 2 else of_column)(*columns)
+    return found, is_own | ~has_answer(fit.status)
 
 
-def _variance(influence: Array, weights: Array, num_fitted: Any) -> Array:
-    """``Σ influence²``, allowing for the degrees of freedom that were fitted to these rows."""
-    count = jnp.sum(weights > 0)
-    freedom = jnp.where(count > num_fitted, count - num_fitted, jnp.nan)
-    return jnp.sum(influence**2) * count / freedom
+def _variance_by_row(influence: Array, weights: Array, num_fitted: Any) -> Array:
+    """``influence²``, enlarged for the parameters that were fitted to these rows."""
+    count = jnp.sum(weights > 0).astype(influence.dtype)
+    return influence**2 * (count / jnp.where(count > num_fitted, count - num_fitted, jnp.nan))
+
+
+@kernels.jit
+def _student_quantile(p: Array, freedom: Array) -> Array:
+    """By Fisher's expansion about the normal quantile; JAX has no exact one."""
+    z = ndtri(p)
+    terms = [jnp.polyval(jnp.array(c, z.dtype), z**2) / divisor for c, divisor in _FISHER_TERMS]
+    return z * (1 + sum(term / freedom ** (i + 1) for i, term in enumerate(terms)))
 
 
 def _centred(sample: TargetSample, dtype: Any) -> tuple[Array, Features]:

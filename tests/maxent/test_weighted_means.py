@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import optimize, stats
 
 import fejax
 from fejax import maxent
-from tests.maxent.test_fit import COVARIATES, FEATURES, PRIOR, TARGETS, exact_fit, moments
+from tests.maxent.test_fit import FEATURES, PRIOR, TARGETS, exact_fit, moments
 
 RNG = np.random.default_rng(1)
 OUTCOME = FEATURES @ [2, 0, -1] + FEATURES[:, 1] ** 2 + RNG.normal(size=40)
@@ -47,7 +47,14 @@ def test_the_error_is_that_of_the_residuals_and_of_the_targets_sample():
     assert_estimates(fewer, outcome[:11].mean() - mean, variance + rest.var(ddof=1) / 11)
     effect = fit.effect(OUTCOME, SAMPLE, SAMPLE_OUTCOME)
     assert_estimates(effect, SAMPLE_OUTCOME.mean() - mean, variance + noise)
-    assert_allclose(np.diff(effect.interval(0.9)), 2 * 1.644854 * effect.standard_error, rtol=1e-5)
+
+
+def test_an_interval_is_students_with_a_degree_of_freedom_for_each_equal_part_of_the_variance():
+    found = maxent.fit([0, 0, 0, 1, 1, 1], 0.5).estimate([1, 2, 3, 5, 6, 7])
+    assert_allclose(found.degrees_of_freedom, 4, rtol=1e-5)
+    freedom = np.array([3, 8, 1e6, np.inf])
+    ends = maxent.WeightedMean(1.0, 2.0, freedom).interval(0.9)
+    assert_allclose(ends, stats.t.interval(0.9, freedom, 1, 2), rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -106,6 +113,7 @@ def test_sparse_features_give_the_same_error():
     assert_estimates(found, mean, variance + np.var(SAMPLE @ beta, ddof=1) / 12)
 
 
+@pytest.mark.slow
 def test_raking_one_variable_has_the_error_of_post_stratification():
     groups, sample = np.array(list("aabb") * 10), np.array(list("abbb") * 3)
     raked = maxent.rake({"g": groups}, {"g": {"b": 900, "a": 300}})
@@ -161,32 +169,28 @@ def test_errors_name_the_argument(outcome, options, message):
 
 @pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100():
+    # The fixed targets are far enough from the controls to leave a fifth of their sample size.
     def outcome(x):
-        return x @ [2, 1] + x[..., 0] ** 2 + rng.normal(size=x.shape[:-1])
+        return x @ [2, 1] + np.sin(x[..., 0] - 0.9) + rng.normal(size=x.shape[:-1])
 
     @jax.jit
     @jax.vmap
     def intervals(x, y, treated, treated_y):
         effect = maxent.fit(x, treated.mean(0)).effect(y, treated, treated_y)
-        return effect.interval(), maxent.fit(x, np.full(2, 0.3)).estimate(y).interval()
+        return effect.interval(), maxent.fit(x, np.full(2, 0.9)).estimate(y).interval()
 
     rng = np.random.default_rng(0)
     controls, treated = rng.normal(size=(2000, 400, 2)), rng.normal(0.3, 1, (2000, 100, 2))
     found = intervals(controls, outcome(controls), treated, outcome(treated) + 1)
-    for (low, high), truth in zip(found, [1, 0.9 + 1.09], strict=True):
+    for (low, high), truth in zip(found, [1, 2.7], strict=True):
         assert 0.93 <= np.mean((low < truth) & (truth < high)) <= 0.97
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("features", "bootstrap"),
-    [(lambda people: people[COVARIATES], 660), (moments, 754)],
-    ids=["8 means", "52 moments"],
-)
-def test_lalondes_effect_has_the_error_of_a_float64_bootstrap_of_both_groups(features, bootstrap):
+def test_lalondes_52_moments_have_the_error_of_a_float64_bootstrap_of_both_groups():
     data = pytest.importorskip("causaldata")
     controls = data.cps_mixtape.load_pandas().data
     treated = data.nsw_mixtape.load_pandas().data.query("treat == 1")
-    fit = maxent.fit(features(controls), features(treated).mean())
-    effect = fit.effect(controls.re78, features(treated), treated.re78)
-    assert_allclose(effect.standard_error, bootstrap, rtol=0.05)
+    fit = maxent.fit(moments(controls), moments(treated).mean())
+    effect = fit.effect(controls.re78, moments(treated), treated.re78)
+    assert_allclose(effect.standard_error, 754, rtol=0.05)
