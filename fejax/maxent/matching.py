@@ -185,7 +185,7 @@ def fit(
     fitted = report("maxent.fit", solve("maxent.fit", problem, max_steps), explain)
     index = row_labels(features, prior, log_prior, bounds)
     data = _fitted_data(problem, features, index, columns)
-    return data.attached_to(fitted.replace(columns=columns))
+    return data.attached_to(fitted if columns is None else fitted.replace(columns=columns))
 
 
 def _fitted_data(problem: Problem, given: Any, index: Any, columns: labels.Labels) -> FittedData:

@@ -191,11 +191,11 @@ class FittedData:
         return self
 
     def attached_to(self, fit: Any) -> Any:
-        """The result, able to `estimate`. Tracers go in an attribute that flattening drops."""
-        if not is_traced((self.problem, self.features, fit.probs)):
-            return fit.replace(_data=self)
-        fit = fit.replace(_data=self._untraced())
-        vars(fit)["_traced_data"] = self
+        """Let a result that was just made `estimate`. Flattening drops ``_traced_data``."""
+        if is_traced(fit.probs):
+            vars(fit).update(_data=self._untraced(), _traced_data=self)
+        else:
+            vars(fit).update(_data=self)
         return fit
 
     def _untraced(self) -> "FittedData | None":
