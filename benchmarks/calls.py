@@ -207,6 +207,10 @@ SOLVERS = {
         "matrix",
     ),
     "maxent.fit": solver(lambda t, x: maxent.fit(x, t * jnp.full(37, 0.02)).ess, "matrix"),
+    "maxent.fit, estimate": solver(
+        lambda t, x, y: maxent.fit(x, t * jnp.full(37, 0.02)).estimate(y**2).standard_error,
+        "matrix normal",
+    ),
     "mixture.fit": solver(lambda t, x: mixture.fit(KEY, x, 3, t).free_energy, "points"),
     "mixture.anneal": solver(
         lambda t, x: mixture.anneal(KEY, x, 3, t * jnp.array([4.0, 2, 1])).free_energy, "points"

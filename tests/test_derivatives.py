@@ -122,6 +122,9 @@ CASES = {
         maxent.fit(points(s), 2 + real(s, 2), probs(s, 40), slack=0.5 + s),
         "probs multipliers log_partition divergence residual ess",
     ),
+    maxent.Distribution.effect: lambda s: maxent.fit(
+        points(s), 2 + real(s, 2), probs(s, 40), penalty=fejax.ChiSquare(), slack=0.5 + s
+    ).effect(real(s, 40), real(s, 5, 2), real(s, 5), sample_weights=probs(s, 5)),
     maxent.rake: lambda s: maxent.rake(CLASSES, [probs(s, 2)], probs(s, 40)).weights,
     em.fit: lambda s: of_em(
         em.fit(log_joint, [0.0, 3.0], points(s)[:, 0], 1 + s, m_step=m_step, tol=1e-24)

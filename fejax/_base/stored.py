@@ -17,8 +17,16 @@ Class = TypeVar("Class", bound=type)
 # Pickles of version 0.1.0 name the file of each class. These are the files that have gone since.
 _MOVED: dict[str, str] = {
     # core
+    "core.penalty:Penalty": "core.penalties:Penalty",
+    "core.temperature:TemperatureSolution": "core.budgets:TemperatureSolution",
     # optim
+    "optim.simplex:Minimum": "optim:Minimum",
+    "optim.simplex:MinimizeState": "optim:MinimizeState",
     # maxent
+    "maxent.distribution:Distribution": "maxent:Distribution",
+    "maxent.problem:Interval": "maxent:Interval",
+    "maxent.problem:Problem": "maxent:Problem",
+    "maxent.solver:State": "maxent:State",
     # variational
     # latent
     # networks and pac_bayes

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fejax import optim
 from fejax._base import inputs, kernels, labels, progress
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
@@ -16,7 +17,6 @@ from fejax._base.platform import block_rows
 from fejax._base.sharding import is_spread
 from fejax._base.solver import Solution, Status, has_answer, is_traced, iterate, pursue, report
 from fejax.core.divergences import kl_divergence
-from fejax.optim import simplex
 from fejax.pac_bayes import arguments
 from fejax.pac_bayes.bounds import tandem_bound
 
@@ -151,7 +151,7 @@ def _fit(
     losses: Array, held_out: Array | None, prior: Array, delta: Array, max_steps: int
 ) -> MajorityVote:
     problem = _pose(*_add_counts(0, 0, losses, held_out, prior), prior, delta)
-    best = simplex.minimize(problem.objective, problem.prior, max_steps=max_steps)
+    best = optim.minimize(problem.objective, problem.prior, max_steps=max_steps)
     return _conclude(problem, best)
 
 
@@ -187,19 +187,19 @@ def _pose(both_wrong: Array, shared: Array, prior: Array, delta: Array) -> _Prob
 
 
 @kernels.jit
-def _start(problem: _Problem) -> simplex.MinimizeState:
-    return simplex.init(problem.objective, problem.prior)
+def _start(problem: _Problem) -> optim.MinimizeState:
+    return optim.init(problem.objective, problem.prior)
 
 
 @kernels.jit
 def _advance(
-    problem: _Problem, state: simplex.MinimizeState, max_steps: Array
-) -> simplex.MinimizeState:
-    return iterate(partial(simplex.step, fun=problem.objective), state, max_steps)
+    problem: _Problem, state: optim.MinimizeState, max_steps: Array
+) -> optim.MinimizeState:
+    return iterate(partial(optim.step, fun=problem.objective), state, max_steps)
 
 
 @kernels.jit
-def _conclude(problem: _Problem, best: simplex.Minimum) -> MajorityVote:
+def _conclude(problem: _Problem, best: optim.Minimum) -> MajorityVote:
     _, prior, n, delta = problem
     posterior = problem.voting(best.params) * inputs.nan_unless(has_answer(best.status), n.dtype)
     risk = arguments.safe_risk(problem.tandem_risk(posterior))

@@ -16,8 +16,7 @@ from fejax._base.platform import block_rows
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
 from fejax.core.bounds import elbo_of_draws
-from fejax.core.penalties import KL
-from fejax.core.penalty import Penalty
+from fejax.core.penalties import KL, Penalty
 from fejax.variational import families, priors, transforms
 from fejax.variational.families import Diagonal
 

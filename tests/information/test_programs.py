@@ -29,6 +29,7 @@ def inexact_products(text):
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_vmap_gives_lapack_no_batch_that_could_deadlock_and_products_are_exact(name, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr("fejax._base.platform.LAPACK_MAY_DEADLOCK", True)
     twice = jax.vmap(jax.vmap(lambda x: ESTIMATORS[name](x).value))
     text = lowered(twice, np.zeros((2, 3, 600, 4), "f"), "cpu")
     assert set(re.findall(r'@lapack.*num_batch_dims = "(\d+)"', text)) == {"0"}
