@@ -25,8 +25,7 @@ from fejax._base.platform import block_rows
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
-from fejax.core.penalties import KL
-from fejax.core.penalty import Penalty
+from fejax.core.penalties import KL, Penalty
 from fejax.variational import constraints, families
 from fejax.variational.families import Diagonal
 from fejax.variational.numpyro_model import NumPyroModel
