@@ -1,13 +1,17 @@
 """Distributions whose partition function is known, for the sampler's tests and benchmarks."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import logsumexp
 from jax.scipy.stats import norm
 from scipy import integrate, special
+
+from fejax import sampling
 
 
 class Known(NamedTuple):
@@ -84,3 +88,70 @@ def ising_log_z(side, temperature):
             signs.append(np.prod(np.sign(part) if sign < 0 else np.ones_like(part), -1))
     total = special.logsumexp(logs, 0, np.array(signs))
     return side**2 / 2 * np.log(2 * np.sinh(2 * k[..., 0])) - np.log(2) + total
+
+
+def _others():
+    """Targets that played no part in the design. Each density is normalised, so log Z is 0."""
+    rng = np.random.default_rng(1)
+    rotation = np.linalg.qr(rng.normal(size=(50, 50)))[0].astype("f")
+    spreads = np.geomspace(0.01, 10, 50).astype("f")
+
+    def banana(x):
+        return -norm.logpdf(x[::2], 0, 2).sum() - norm.logpdf(x[1::2], x[::2] ** 2, 0.5).sum()
+
+    def shell(x):
+        radius = jnp.linalg.norm(x)
+        return -norm.logpdf(radius, 5, 0.1) + jnp.log(8 * np.pi**2 / 3 * radius**4)
+
+    def spike_and_slab(x):
+        parts = jnp.stack([norm.logpdf(x, 0, 0.05), norm.logpdf(x, 0, 2)])
+        return -jnp.sum(logsumexp(parts, 0) - np.log(2))
+
+    def random_walk(x):
+        scale, steps = jnp.exp(x[0]), jnp.diff(x[1:], prepend=0)
+        return -norm.logpdf(x[0], -1, 0.7) - norm.logpdf(steps, 0, scale).sum()
+
+    def ordered(x):
+        is_inside = jnp.all(jnp.diff(x) >= 0)
+        return jnp.where(is_inside, -norm.logpdf(x).sum() - special.gammaln(6), jnp.inf)
+
+    losses = {
+        "rotated Gaussian, 50-D": (lambda x: -norm.logpdf(rotation @ x, 1, spreads).sum(), 50),
+        "bananas, 8-D": (banana, 8),
+        "Cauchy, 6-D": (lambda x: jnp.sum(jnp.log(np.pi * (1 + (x - 3) ** 2))), 6),
+        "thin shell, 5-D": (shell, 5),
+        "spike and slab, 6-D": (spike_and_slab, 6),
+        "random walk of unknown scale, 21-D": (random_walk, 21),
+        "ordered normals, 5-D": (ordered, 5),
+        "logarithms of sparse gammas, 12-D": (
+            lambda x: jnp.sum(jnp.exp(x) - 0.2 * x + special.gammaln(0.2)),
+            12,
+        ),
+    }
+    return {name: Known(loss, size, 0.0) for name, (loss, size) in losses.items()} | {
+        "five modes of unequal width, 8-D": modes(
+            rng.normal(0, 4, (5, 8)), [0.5, 0.7, 1, 1.4, 2], [0.3, 0.1, 0.2, 0.25, 0.15]
+        ),
+        "a needle beside a broad mode, 3-D": modes([[0, 0, 0], [4, 4, 4]], [2, 0.05], [0.5, 0.5]),
+    }
+
+
+HELD_OUT = _others()
+
+
+def main(num_keys=10):
+    """Print how far `sample` is from each target, over some keys."""
+    print("| Target | Worst log Z | Worst share | Within 2 errors | Reliable |\n|" + " --- |" * 5)
+    warnings.simplefilter("ignore")
+    for name, known in (DESIGNED_ON | HELD_OUT).items():
+        keys = map(jax.random.key, range(num_keys))
+        runs = [sampling.sample(key, known.loss, np.zeros(known.size)) for key in keys]
+        errors = np.array([abs(run.log_evidence - known.log_z) for run in runs])
+        shares = [abs(known.shares(np.asarray(run.samples)) - known.true_shares) for run in runs]
+        covered = sum(errors <= [2 * run.log_evidence_error for run in runs])
+        reliable = sum(bool(run.is_reliable) for run in runs)
+        print(f"| {name} | {errors.max():.2f} | {np.max(shares):.2f} | {covered} | {reliable} |")
+
+
+if __name__ == "__main__":
+    main()

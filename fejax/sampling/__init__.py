@@ -1,4 +1,4 @@
-"""Draws from ``q* ∝ prior·exp(−L/T)``, and its partition function, where states cannot be listed."""
+"""Draws from ``q* ∝ prior·exp(−L/T)``, and ``log Z``, where the states cannot be listed."""
 
 from fejax.sampling.continuous import init, result, sample, step
 from fejax.sampling.multistate import FreeEnergies, Mean, OverlapWarning, mbar

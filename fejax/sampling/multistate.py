@@ -38,6 +38,8 @@ from fejax.core.free_energy import min_free_energy
 _LARGEST_ERROR = 0.5
 # The effective samples that a state with none of its own needs.
 _LEAST_BORROWED = 20
+# So that a state which shares no sample gets a huge error, and leaves the others theirs.
+_LEAST_SHARED = 1e-6
 _MOST_STATES = 4096
 
 
@@ -182,7 +184,7 @@ def _hessian_root(products: Array, counts: Array, damping: Any = 0.0) -> Array:
     """The Cholesky factor of the Hessian, made definite where the free energies are not fixed."""
     # As a graph's Laplacian, whose diagonal then does not cancel.
     shared = jnp.outer(counts, counts) * products * (1 - jnp.eye(len(counts), dtype=counts.dtype))
-    diagonal = shared.sum(1) + damping * counts + (counts == 0)
+    diagonal = shared.sum(1) + damping * counts + (counts == 0) + _LEAST_SHARED
     # Pinning one state fixes the constant, and leaves a weak link its digits.
     pin = jnp.where(jnp.arange(len(counts)) == jnp.argmax(counts), counts, 0)
     return linalg.cholesky(jnp.diag(diagonal * (1 + jnp.finfo(counts.dtype).eps) + pin) - shared)
@@ -250,9 +252,10 @@ def _balanced(f: Array, losses: Array, counts: Array) -> tuple[Callable, Callabl
 
 @kernels.jit
 def _conclude(search: _Newton, losses: Array, counts: Array) -> FreeEnergies:
-    f = as_root(_balanced, search.f, losses, counts)
-    _, excess, products = with_derivatives_of(_balance, search.balance, losses, counts, f)
-    f -= excess
+    f = as_root(_balanced, search.trial, losses, counts)
+    solved = search.balance._replace(excess=jnp.zeros_like(f))
+    _, excess, products = with_derivatives_of(_balance, solved, losses, counts, f)
+    f -= excess  # This gives a state with no samples its derivatives.
     # These are the products of each state's weights less the first state's.
     against_all = products - products[:, :1]
     covariance = against_all - against_all[0] + _through_f(products, counts, against_all)
