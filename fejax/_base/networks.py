@@ -30,7 +30,7 @@ from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
 
-State: TypeAlias = dict[str, Array]
+Variables: TypeAlias = dict[str, Array]
 """The variables that a network changes in training, such as batch statistics, by their paths."""
 
 # Each flag's value in training.
@@ -70,7 +70,7 @@ class Network(Result):
     params: PyTree
     frozen: PyTree = dataclasses.field(repr=False)
     definition: Any = static(repr=False)
-    # That of the first weights, by which a sweep is told from one network.
+    # The rank of the first array of weights. In a sweep, that array has further axes in front.
     _ndim: int = static(default=-1, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class Network(Result):
         """The output in evaluation mode. ``key`` feeds layers that are random even then."""
         return self._apply(Mode.EVALUATE, key, inputs)[0]
 
-    def run(self, mode: Mode, key: Array | None, *inputs: Any) -> tuple[Any, State]:
+    def run(self, mode: Mode, key: Array | None, *inputs: Any) -> tuple[Any, Variables]:
         """The output, and the state after this batch."""
         output, frozen = self._apply(mode, key, inputs)
         before, after = _by_path(self.frozen), _by_path(frozen)
@@ -104,7 +104,7 @@ class Network(Result):
             if after.get(path, leaf) is not leaf and np.shape(after[path]) == np.shape(leaf)
         }
 
-    def state(self, *examples: Any) -> State:
+    def state(self, *examples: Any) -> Variables:
         """The variables that training on batches like these would change."""
         if not (variables := _by_path(self.frozen)):
             return {}
@@ -112,7 +112,7 @@ class Network(Result):
         changed = jax.eval_shape(lambda *batch: run(jax.random.key(0), *batch)[1], *examples)
         return {path: variables[path] for path in changed}
 
-    def with_state(self, state: State) -> Self:
+    def with_state(self, state: Variables) -> Self:
         """A copy with these variables in place of its own."""
         frozen = jax.tree.map_with_path(
             lambda path, leaf: state.get(jax.tree_util.keystr(path), leaf), self.frozen
@@ -152,7 +152,7 @@ class _NNX(Network):
         return output, nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
 
 
-def _by_path(tree: PyTree) -> State:
+def _by_path(tree: PyTree) -> Variables:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if hasattr(leaf, "dtype")}
 
@@ -235,7 +235,7 @@ def as_network(name: str, network: Any, key: Array, *examples: Any) -> Network:
     if isinstance(network, Network):
         return network
     if isinstance(network, linen.Module):
-        # It has no statistics yet that its constructor's `train=False` could be meant to keep.
+        # A fresh module has no statistics to protect, so its constructor's `train=False` is lifted.
         own = vars(network)
         flags: Any = {name: on for name, on in _FLAGS.items() if own.get(name) is (not on)}
         module = network.clone(**flags) if flags else network
@@ -296,6 +296,11 @@ def measured(
     return jax.tree.map(mean, state, over_rows("statistics", fn, key, (indices,), _MOST_VALUES))
 
 
+def rows_at_once(width: int) -> int:
+    """The rows in one block, for a network whose largest array has ``width`` values for each."""
+    return min(block_rows(width), max(min(16 * block_rows(1), _MOST_VALUES) // width, 1))
+
+
 def over_rows(name: str, fn: Any, key: Array, data: tuple[Array, ...], width: int) -> PyTree:
     """``fn(key, *row)`` for each row, with a key of its own, in blocks that bound the memory.
 
@@ -306,10 +311,9 @@ def over_rows(name: str, fn: Any, key: Array, data: tuple[Array, ...], width: in
         data: Arrays with the same rows.
         width: The size of the largest array that ``fn`` makes for one row.
     """
-    length, usual = len(data[0]), block_rows(1)
-    rows = min(block_rows(width), max(min(16 * usual, _MOST_VALUES) // width, 1))
+    length, rows = len(data[0]), rows_at_once(width)
     work = width + sum(map(np.size, jax.tree.leaves(fn))) // _WEIGHTS_PER_VALUE
-    count = -(-length // max(64 * usual // work, rows))
+    count = -(-length // max(64 * block_rows(1) // work, rows))
     # Under jit, even a constant that is put on the device is traced.
     if count == 1 or is_spread(data) or is_traced((fn, key, data, jax.device_put(0))):
         return _some_rows(fn, key, data, 0, length, rows)

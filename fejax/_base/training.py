@@ -4,13 +4,15 @@ A loss is ``loss(params, carry, key, batch) -> (value, (carry, metrics))``. ``ca
 it keeps between steps, such as a moving average, and ``metrics`` is a pytree to record; either may
 be ``None``. A step's randomness depends only on the key and the count in the state, so a fit that
 is resumed from a saved state ends where an unbroken one does.
+
+`TrainingRun` is the state behind every public ``init``, ``step`` and ``result`` of a network.
 """
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +24,14 @@ from fejax._base import callables, inputs, kernels, labels, progress
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import PyTree
+from fejax._base.records import Record, static
 from fejax._base.sharding import spread_rows
 from fejax._base.solver import Solution, Status, first_status, is_traced
 from fejax._base.stored import by_name
 
 Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
+Optimizer: TypeAlias = optax.GradientTransformation | None
+"""A user's optimiser, or None for `default_optimizer`."""
 
 # The most steps in a call of the compiled kernel: enough to hide its dispatch.
 _BLOCK = 128
@@ -62,6 +67,86 @@ class Training(Solution):
     state: TrainState = dataclasses.field(repr=False)
     losses: Array
     metrics: PyTree
+
+
+class TrainingRun(Record):
+    """A run of a planned number of steps, which can be saved after any of them and resumed.
+
+    It holds no optimiser, since optax's cannot be pickled: a user passes theirs to each step.
+
+    Attributes:
+        state: The weights, the optimiser's state and the key.
+        history: The loss at each planned step; NaN for those still to come.
+        name: The function that the run belongs to, for the bar and for errors.
+        batch_size: The rows in a step.
+        learning_rate: That of `default_optimizer`, or None if the optimiser is the user's.
+    """
+
+    state: TrainState = dataclasses.field(repr=False)
+    history: Array
+    name: str = static()
+    batch_size: int = static()
+    learning_rate: float | None = static(repr=False)
+
+    @classmethod
+    def start(
+        cls,
+        name: str,
+        key: Array,
+        params: PyTree,
+        carry: PyTree,
+        optimizer: Optimizer,
+        learning_rate: float,
+        num_steps: int,
+        batch_size: int,
+        **fields: Any,
+    ) -> Self:
+        """The run before its first step. ``fields`` are those that a subclass adds."""
+        dtype = inputs.float_dtype(*jax.tree.leaves(params))
+        history = jnp.asarray(np.full(inputs.as_count("num_steps", num_steps), np.nan, dtype))
+        state = init(key, params, optimizer or default_optimizer(learning_rate, num_steps), carry)
+        batch_size = inputs.as_count("batch_size", batch_size)
+        return cls(state, history, name, batch_size, None if optimizer else learning_rate, **fields)
+
+    @property
+    def num_steps(self) -> Array:
+        """The number of steps taken."""
+        return self.state.num_steps
+
+    @property
+    def steps_left(self) -> Any:
+        """The number of planned steps still to take."""
+        taken = self.num_steps if is_traced(self.num_steps) else int(self.num_steps)
+        return len(self.history) - taken
+
+    @property
+    def key(self) -> Array:
+        return jax.random.wrap_key_data(self.state.key, impl=_GENERATOR)
+
+    def advance(
+        self, loss: Loss, data: PyTree, optimizer: Optimizer, num_steps: int, limit: Any = None
+    ) -> Self:
+        """The run after ``num_steps`` more steps; fewer at the plan's end or a traced ``limit``."""
+        if (optimizer is None) == (self.learning_rate is None):
+            given = "an optimizer" if optimizer is None else "no optimizer"
+            raise ValueError(f"This {self.name} state was made with {given}. Pass `step` the same.")
+        if self.learning_rate is not None:
+            optimizer = default_optimizer(self.learning_rate, len(self.history))
+        num_steps = min(inputs.as_count("num_steps", num_steps), len(self.history))
+        limits = num_steps, self.steps_left, num_steps if limit is None else limit
+        count: Any = jnp.min(jnp.asarray(limits)) if is_traced(limits) else min(limits)
+        if not is_traced(count) and not (num_steps := count):
+            return self
+        state, (losses, _) = _take_steps(
+            self.state, loss, optimizer, data, num_steps, count, self.batch_size, self.name
+        )
+        return self.replace(
+            state=state, history=_record(self.history, self.num_steps, count, losses)
+        )
+
+    def outcome(self) -> Training:
+        """The run so far. Its status is RUNNING while steps are left."""
+        return _summarise(self.state, self.history, None)
 
 
 def advice(solver: str) -> dict[Status, Callable[[], str]]:
@@ -156,10 +241,23 @@ def train(
     It works under ``jit`` and ``vmap``. If the data is sharded, so is each batch. Asking for a
     derivative raises an error, which like the bar is headed by ``description``.
     """
-    num_steps, batch_size = (
-        inputs.as_count("num_steps", num_steps),
-        inputs.as_count("batch_size", batch_size),
-    )
+    num_steps = inputs.as_count("num_steps", num_steps)
+    sizes = num_steps, num_steps, inputs.as_count("batch_size", batch_size)
+    state, history = _take_steps(state, loss, optimizer, data, *sizes, description)
+    return _summarise(state, *history)
+
+
+def _take_steps(
+    state: TrainState,
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    data: PyTree,
+    num_steps: int,
+    count: Any,
+    batch_size: int,
+    description: str,
+) -> tuple[TrainState, PyTree]:
+    """``count`` steps, and a record of ``num_steps``. They differ only if ``count`` is traced."""
     data = jax.tree.map(jnp.asarray, data)
     batch = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((min(len(a), batch_size), *a.shape[1:]), a.dtype), data
@@ -167,19 +265,24 @@ def train(
     key = jax.eval_shape(partial(jax.random.wrap_key_data, impl=_GENERATOR), state.key)
     update = trace("loss", partial(_update, loss, optimizer), state, key, batch)
     # Under jit, even a sum of constants is traced.
-    if is_traced((update, state, data, state.num_steps + 0)):
+    if is_traced((update, state, data, count, state.num_steps + 0)):
         update, state, data = undifferentiated(description, (update, state, data))
-        state, history = _run_all(update, state, data, num_steps, batch_size)
-    else:
-        parts = []
-        # In a product, each weight meets each row.
-        for block in progress.paced(num_steps, update.program.width * batch_size, description):
-            for start in block[::_BLOCK]:
-                count = min(block.stop - start, _BLOCK)
-                state, part = _run_block(update, state, data, count, batch_size)
-                parts.append(jax.tree.map(itemgetter(slice(count)), jax.device_get(part)))
-        history = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-    return _summarise(state, *history)
+        return _run_all(update, state, data, count, num_steps, batch_size)
+    parts = []
+    # In a product, each weight meets each row.
+    for block in progress.paced(num_steps, update.program.width * batch_size, description):
+        for start in block[::_BLOCK]:
+            count = min(block.stop - start, _BLOCK)
+            state, part = _run_block(update, state, data, count, batch_size)
+            parts.append(jax.tree.map(itemgetter(slice(count)), jax.device_get(part)))
+    return state, jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+
+
+@kernels.jit
+def _record(history: Array, first: Array, count: Array, losses: Array) -> Array:
+    index = jnp.arange(len(history)) - first
+    new = losses.at[index].get(mode="clip").astype(history.dtype)
+    return jnp.where((index >= 0) & (index < count), new, history)
 
 
 def _update(
@@ -251,9 +354,9 @@ def _run_block(
 
 @partial(callables.jit, static_argnames=("num_steps", "batch_size"))
 def _run_all(
-    update: Traced, state: TrainState, data: PyTree, num_steps: int, batch_size: int
+    update: Traced, state: TrainState, data: PyTree, count: Array, num_steps: int, batch_size: int
 ) -> tuple[TrainState, PyTree]:
-    counts = jnp.minimum(jnp.arange(num_steps, 0, -_BLOCK), _BLOCK)
+    counts = jnp.clip(count - jnp.arange(0, num_steps, _BLOCK), 0, _BLOCK)
     state, parts = lax.scan(lambda s, n: _run_block(update, s, data, n, batch_size), state, counts)
     return state, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:num_steps], parts)
 
@@ -268,7 +371,9 @@ def _summarise(state: TrainState, losses: Array, metrics: PyTree) -> Training:
     allowed = 4 * noise + _LEVEL_SHARE * jnp.abs(jnp.nanmean(first) - jnp.nanmean(last))
     is_level = (jnp.nanmean(middle) - jnp.nanmean(last) <= allowed) & (window > 4)
     status = first_status(
-        ((2 * state.num_skipped > state.num_steps) | jnp.isnan(last).all(), Status.INVALID),
+        (2 * state.num_skipped > state.num_steps, Status.INVALID),
+        (state.num_steps < len(losses), Status.RUNNING),
+        (jnp.isnan(last).all(), Status.INVALID),
         (is_level, Status.CONVERGED),
         default=Status.MAX_STEPS,
     )

@@ -1,4 +1,8 @@
-"""Training a critic of one's own on any of the bounds."""
+"""Mutual information by training a critic ``f`` (MINE: Belghazi and others, 2018).
+
+It maximises ``E_p(x, y)[f] − log E_p(x)p(y)[exp f]``, which is `dv_bound`, or another bound on the
+scores of all pairs in a batch.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,21 +13,26 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import callables, inputs, labels, training
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.networks import MLP, Mode, Network, State, as_network, measured
+from fejax._base.networks import MLP, Mode, Network, Variables, as_network, measured, rows_at_once
 from fejax._base.numerics import einsum
-from fejax._base.rows import split_rows
+from fejax._base.platform import on_cpu
+from fejax._base.records import static
+from fejax._base.rows import map_batches, split_rows
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Solution, has_answer, report
 from fejax._base.stored import by_name
 from fejax.core.bounds import dv_bound
 from fejax.information import bounds, samples
 
+__all__ = ["CriticFit", "CriticState", "init", "mine", "result", "step"]
+
+_LEARNING_RATE = 2e-3
 _BOUNDS: dict[str, Callable[[Array], Array]] = {
     "dv": lambda scores: dv_bound(*bounds.split_pairs(scores)),
     "infonce": bounds.infonce_bound,
@@ -47,6 +56,34 @@ class CriticFit(Solution):
     standard_error: Array
     history: Array
     critic: Network = dataclasses.field(repr=False)
+
+
+class CriticState(training.TrainingRun):
+    """`mine` between steps. It has ``num_steps`` and ``steps_left``.
+
+    It keeps the rows as they were split, so that no step can see those that are held out.
+    """
+
+    network: Network = dataclasses.field(repr=False)
+    seen: tuple[Array, Array] = dataclasses.field(repr=False)
+    held_out: tuple[Array, Array] = dataclasses.field(repr=False)
+    bound: str | Callable[[Array], Array] = static()
+
+    def of_scores(self, scores: Array) -> Array:
+        return (self.bound if callable(self.bound) else _BOUNDS[self.bound])(scores)
+
+    def loss(self, params: PyTree, carry: tuple, key: Array, batch: PyTree) -> tuple[Array, tuple]:
+        """Minus the bound. ``carry`` holds MINE's moving average, and the batch statistics."""
+        average, statistics = carry
+        network = self.network.replace(params=params).with_state(statistics)
+        if statistics:
+            scores, statistics = _as_one_batch(network, Mode.TRAIN, key, batch)
+        else:
+            scores = _all_pairs(network, Mode.TRAIN, key, batch)
+        if average is None:
+            return -self.of_scores(scores), ((None, statistics), None)
+        value, average = bounds.mine_bound(*bounds.split_pairs(scores), average)
+        return -value, ((average, statistics), None)
 
 
 @by_name
@@ -87,6 +124,23 @@ def mine(
         num_steps: The number of steps.
         holdout: The share of the rows that is kept for the evaluation.
     """
+    return result(step(init(**locals()), num_steps=num_steps, optimizer=optimizer))
+
+
+@fits_on_any_mesh
+def init(
+    key: Array,
+    x: ArrayLike,
+    y: ArrayLike,
+    critic: Any = None,
+    *,
+    bound: str | Callable[[Array], Array] = "mine",
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int = 128,
+    num_steps: int = 1000,
+    holdout: float = 0.2,
+) -> CriticState:
+    """The state of `mine` before its first step. ``num_steps`` plans the whole run."""
     key = inputs.as_key(key)
     if not callable(bound) and bound not in _BOUNDS:
         raise ValueError(f"bound = {bound!r} is not known. Pass a function or one of {[*_BOUNDS]}.")
@@ -105,49 +159,38 @@ def mine(
     order_key, init_key, train_key = jax.random.split(training.plain_key(key), 3)
     (x, y), seen = split_rows(order_key, (jnp.asarray(x), jnp.asarray(y)), held)
     network = as_network("critic", critic, init_key, x[:2], y[:2])
-    of_scores = bound if callable(bound) else _BOUNDS[bound]
+    carry = bounds.MovingAverage() if bound == "mine" else None, network.state(x[:2], y[:2])
+    plan = optimizer, _LEARNING_RATE, num_steps, batch_size
+    fields = {"network": network.replace(params=None), "seen": seen, "held_out": (x, y)}
+    return CriticState.start("mine", train_key, network.params, carry, *plan, **fields, bound=bound)
 
-    state = network.state(x[:2], y[:2])
 
-    def loss(params: PyTree, carry: tuple, key: Array, batch: PyTree) -> tuple[Array, tuple]:
-        average, state = carry
-        current = network.replace(params=params).with_state(state)
-        if state:
-            scores, state = _as_one_batch(current, Mode.TRAIN, key, batch)
-        else:
-            scores = _all_pairs(current, Mode.TRAIN, key, batch)
-        if average is None:
-            return -of_scores(scores), ((None, state), None)
-        value, average = bounds.mine_bound(*bounds.split_pairs(scores), average)
-        return -value, ((average, state), None)
+@fits_on_any_mesh
+def step(
+    state: CriticState, *, num_steps: int = 1, optimizer: training.Optimizer = None
+) -> CriticState:
+    """Take steps, up to the end of the planned run. ``optimizer`` is the one given to `init`."""
+    return state.advance(state.loss, state.seen, optimizer, num_steps)
 
-    if optimizer is None:
-        optimizer = training.default_optimizer(2e-3, num_steps)
-    average = bounds.MovingAverage() if bound == "mine" else None
-    run = training.train(
-        training.init(train_key, network.params, optimizer, (average, state)),
-        *(loss, optimizer, seen),
-        num_steps=num_steps,
-        batch_size=batch_size,
-        description="mine",
-    )
-    state = run.state.carry[1]
-    network = network.replace(params=run.state.params).with_state(state)
 
-    def measure(key: Array, batch: PyTree) -> State:
+@fits_on_any_mesh
+def result(state: CriticState) -> CriticFit:
+    """What `mine` would return at this state."""
+    run, (x, y), statistics = state.outcome(), state.held_out, state.state.carry[1]
+    network = state.network.replace(params=run.state.params).with_state(statistics)
+
+    def measure(key: Array, batch: PyTree) -> Variables:
         return _as_one_batch(network, Mode.MEASURE, key, batch)[1]
 
     def of_batch(*batch: Array) -> Array:
-        return of_scores(_all_pairs(network, Mode.EVALUATE, None, batch))
+        return state.of_scores(_all_pairs(network, Mode.EVALUATE, None, batch))
 
-    network = network.with_state(measured(measure, state, train_key, seen, batch_size))
-    size = min(batch_size, held // 2)
+    statistics = measured(measure, statistics, state.key, state.seen, state.batch_size)
+    network, size = network.with_state(statistics), min(state.batch_size, len(x) // 2)
     evaluate = trace("bound", of_batch, x[:size], y[:size])
     value, error = _over_batches(evaluate, x, y, run.status, size)
-    result = CriticFit(
-        value, error, -run.losses, network, status=run.status, num_steps=run.num_steps
-    )
-    return report("mine", result, training.advice("mine"))
+    fit = CriticFit(value, error, -run.losses, network, status=run.status, num_steps=run.num_steps)
+    return report("mine", fit, training.advice("mine"))
 
 
 def _all_pairs(network: Network, mode: Mode, key: Array | None, batch: PyTree) -> Array:
@@ -159,7 +202,9 @@ def _all_pairs(network: Network, mode: Mode, key: Array | None, batch: PyTree) -
     return jax.vmap(jax.vmap(score, (None, 0)), (0, None))(*batch)
 
 
-def _as_one_batch(network: Network, mode: Mode, key: Array, batch: PyTree) -> tuple[Array, State]:
+def _as_one_batch(
+    network: Network, mode: Mode, key: Array, batch: PyTree
+) -> tuple[Array, Variables]:
     """`_all_pairs`, and the new state.
 
     All pairs share their statistics: those of matched pairs alone would give the answer away.
@@ -185,6 +230,7 @@ def _over_batches(
     count = len(x) // size
     # A batch takes rows from far apart, and so from every device.
     batches = [a[: count * size].reshape(size, count, -1).swapaxes(0, 1) for a in (x, y)]
-    values = lax.map(lambda batch: bound(*batch), batches)
+    at_once = 1 if on_cpu() else rows_at_once(bound.program.width)
+    values = map_batches(jax.vmap(lambda batch: bound(*batch)), batches, at_once)
     values *= inputs.nan_unless(has_answer(status), values.dtype)
     return values.mean(), values.std(ddof=1) / count**0.5

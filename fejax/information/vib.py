@@ -1,4 +1,7 @@
-"""The variational information bottleneck: a short code of ``x`` that still predicts ``y``."""
+"""The variational information bottleneck (Alemi and others, 2017): a short code to predict ``y``.
+
+It minimises `amortised.negative_elbo`: ``E_q[−log p(y | z)] + T·KL(q(z | x)‖N(0, I))``.
+"""
 
 import dataclasses
 import math
@@ -20,6 +23,8 @@ from fejax._base.solver import report
 from fejax._base.standard import Units
 from fejax.core.divergences import entropy
 from fejax.latent import amortised
+
+__all__ = ["Bottleneck", "BottleneckState", "fit", "init", "result", "step"]
 
 # Labels above this are more likely a measurement than a class.
 _MOST_CLASSES = 100_000
@@ -65,16 +70,19 @@ class Bottleneck(amortised.Fit):
     @fits_on_any_mesh
     def evaluate(self, key: Array, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """The rate and the relevance on other data: a point of the information plane, in nats."""
-        x, y = labels.same_rows(x=x, y=y)
-        x, units = self.input_units.standardise("x", x), self.target_units
-        if units is None:
-            logits = jax.eval_shape(lambda: self.codec.decoder(self.codec.encode(x[:1]).mean))
-            y = _as_labels(labels.as_codes("y", y, self.classes or ())[0], logits.shape[-1])[0]
-        else:
-            y = units.standardise("y", y)
-        _check_rows(x, y)
-        distortion, rate = amortised.evaluate(key, self.codec, (x, y))
-        return rate, self.baseline - distortion - _log_jacobian(units)
+        row = self.input_units.origin[None]
+        output = jax.eval_shape(lambda: self.codec.decoder(self.codec.encode(row).mean))
+        data = _standardised(self, x, y, output.shape[-1])
+        distortion, rate = amortised.evaluate(key, self.codec, data).mean(0)
+        return rate, self.baseline - distortion - _log_jacobian(self.target_units)
+
+
+class BottleneckState(amortised.AmortisedState):
+    """A fit between steps. It has ``num_steps``, ``steps_left`` and the loss's ``history``."""
+
+    target_units: Units | None = dataclasses.field(repr=False)
+    classes: labels.Labels = static(repr=False)
+    num_outputs: int = static(repr=False)
 
 
 @fits_on_any_mesh
@@ -112,20 +120,39 @@ def fit(
         batch_size: The rows in a step.
         num_steps: The number of steps.
     """
+    state = init(**locals())
+    data = _standardised(state, x, y, state.num_outputs)
+    return _as_result(state.train(data, optimizer, num_steps), data)
+
+
+@fits_on_any_mesh
+def init(
+    key: Array,
+    x: ArrayLike,
+    y: ArrayLike,
+    latent_dim: int,
+    temperature: ArrayLike = 0.01,
+    *,
+    likelihood: str = "categorical",
+    num_classes: int | None = None,
+    encoder: Any = None,
+    decoder: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int = 128,
+    num_steps: int = 2000,
+) -> BottleneckState:
+    """The state of `fit` before its first step. ``num_steps`` plans the whole run."""
     key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
     x, y = labels.same_rows(x=x, y=y)
     columns, x = labels.columns_of(x), inputs.as_rows("x", x)
     # The pixels of an image share a unit, and a rarely lit one should not be magnified.
     input_units, units, classes = Units.of(x, columns, per_column=x.ndim == 2), None, None
-    x = input_units.standardise("x", x)
     if likelihood == "categorical":
         y, classes = labels.as_codes("y", y)
         y, size = _as_labels(y, len(classes) if classes else num_classes)
-        baseline = _class_entropy(y, size).astype(x.dtype)
     elif likelihood == "gaussian":
-        units = Units.of(inputs.as_rows("y", y), labels.columns_of(y), per_column=True)
-        y, size = units.standardise("y", y), units.scale.size
-        baseline = size * math.log(2 * math.pi * math.e) / 2 + _log_jacobian(units)
+        columns, y = labels.columns_of(y), inputs.as_rows("y", y)
+        units, size = Units.of(y, columns, per_column=True), math.prod(y.shape[1:])
     else:
         raise ValueError(
             f'likelihood = {likelihood!r} is not known. Pass "categorical" or "gaussian".'
@@ -134,28 +161,64 @@ def fit(
     if inputs.on_host(temperature) and temperature > 1:
         inputs.warn(
             f"temperature = {temperature} is above 1, where the best code is empty. If it is the β "
-            "of `I(X; Z) − β·I(Z; Y)`, pass `1 / β`."
+            "of `I(X; Z) − β·I(Z; Y)`, pass `1 / β`.",
+            UserWarning,
         )
     build_key, train_key = jax.random.split(key)
     codec = amortised.build(
-        build_key, x, latent_dim, size, likelihood, y.shape[1:], encoder, decoder
+        build_key, input_units, latent_dim, size, likelihood, y.shape[1:], encoder, decoder
     )
-    log_jacobian = _log_jacobian(units)
-    fields = amortised.train(
-        train_key,
-        codec,
-        (x, y),
-        temperature,
-        log_jacobian,
-        optimizer,
-        batch_size,
-        num_steps,
-        "vib.fit",
+    plan = {"optimizer": optimizer, "num_steps": num_steps, "batch_size": batch_size}
+    targets = {"target_units": units, "classes": classes, "num_outputs": size}
+    return BottleneckState.of(
+        "vib.fit", train_key, codec, input_units, temperature, **plan, **targets
     )
-    result = Bottleneck(
-        **fields, input_units=input_units, baseline=baseline, target_units=units, classes=classes
-    )
-    return report("vib.fit", result, training.advice("vib.fit"))
+
+
+@fits_on_any_mesh
+def step(
+    state: BottleneckState,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    num_steps: int = 1,
+    optimizer: training.Optimizer = None,
+) -> BottleneckState:
+    """Take steps on random batches of the rows, up to the end of the planned run.
+
+    Data of no more than ``batch_size`` rows is the batch. ``optimizer`` is the one given to `init`.
+    """
+    return state.train(_standardised(state, x, y, state.num_outputs), optimizer, num_steps)
+
+
+@fits_on_any_mesh
+def result(state: BottleneckState, x: ArrayLike, y: ArrayLike) -> Bottleneck:
+    """What `fit` would return at this state, with its figures and statistics on these rows."""
+    return _as_result(state, _standardised(state, x, y, state.num_outputs))
+
+
+def _as_result(state: BottleneckState, data: tuple[Array, Array]) -> Bottleneck:
+    units, size = state.target_units, state.num_outputs
+    if units is None:
+        baseline = _class_entropy(data[1], size).astype(data[0].dtype)
+    else:
+        baseline = size * math.log(2 * math.pi * math.e) / 2 + _log_jacobian(units)
+    fields = state.fields(data, _log_jacobian(units))
+    model = Bottleneck(**fields, baseline=baseline, target_units=units, classes=state.classes)
+    return report("vib.fit", model, training.advice("vib.fit"))
+
+
+def _standardised(
+    model: Bottleneck | BottleneckState, x: ArrayLike, y: ArrayLike, num_classes: int
+) -> tuple[Array, Array]:
+    x, y = labels.same_rows(x=x, y=y)
+    x = model.input_units.standardise("x", x)
+    if model.target_units is None:
+        y = _as_labels(labels.as_codes("y", y, model.classes or ())[0], num_classes)[0]
+    else:
+        y = model.target_units.standardise("y", y)
+    _check_rows(x, y)
+    return x, y
 
 
 @partial(kernels.jit, static_argnames="num_classes")

@@ -1,7 +1,9 @@
 """Amortised inference: a network maps each example to its own Gaussian over a code.
 
-The autoencoder and the information bottleneck are the same free energy, averaged over examples:
-the loss is ``−log p(target | code)``, and the penalty is the code's KL to a standard normal.
+The autoencoder (Kingma and Welling, 2014) and the information bottleneck (Alemi and others, 2017)
+minimise the same free energy, which is minus the ELBO, averaged over examples:
+
+    distortion + T·rate = E_q[−log p(target | code)] + T·KL(q(code | x)‖N(0, I))
 """
 
 import dataclasses
@@ -17,7 +19,7 @@ from jax import Array
 from fejax._base import inputs, kernels, networks, training
 from fejax._base.callables import trace
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.networks import MLP, Mode, Network, State, as_network
+from fejax._base.networks import MLP, Mode, Network, Variables, as_network
 from fejax._base.records import Record, static
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh
@@ -30,8 +32,26 @@ _HIDDEN_WIDTH = 128
 _LEARNING_RATE = 5e-3
 # Relative to the data's own spread. A column that is constant would drive the noise to zero.
 _LEAST_LOG_NOISE = math.log(1e-3)
-# So few rows go through a network as one batch, which needs no compilation.
-_ROWS_AT_ONCE = 256
+# Up to this many rows skip the compiled evaluation, and go through a network directly.
+_FEW_ROWS = 256
+
+
+def negative_elbo(
+    codec: "Codec", temperature: ArrayLike, mode: Mode, key: Array, batch: tuple[Array, ...]
+) -> tuple[Array, Array, PyTree]:
+    """A batch's mean free energy, its ``[distortion, rate]``, and the new batch statistics.
+
+    The encoder's input is ``batch[0]``, and the target is ``batch[-1]``.
+    """
+    # Folded, not split, so that the keys cost nothing unless a network uses them.
+    encoder_key, decoder_key = jax.random.fold_in(key, 0), jax.random.fold_in(key, 1)
+    output, encoder_state = codec.encoder.run(mode, encoder_key, batch[0])
+    q = _as_gaussian(output)
+    rate = q.kl_divergence(DiagonalGaussian(jnp.zeros_like(q.mean))) / len(batch[0])
+    output, decoder_state = codec.decoder.run(mode, decoder_key, q.sample(key))
+    log_likelihood = -codec.surprise(output, batch[-1])
+    elbo = elbo_of_draws(log_likelihood, rate, temperature)
+    return -elbo, jnp.stack([-log_likelihood.mean(), rate]), (encoder_state, decoder_state)
 
 
 class Codec(Record):
@@ -53,12 +73,12 @@ class Codec(Record):
     def params(self) -> PyTree:
         return self.encoder.params, self.decoder.params, self.log_noise
 
-    def with_variables(self, params: PyTree, state: tuple[State, State]) -> Self:
+    def with_variables(self, params: PyTree, state: tuple[Variables, Variables]) -> Self:
         encoder = self.encoder.replace(params=params[0]).with_state(state[0])
         decoder = self.decoder.replace(params=params[1]).with_state(state[1])
         return self.replace(encoder=encoder, decoder=decoder, log_noise=params[2])
 
-    def state(self, x: jax.ShapeDtypeStruct) -> tuple[State, State]:
+    def state(self, x: jax.ShapeDtypeStruct) -> tuple[Variables, Variables]:
         """What each network changes when it trains on a batch like ``x``."""
         if not jax.tree.leaves((self.encoder.frozen, self.decoder.frozen)):
             return {}, {}
@@ -87,16 +107,6 @@ class Codec(Record):
             )
         return terms.reshape(len(y), -1).sum(1)
 
-    def run(self, mode: Mode, key: Array, x: Array, y: Array) -> tuple[Array, Array, PyTree]:
-        """A batch's mean ``E_q[−log p(y | code)]`` and ``KL(q‖N(0, I))``, and the new state."""
-        # Folded, not split, so that the keys cost nothing unless a network uses them.
-        encoder_key, decoder_key = jax.random.fold_in(key, 0), jax.random.fold_in(key, 1)
-        output, encoder_state = self.encoder.run(mode, encoder_key, x)
-        q = _as_gaussian(output)
-        rate = q.kl_divergence(DiagonalGaussian(jnp.zeros_like(q.mean))) / len(x)
-        output, decoder_state = self.decoder.run(mode, decoder_key, q.sample(key))
-        return jnp.mean(self.surprise(output, y)), rate, (encoder_state, decoder_state)
-
 
 def _as_gaussian(output: Any) -> DiagonalGaussian:
     mean, log_scale = output if isinstance(output, tuple) else jnp.split(output, 2, -1)
@@ -110,7 +120,7 @@ class _Flattened(MLP):
 
 def build(
     key: Array,
-    x: Array,
+    units: Units,
     latent_dim: int,
     output_size: int,
     likelihood: str,
@@ -122,7 +132,8 @@ def build(
     latent_dim = inputs.as_count("latent_dim", latent_dim)
     encoder = _Flattened((_HIDDEN_WIDTH, 2 * latent_dim)) if encoder is None else encoder
     decoder = MLP((_HIDDEN_WIDTH, output_size)) if decoder is None else decoder
-    row, code = (jax.ShapeDtypeStruct((1, *s), x.dtype) for s in (x.shape[1:], (latent_dim,)))
+    row = _one_row(units)
+    code = jax.ShapeDtypeStruct((1, latent_dim), row.dtype)
     built = []
     for name, given, example, size, network_key in zip(
         ("encoder", "decoder"),
@@ -140,7 +151,11 @@ def build(
                 f"return {size} numbers for each row: see the function's documentation."
             )
         built.append(network)
-    return Codec(built[0], built[1], jnp.zeros(noise_shape, x.dtype), likelihood)
+    return Codec(built[0], built[1], jnp.zeros(noise_shape, row.dtype), likelihood)
+
+
+def _one_row(units: Units) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, *units.origin.shape), units.origin.dtype)
 
 
 class Fit(Solution):
@@ -169,50 +184,66 @@ class Fit(Solution):
         return _as_gaussian(outputs(self.codec.encoder, self.input_units.standardise("x", x)))
 
 
-def train(
-    key: Array,
-    codec: Codec,
-    data: tuple[Array, ...],
-    temperature: ArrayLike,
-    log_jacobian: Array | float,
-    optimizer: optax.GradientTransformation | None,
-    batch_size: int,
-    num_steps: int,
-    description: str,
-) -> dict[str, Any]:
-    """The fields of a `Fit`, from the encoder's input ``data[0]`` and the target ``data[-1]``.
+class AmortisedState(training.TrainingRun):
+    """What the states of the autoencoder and the bottleneck share. It trains on standardised data.
 
-    ``log_jacobian`` takes the distortion from standard units to the target's own.
+    Attributes:
+        codec: The networks, without the weights, which are in ``state``.
+        input_units: How the encoder's input is standardised.
+        temperature: The weight of the rate.
     """
-    temperature = jnp.asarray(inputs.as_one_temperature(temperature), codec.log_noise.dtype)
 
-    def loss(params: PyTree, state: PyTree, key: Array, batch: PyTree) -> tuple[Array, Any]:
-        current = codec.with_variables(params, state)
-        distortion, rate, state = current.run(Mode.TRAIN, key, batch[0], batch[-1])
-        factor = inputs.nan_unless(temperature >= 0, temperature.dtype)
-        return -elbo_of_draws(-distortion[None], rate, temperature * factor), (state, None)
+    codec: Codec = dataclasses.field(repr=False)
+    input_units: Units = dataclasses.field(repr=False)
+    temperature: Array
 
-    optimizer = optimizer or training.default_optimizer(_LEARNING_RATE, num_steps)
-    key, row = training.plain_key(key), jax.ShapeDtypeStruct((1, *data[0].shape[1:]), data[0].dtype)
-    run = training.train(
-        training.init(key, codec.params, optimizer, codec.state(row)),
-        loss,
-        optimizer,
-        data,
-        num_steps=num_steps,
-        batch_size=batch_size,
-        description=description,
-    )
-    params, state = run.state.params, run.state.carry
-    codec = codec.with_variables(params, state)
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        key: Array,
+        codec: Codec,
+        units: Units,
+        temperature: ArrayLike,
+        **fields: Any,
+    ) -> Self:
+        """The first state. ``fields`` are the other arguments of `start`."""
+        temperature = jnp.asarray(inputs.as_one_temperature(temperature), codec.log_noise.dtype)
+        return cls.start(
+            *(name, key, codec.params, codec.state(_one_row(units))),
+            learning_rate=_LEARNING_RATE,
+            codec=codec.with_variables((None, None, None), ({}, {})),
+            input_units=units,
+            temperature=temperature,
+            **fields,
+        )
 
-    def measure(key: Array, batch: PyTree) -> PyTree:
-        return codec.run(Mode.MEASURE, key, batch[0], batch[-1])[2]
+    def train(self, data: tuple, optimizer: training.Optimizer, num_steps: int) -> Self:
+        """The state after more steps down `negative_elbo`."""
 
-    state = networks.measured(measure, state, key, data, batch_size)
-    figures = _figures(key, codec.with_variables(params, state), data)
-    fields = _conclude(run, figures, temperature, log_jacobian)
-    return fields | {"codec": codec.with_variables(fields["codec"], state)}
+        def loss(params: PyTree, state: PyTree, key: Array, batch: PyTree) -> tuple[Array, Any]:
+            codec = self.codec.with_variables(params, state)
+            factor = inputs.nan_unless(self.temperature >= 0, self.temperature.dtype)
+            value, _, state = negative_elbo(
+                codec, self.temperature * factor, Mode.TRAIN, key, batch
+            )
+            return value, (state, None)
+
+        return self.advance(loss, data, optimizer, num_steps)
+
+    def fields(self, data: tuple, log_jacobian: Array | float) -> dict[str, Any]:
+        """The fields of a `Fit`. ``log_jacobian`` takes the distortion to the target's units."""
+        params, state = self.state.params, self.state.carry
+        codec = self.codec.with_variables(params, state)
+
+        def measure(key: Array, batch: PyTree) -> PyTree:
+            return negative_elbo(codec, 1.0, Mode.MEASURE, key, batch)[2]
+
+        state = networks.measured(measure, state, self.key, data, self.batch_size)
+        figures = evaluate(self.key, codec.with_variables(params, state), data)
+        fields = _conclude(self.outcome(), figures, self.temperature, log_jacobian)
+        codec = codec.with_variables(fields["codec"], state)
+        return fields | {"codec": codec, "input_units": self.input_units}
 
 
 @kernels.jit
@@ -237,20 +268,17 @@ def _conclude(
 
 
 def evaluate(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
-    """The distortion, in standard units, and the rate, over all the rows."""
-    return _figures(key, codec, data).mean(0)
+    """Each row's distortion, in standard units, and its rate."""
 
-
-def _figures(key: Array, codec: Codec, data: tuple[Array, ...]) -> Array:
     def of_row(key: Array, *row: Array) -> Array:
-        return jnp.stack(codec.run(Mode.EVALUATE, key, row[0][None], row[-1][None])[:2])
+        return negative_elbo(codec, 1.0, Mode.EVALUATE, key, tuple(a[None] for a in row))[1]
 
     return over_rows(of_row, key, *data)
 
 
 def outputs(network: Network, x: Array) -> PyTree:
     """``network(x)``, for any number of rows."""
-    if len(x) <= _ROWS_AT_ONCE:
+    if len(x) <= _FEW_ROWS:
         return network(x)
     rows = over_rows(lambda key, row: network(row[None]), jax.random.key(0), x)
     return jax.tree.map(lambda a: a.reshape(len(x), *a.shape[2:]), rows)

@@ -1,4 +1,7 @@
-"""The variational autoencoder: EM whose E-step is a network."""
+"""The variational autoencoder (Kingma and Welling, 2014): EM whose E-step is a network.
+
+It minimises `amortised.negative_elbo`: ``E_q[−log p(x | z)] + T·KL(q(z | x)‖N(0, I))``.
+"""
 
 import math
 from typing import Any
@@ -18,6 +21,8 @@ from fejax._base.standard import Units
 from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import DiagonalGaussian
 from fejax.latent import amortised
+
+__all__ = ["Autoencoder", "AutoencoderState", "fit", "init", "result", "step"]
 
 _LIKELIHOODS = "gaussian", "diagonal_gaussian", "bernoulli"
 
@@ -77,10 +82,14 @@ class Autoencoder(amortised.Fit):
             surprise = self.codec.surprise(self.codec.decoder(codes[:, 0]), targets)
             return elbo_of_draws(-surprise, log_ratio, importance_weighted=True)
 
-        units = self.input_units
-        x = labels.as_new_rows("x", x, units.origin.shape, units.columns)
-        x = units.standardise("x", _in_support("x", x, self.codec.likelihood))
-        return amortised.over_rows(of_row, key, x) - jnp.log(units.scale).sum()
+        bounds = amortised.over_rows(of_row, key, _standardised(self, "x", x))
+        return bounds - jnp.log(self.input_units.scale).sum()
+
+
+class AutoencoderState(amortised.AmortisedState):
+    """A fit between steps. It has ``num_steps``, ``steps_left`` and the loss's ``history``."""
+
+    latent_dim: int = static()
 
 
 @fits_on_any_mesh
@@ -117,6 +126,26 @@ def fit(
         batch_size: The rows in a step.
         num_steps: The number of steps.
     """
+    state = init(**locals())
+    x = _standardised(state, "data", data)
+    return _as_result(state.train((x,), optimizer, num_steps), x)
+
+
+@fits_on_any_mesh
+def init(
+    key: Array,
+    data: ArrayLike,
+    latent_dim: int,
+    temperature: ArrayLike = 1.0,
+    *,
+    likelihood: str = "gaussian",
+    encoder: Any = None,
+    decoder: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int = 128,
+    num_steps: int = 3000,
+) -> AutoencoderState:
+    """The state of `fit` before its first step. ``num_steps`` plans the whole run."""
     if likelihood not in _LIKELIHOODS:
         raise ValueError(f"likelihood = {likelihood!r} is not known. Pass one of {_LIKELIHOODS}.")
     key, columns = inputs.as_key(key), labels.columns_of(data)
@@ -127,26 +156,49 @@ def fit(
         if likelihood == "bernoulli"
         else Units.of(data, columns, per_column=is_diagonal)
     )
-    x = units.standardise("data", data)
     build_key, train_key = jax.random.split(key)
-    kind, noise_shape = likelihood.removeprefix("diagonal_"), x.shape[1:] if is_diagonal else ()
+    kind, shape = likelihood.removeprefix("diagonal_"), data.shape[1:]
+    noise_shape = shape if is_diagonal else ()
     codec = amortised.build(
-        build_key, x, latent_dim, math.prod(x.shape[1:]), kind, noise_shape, encoder, decoder
+        build_key, units, latent_dim, math.prod(shape), kind, noise_shape, encoder, decoder
     )
-    log_jacobian = jnp.log(units.scale).sum()
-    fields = amortised.train(
-        train_key,
-        codec,
-        (x,),
-        temperature,
-        log_jacobian,
-        optimizer,
-        batch_size,
-        num_steps,
-        "vae.fit",
+    plan = {"optimizer": optimizer, "num_steps": num_steps, "batch_size": batch_size}
+    return AutoencoderState.of(
+        "vae.fit", train_key, codec, units, temperature, **plan, latent_dim=latent_dim
     )
-    result = Autoencoder(**fields, input_units=units, latent_dim=latent_dim)
-    return report("vae.fit", result, training.advice("vae.fit"))
+
+
+@fits_on_any_mesh
+def step(
+    state: AutoencoderState,
+    data: ArrayLike,
+    *,
+    num_steps: int = 1,
+    optimizer: training.Optimizer = None,
+) -> AutoencoderState:
+    """Take steps on random batches of ``data``, up to the end of the planned run.
+
+    Data of no more than ``batch_size`` rows is the batch. ``optimizer`` is the one given to `init`.
+    """
+    return state.train((_standardised(state, "data", data),), optimizer, num_steps)
+
+
+@fits_on_any_mesh
+def result(state: AutoencoderState, data: ArrayLike) -> Autoencoder:
+    """What `fit` would return at this state, with its figures and batch statistics on ``data``."""
+    return _as_result(state, _standardised(state, "data", data))
+
+
+def _as_result(state: AutoencoderState, x: Array) -> Autoencoder:
+    fields = state.fields((x,), jnp.log(state.input_units.scale).sum())
+    model = Autoencoder(**fields, latent_dim=state.latent_dim)
+    return report("vae.fit", model, training.advice("vae.fit"))
+
+
+def _standardised(model: Autoencoder | AutoencoderState, name: str, data: ArrayLike) -> Array:
+    units = model.input_units
+    data = labels.as_new_rows(name, data, units.origin.shape, units.columns)
+    return units.standardise(name, _in_support(name, data, model.codec.likelihood))
 
 
 def _in_support(name: str, data: Numbers, likelihood: str) -> Numbers:

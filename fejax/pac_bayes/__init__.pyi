@@ -1,4 +1,7 @@
-from .bounds import (
+from .certificate import Certificate, certify
+from .finite import FittedPosterior, GibbsPosterior, fit, gibbs_posterior
+from .outward import kl_inverse
+from .risk_bounds import (
     catoni_bound,
     hoeffding_bound,
     holdout_bound,
@@ -8,10 +11,7 @@ from .bounds import (
     quadratic_bound,
     tandem_bound,
 )
-from .certificate import Certificate, certify
-from .finite import FittedPosterior, GibbsPosterior, fit, gibbs_posterior
-from .inverse import kl_inverse
-from .networks import NetworkPosterior, train
+from .stochastic import NetworkPosterior, NetworkPosteriorState, init, result, step, train
 from .vote import MajorityVote, fit_majority_vote
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "GibbsPosterior",
     "MajorityVote",
     "NetworkPosterior",
+    "NetworkPosteriorState",
     "catoni_bound",
     "certify",
     "fit",
@@ -27,11 +28,14 @@ __all__ = [
     "gibbs_posterior",
     "hoeffding_bound",
     "holdout_bound",
+    "init",
     "kl_bound",
     "kl_inverse",
     "lambda_bound",
     "mcallester_bound",
     "quadratic_bound",
+    "result",
+    "step",
     "tandem_bound",
     "train",
 ]

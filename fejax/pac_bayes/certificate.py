@@ -1,19 +1,25 @@
-"""A bound on the 0-1 risk of a trained network, with every part that goes into it."""
+"""A bound on a trained network's true risk (Langford and Caruana, 2002).
+
+Draws of the weights bound the posterior's empirical risk; `kl_bound` takes that to the true one.
+"""
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.tree_util import Partial
 
 from fejax._base import inputs, kernels, training
+from fejax._base.callables import Traced
 from fejax._base.derivatives import undifferentiated
-from fejax._base.inputs import ArrayLike
+from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.networks import over_rows
 from fejax._base.results import Result, per_member
 from fejax._base.sharding import fits_on_any_mesh
 from fejax.core.gaussian import DiagonalGaussian
-from fejax.pac_bayes import sampling
-from fejax.pac_bayes.arguments import as_one_delta, safe_gaussian_kl
-from fejax.pac_bayes.bounds import holdout_bound, kl_bound
-from fejax.pac_bayes.networks import NetworkPosterior
+from fejax.pac_bayes.outward import safe_gaussian_kl
+from fejax.pac_bayes.reparameterise import draw, trace_one_example, width
+from fejax.pac_bayes.risk_bounds import as_delta, holdout_bound, kl_bound
+from fejax.pac_bayes.stochastic import NetworkPosterior, label_of
 
 # Folded into the key, so that the draws are fresh even if `train` was given the same one.
 _STREAM = 2**31 - 1
@@ -96,7 +102,7 @@ def certify(
     return _certify(
         undifferentiated("certify", trained),
         training.plain_key(key),
-        as_one_delta(delta),
+        as_delta(delta),
         inputs.as_count("num_passes", num_passes),
         inputs.as_count("num_candidates", num_candidates),
     )
@@ -106,17 +112,26 @@ def certify(
 def _certify(
     trained: NetworkPosterior, key: Array, delta: Array, num_passes: int, num_candidates: int
 ) -> Certificate:
-    forward = sampling.trace_one_example(trained.network, trained.data[0])
-    errors = sampling.count_errors(
-        forward,
-        jax.random.fold_in(key, _STREAM),
-        trained.posterior,
-        trained.prior.mean,
-        trained.data,
-        num_passes,
-    )
+    forward = trace_one_example(trained.network, trained.data[0])
+    count = Partial(_errors, forward, trained.posterior, trained.prior.mean, num_passes)
+    # Passes take no memory, but a block of them must still end soon.
+    size = width(forward) * num_passes
+    errors = over_rows("certify", count, jax.random.fold_in(key, _STREAM), trained.data, size)
     trained = trained.replace(network=None, classes=None, columns=None)
     return _conclude(trained, errors, delta, float(num_passes), num_candidates)
+
+
+def _errors(
+    forward: Traced, q: DiagonalGaussian, fixed: PyTree, num_passes: Array, key: Array, *row: Array
+) -> tuple[Array, Array]:
+    """How often one example is mislabelled in so many draws from ``q``, and at fixed weights."""
+    x, label = row
+
+    def add_pass(i: Array, count: Array) -> Array:
+        return count + (label_of(draw(forward, q, jax.random.fold_in(key, i + 1), x)) != label)
+
+    is_wrong = label_of(forward(fixed, jax.random.fold_in(key, 0), x)) != label
+    return lax.fori_loop(0, num_passes, add_pass, jnp.zeros_like(label, jnp.int32)), is_wrong
 
 
 @kernels.jit

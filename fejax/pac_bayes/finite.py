@@ -1,4 +1,8 @@
-"""Information risk minimisation over a finite class of hypotheses."""
+"""Information risk minimisation over a finite class (Zhang, 2006).
+
+A bound grows with ``risk + T·KL(posterior‖prior)``, so the best posterior is `gibbs` of the mean
+losses, and only the temperature is searched for.
+"""
 
 from functools import partial
 
@@ -19,9 +23,8 @@ from fejax._base.results import Result
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, report
 from fejax.core.free_energy import gibbs
 from fejax.core.thermodynamics import thermodynamics
-from fejax.pac_bayes import arguments
-from fejax.pac_bayes.arguments import Bound, Range
-from fejax.pac_bayes.bounds import kl_bound
+from fejax.pac_bayes.outward import safe_kl, safe_risk
+from fejax.pac_bayes.risk_bounds import Bound, Range, as_delta, as_loss, as_range, kl_bound
 
 # A bound can have several local minima in the temperature, so the search starts from a grid.
 _NUM_STARTS = 128
@@ -61,8 +64,31 @@ class FittedPosterior(GibbsPosterior, Solution):
     """The result of `fit`: a `GibbsPosterior` at the best temperature."""
 
 
-class _Search(Solution):
+class _TemperatureSearch(Solution):
     log_temperature: Array
+
+
+def _certified(
+    bound: Bound,
+    risks: Array,
+    prior: Array,
+    temperature: Array,
+    n: Array,
+    delta: Array,
+    span: Range,
+) -> GibbsPosterior:
+    """The Gibbs posterior and its bound. ``risks`` are scaled to [0, 1]; ``temperature`` is not."""
+    low, high = span
+    posterior = gibbs(risks, temperature / (high - low), prior)
+    # The bound needs a sum of 1, however coarse the exponentials were.
+    posterior /= posterior.sum(-1, keepdims=True)
+    risk = safe_risk(jnp.sum(posterior * risks, -1))
+    kl = safe_kl(posterior, prior / prior.sum())
+    value = bound(risk, kl, jnp.asarray(n, risk.dtype), jnp.asarray(delta, risk.dtype))
+    value = (high - low) * value
+    value += low + 2 * jnp.finfo(value.dtype).eps * (abs(low) + value)
+    risk = jnp.clip(low + (high - low) * risk, low, high)
+    return GibbsPosterior(posterior, value, temperature, risk, kl, n, delta, span)
 
 
 def gibbs_posterior(
@@ -93,7 +119,7 @@ def gibbs_posterior(
     """
     risks, n, prior, loss_range = _checked(losses, prior, loss_range)
     temperature = inputs.as_non_negative("temperature", temperature)
-    return _sweep(risks, prior, temperature, n, arguments.as_one_delta(delta), loss_range)
+    return _sweep(risks, prior, temperature, n, as_delta(delta), loss_range)
 
 
 def fit(
@@ -123,7 +149,7 @@ def fit(
     """
     risks, n, prior, loss_range = _checked(losses, prior, loss_range)
     scalar = jax.ShapeDtypeStruct((), inputs.float_dtype(risks, prior))
-    delta = arguments.as_one_delta(delta)
+    delta = as_delta(delta)
     # The library's own bounds never change, and tracing one takes ten times as long as the fit.
     is_own = getattr(bound, "__module__", None) == kl_bound.__module__
     formula = Partial(bound) if is_own else trace_scalar("bound", bound, *[scalar] * 4)
@@ -138,18 +164,39 @@ def fit(
     return report("fit", result, {Status.INVALID: invalid})
 
 
+def require_table(name: str, table: Numbers, columns: str) -> None:
+    """Refuse a vector too: it may hold means, which have lost the number of examples."""
+    if np.ndim(table) != 2 or 0 in np.shape(table):
+        raise ValueError(
+            f"{name} has shape {np.shape(table)}. Pass (examples, {columns}), with at least one "
+            "of each."
+        )
+
+
+def as_prior(prior: ArrayLike | None, size: int, columns: labels.Labels) -> Numbers:
+    """Weights of a finite class. A bound needs a prior, so None is the uniform one."""
+    prior = labels.in_order("prior", prior, columns)
+    prior = inputs.as_weights("prior", np.ones(size, np.float32) if prior is None else prior)
+    if np.shape(prior) != (size,):
+        raise ValueError(
+            f"prior has shape {np.shape(prior)}, but the table has {size} columns. Pass one "
+            "weight for each column; rows are examples."
+        )
+    return prior
+
+
 def _checked(
     losses: ArrayLike, prior: ArrayLike | None, loss_range: Range
 ) -> tuple[Numbers, int, Numbers, Range]:
     """Each hypothesis's mean loss on a scale from 0 to 1, ``n``, the prior and the range."""
-    low, high = loss_range = arguments.as_range(loss_range)
-    columns, losses = labels.columns_of(losses), arguments.as_loss("losses", losses, loss_range)
-    arguments.require_table("losses", losses, "hypotheses")
+    low, high = loss_range = as_range(loss_range)
+    columns, losses = labels.columns_of(losses), as_loss("losses", losses, loss_range)
+    require_table("losses", losses, "hypotheses")
     if inputs.on_host(losses):
         risks = np.clip((losses.mean(0, dtype=np.float64) - low) / (high - low), 0, 1)
     else:
         risks = _unit_risks(losses, loss_range)
-    return risks, len(losses), arguments.as_prior(prior, losses.shape[1], columns), loss_range
+    return risks, len(losses), as_prior(prior, losses.shape[1], columns), loss_range
 
 
 @partial(kernels.jit, static_argnames="loss_range")
@@ -163,29 +210,6 @@ def _unit_risks(losses: Array, loss_range: Range) -> Array:
         return jnp.sum(jnp.where((block >= low) & (block <= high), block - origin, jnp.nan), 0)
 
     return blocked_sum(total, losses, rows=block_rows(losses.shape[1])) / len(losses) / (high - low)
-
-
-def _certified(
-    bound: Bound,
-    risks: Array,
-    prior: Array,
-    temperature: Array,
-    n: Array,
-    delta: Array,
-    span: Range,
-) -> GibbsPosterior:
-    """``temperature`` is in the units of the loss, and ``risks`` run from 0 to 1."""
-    low, high = span
-    posterior = gibbs(risks, temperature / (high - low), prior)
-    # The bound needs a sum of 1, however coarse the exponentials were.
-    posterior /= posterior.sum(-1, keepdims=True)
-    risk = arguments.safe_risk(jnp.sum(posterior * risks, -1))
-    kl = arguments.safe_kl(posterior, prior / prior.sum())
-    value = bound(risk, kl, jnp.asarray(n, risk.dtype), jnp.asarray(delta, risk.dtype))
-    value = (high - low) * value
-    value += low + 2 * jnp.finfo(value.dtype).eps * (abs(low) + value)
-    risk = jnp.clip(low + (high - low) * risk, low, high)
-    return GibbsPosterior(posterior, value, temperature, risk, kl, n, delta, span)
 
 
 _sweep = kernels.jit(partial(_certified, kl_bound), static_argnums=5)
@@ -205,10 +229,10 @@ def _fit(
     problem = risks.astype(dtype), prior, jnp.asarray(n, dtype), jnp.asarray(delta, dtype)
     constant = lax.stop_gradient((bound, *problem))
 
-    def step(search: _Search) -> _Search:
+    def step(search: _TemperatureSearch) -> _TemperatureSearch:
         change = _mismatch(*constant, search.log_temperature)
         is_done = jnp.abs(change) < jnp.finfo(dtype).eps ** (2 / 3)
-        return _Search(
+        return _TemperatureSearch(
             search.log_temperature + change,
             status=first_status((is_done, Status.CONVERGED)),
             num_steps=search.num_steps + 1,
@@ -219,7 +243,7 @@ def _fit(
     parts = _risk_and_kl(*constant[1:3], grid)
     values = jax.vmap(constant[0], (0, 0, None, None))(*parts, *constant[3:])
     status = first_status((jnp.isnan(values).any(), Status.INVALID))
-    first = _Search(grid[values.argmin()], status=status, num_steps=jnp.int32(0))
+    first = _TemperatureSearch(grid[values.argmin()], status=status, num_steps=jnp.int32(0))
     search = iterate(step, first, max_steps)
 
     log_temperature = as_elementwise_root(

@@ -1,4 +1,7 @@
-"""Weighted majority votes, certified by the tandem bound."""
+"""Weighted majority votes, certified by the tandem bound (Masegosa and others, 2020).
+
+The weights ``q`` minimise ``tandem_bound(qᵀ·tandem·q, KL(q‖prior))``, by mirror descent.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -17,8 +20,9 @@ from fejax._base.sharding import is_spread
 from fejax._base.solver import Solution, Status, has_answer, is_traced, iterate, pursue, report
 from fejax.core.divergences import kl_divergence
 from fejax.optim import simplex
-from fejax.pac_bayes import arguments
-from fejax.pac_bayes.bounds import tandem_bound
+from fejax.pac_bayes.finite import as_prior, require_table
+from fejax.pac_bayes.outward import safe_kl, safe_risk
+from fejax.pac_bayes.risk_bounds import as_delta, tandem_bound
 
 _MOST_VOTERS = 8192
 # The multiply-adds in one kernel, beyond which Ctrl-C would have to wait.
@@ -43,6 +47,29 @@ class MajorityVote(Solution):
     kl: Array
     n: Array
     delta: Array
+
+
+class _TandemBound(NamedTuple):
+    """``tandem`` holds the rate at which each pair of voters errs together."""
+
+    tandem: Array
+    prior: Array
+    n: Array
+    delta: Array
+
+    def voting(self, weights: Array) -> Array:
+        weights = jnp.where(self.prior != 0, weights, 0)
+        return weights / weights.sum()
+
+    def tandem_risk(self, q: Array) -> Array:
+        return matmul(q, matmul(self.tandem, q))
+
+    def objective(self, weights: Array) -> Array:
+        q = self.voting(weights)
+        risk, kl = jnp.minimum(self.tandem_risk(q), 1), kl_divergence(q, self.prior)
+        # Without a cost, weight could drift to voters that the prior has removed.
+        cost = jnp.sum(jnp.where(self.prior != 0, 0, weights))
+        return tandem_bound(risk, kl, self.n, self.delta) + cost
 
 
 def fit_majority_vote(
@@ -85,8 +112,8 @@ def fit_majority_vote(
                 f"held_out has shape {held_out.shape}, and losses {losses.shape}. Pass one entry "
                 "for each example and voter."
             )
-    prior = arguments.as_prior(prior, num_voters, columns)
-    given = losses, held_out, prior, arguments.as_one_delta(delta), max_steps
+    prior = as_prior(prior, num_voters, columns)
+    given = losses, held_out, prior, as_delta(delta), max_steps
     # A step passes over the pairs of voters as slowly as a product with several examples does.
     is_long = not is_traced(given) and (len(losses) + 8 * max_steps) * num_voters**2 > _KERNEL_WORK
     result = (_fit_in_blocks if is_long and not is_spread(given) else _fit)(*given)
@@ -104,7 +131,7 @@ def fit_majority_vote(
 
 def _as_indicators(name: str, table: ArrayLike) -> Numbers:
     table = inputs.as_array(name, table)
-    arguments.require_table(name, table, "voters")
+    require_table(name, table, "voters")
     advice = "is neither 0 nor 1. Pass booleans, such as `predictions != labels[:, None]`."
     inputs.require(name, table, lambda value: (value == 0) | (value == 1), advice)
     return table
@@ -123,34 +150,11 @@ def _pair_counts(table: Array, mask: Array | None, dtype: np.dtype) -> Array:
     return blocked_sum(count, table, mask, rows=max(block_rows(width), width))
 
 
-class _Problem(NamedTuple):
-    """``tandem`` holds the rate at which each pair of voters errs together."""
-
-    tandem: Array
-    prior: Array
-    n: Array
-    delta: Array
-
-    def voting(self, weights: Array) -> Array:
-        weights = jnp.where(self.prior != 0, weights, 0)
-        return weights / weights.sum()
-
-    def tandem_risk(self, q: Array) -> Array:
-        return matmul(q, matmul(self.tandem, q))
-
-    def objective(self, weights: Array) -> Array:
-        q = self.voting(weights)
-        risk, kl = jnp.minimum(self.tandem_risk(q), 1), kl_divergence(q, self.prior)
-        # Without a cost, weight could drift to voters that the prior has removed.
-        cost = jnp.sum(jnp.where(self.prior != 0, 0, weights))
-        return tandem_bound(risk, kl, self.n, self.delta) + cost
-
-
 @kernels.jit
 def _fit(
     losses: Array, held_out: Array | None, prior: Array, delta: Array, max_steps: int
 ) -> MajorityVote:
-    problem = _pose(*_add_counts(0, 0, losses, held_out, prior), prior, delta)
+    problem = _from_counts(*_add_counts(0, 0, losses, held_out, prior), prior, delta)
     best = simplex.minimize(problem.objective, problem.prior, max_steps=max_steps)
     return _conclude(problem, best)
 
@@ -163,9 +167,12 @@ def _fit_in_blocks(
     for rows in progress.blocks(len(losses), max(_KERNEL_WORK // num_pairs, 1), name):
         tables = (a if a is None else a[rows.start : rows.stop] for a in (losses, held_out))
         counts = jax.block_until_ready(_add_counts(*counts, *tables, prior))
-    problem = _pose(*counts, prior, delta)
+    problem = _from_counts(*counts, prior, delta)
     best = pursue(name, partial(_advance, problem), _start(problem), max_steps, num_pairs)
     return _conclude(problem, best)
+
+
+_start = kernels.jit(lambda problem: simplex.init(problem.objective, problem.prior))
 
 
 @kernels.jit
@@ -178,32 +185,27 @@ def _add_counts(
 
 
 @kernels.jit
-def _pose(both_wrong: Array, shared: Array, prior: Array, delta: Array) -> _Problem:
+def _from_counts(both_wrong: Array, shared: Array, prior: Array, delta: Array) -> _TandemBound:
     dtype = both_wrong.dtype
     prior = (prior / prior.sum()).astype(dtype) * inputs.nan_unless(jnp.all(prior >= 0), dtype)
     is_voting = prior != 0
     n = jnp.min(jnp.where(is_voting & is_voting[:, None], shared, jnp.inf)).astype(dtype)
-    return _Problem(both_wrong / jnp.maximum(shared, 1), prior, n, delta)
-
-
-@kernels.jit
-def _start(problem: _Problem) -> simplex.MinimizeState:
-    return simplex.init(problem.objective, problem.prior)
+    return _TandemBound(both_wrong / jnp.maximum(shared, 1), prior, n, delta)
 
 
 @kernels.jit
 def _advance(
-    problem: _Problem, state: simplex.MinimizeState, max_steps: Array
+    problem: _TandemBound, state: simplex.MinimizeState, max_steps: Array
 ) -> simplex.MinimizeState:
     return iterate(partial(simplex.step, fun=problem.objective), state, max_steps)
 
 
 @kernels.jit
-def _conclude(problem: _Problem, best: simplex.Minimum) -> MajorityVote:
+def _conclude(problem: _TandemBound, best: simplex.Minimum) -> MajorityVote:
     _, prior, n, delta = problem
     posterior = problem.voting(best.params) * inputs.nan_unless(has_answer(best.status), n.dtype)
-    risk = arguments.safe_risk(problem.tandem_risk(posterior))
-    kl = arguments.safe_kl(posterior, prior)
+    risk = safe_risk(problem.tandem_risk(posterior))
+    kl = safe_kl(posterior, prior)
     bound = tandem_bound(risk, kl, n, delta)
     return MajorityVote(
         posterior, bound, risk, kl, n, delta, status=best.status, num_steps=best.num_steps

@@ -1,22 +1,27 @@
 """Upper bounds on a posterior's true risk, from its empirical risk and its KL to the prior.
 
-Each formula is written for a loss from 0 to 1. Its terms are positive, so its relative rounding
-error is small, and `_evaluate` adds more than that.
+Most follow from ``kl(risk‖true risk) ≤ (KL + log(2√n/δ))/n`` (Maurer, 2004). Each formula is for a
+loss from 0 to 1. Its terms are positive, so it loses few roundings, and `_evaluate` adds more.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from fejax._base import inputs, kernels, labels
-from fejax._base.inputs import ArrayLike
+from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
-from fejax.pac_bayes import elementary
-from fejax.pac_bayes.arguments import Range, as_delta, as_loss, as_range
-from fejax.pac_bayes.inverse import kl_inverse
+from fejax.pac_bayes import outward
+from fejax.pac_bayes.outward import kl_inverse
+
+Bound: TypeAlias = Callable[..., Array]
+"""``bound(risk, kl, n, delta)``, for a loss from 0 to 1."""
+
+Range: TypeAlias = tuple[float, float]
 
 # Roundings, in units of eps, that are added to a formula's value.
 _MARGIN = 12
@@ -115,7 +120,6 @@ def hoeffding_bound(
         >>> print(hoeffding_bound(0.1, 5.0, 1000, 0.05, [0.001, 0.01]))
         [0.2337 0.1994]
     """
-    grid_size = _grid_size(temperature, grid_size)
     return _bound(_hoeffding, risk, kl, n, delta, loss_range, temperature, grid_size)
 
 
@@ -137,7 +141,6 @@ def catoni_bound(
         >>> print(catoni_bound(0.1, 5.0, 1000, 0.05, [0.001, 0.01]))
         [0.1629 0.1946]
     """
-    grid_size = _grid_size(temperature, grid_size)
     return _bound(_catoni, risk, kl, n, delta, loss_range, temperature, grid_size)
 
 
@@ -172,7 +175,7 @@ def holdout_bound(
 
 
 def _budget(cost: Array, n: Array) -> Array:
-    return (cost + elementary.log(4 * n) / 2) / n
+    return (cost + outward.log(4 * n) / 2) / n
 
 
 def _kl(risk: Array, cost: Array, n: Array) -> Array:
@@ -202,20 +205,47 @@ def _hoeffding(risk: Array, cost: Array, n: Array, rate: Array) -> Array:
 def _catoni(risk: Array, cost: Array, n: Array, rate: Array) -> Array:
     exponent = weigh(risk, rate) + cost / n
     # At a rate of 0 the divisor may be a zero of either sign.
-    return jnp.abs(elementary.expm1(-exponent) / elementary.expm1(-rate))
-
-
-def _tandem(risk: Array, cost: Array, n: Array) -> Array:
-    return 4 * _kl(risk, cost, n)
+    return jnp.abs(outward.expm1(-exponent) / outward.expm1(-rate))
 
 
 def _holdout(risk: Array, cost: Array, n: Array) -> Array:
     return kl_inverse(risk, cost / n)
 
 
-def _grid_size(temperature: ArrayLike, grid_size: ArrayLike | None) -> ArrayLike:
-    size = np.size(inputs.as_array("temperature", temperature))
-    return size if grid_size is None else grid_size
+def _tandem(risk: Array, cost: Array, n: Array) -> Array:
+    return 4 * _kl(risk, cost, n)
+
+
+def as_delta(delta: ArrayLike, *, is_single: bool = True) -> Numbers:
+    """The probability with which a bound may fail."""
+    delta = inputs.as_array("delta", delta)
+    if is_single and np.ndim(delta):
+        raise ValueError(f"delta has shape {np.shape(delta)}. Pass one number, or use `vmap`.")
+    advice = "is not allowed. Pass the probability of failure, between 0 and 1, such as 0.05."
+    inputs.require("delta", delta, lambda d: (d > 0) & (d < 1), advice)
+    return delta
+
+
+def as_range(loss_range: ArrayLike) -> Range:
+    """The least and the greatest loss. They are fixed before the data, so never traced."""
+    ends = inputs.as_array("loss_range", loss_range)
+    if np.shape(ends) != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
+        raise ValueError(
+            f"loss_range = {loss_range} is not allowed. Pass finite `(low, high)` with low < high."
+        )
+    return float(ends[0]), float(ends[1])
+
+
+def as_loss(name: str, loss: ArrayLike, loss_range: Range) -> Numbers:
+    """Losses, or their mean, inside the stated range."""
+    low, high = loss_range
+    loss = inputs.as_array(name, loss)
+    advice = (
+        f"lies outside loss_range = ({low}, {high}), so no bound holds. Pass the range that the "
+        "loss can take on any example, or clip the loss."
+    )
+    inputs.require(name, loss, lambda value: (value >= low) & (value <= high), advice)
+    return loss
 
 
 def _as_count(name: str, count: ArrayLike) -> Array:
@@ -233,12 +263,14 @@ def _bound(
     delta: ArrayLike,
     loss_range: Range,
     temperature: ArrayLike | None = None,
-    grid_size: ArrayLike = 1,
+    grid_size: ArrayLike | None = 1,
 ) -> Array:
+    if grid_size is None:
+        grid_size = np.size(inputs.as_array("temperature", temperature))
     risk, kl, n, delta, temperature, grid_size = labels.alike(
         risk=risk, kl=kl, n=n, delta=delta, temperature=temperature, grid_size=grid_size
     )
-    loss_range, delta = as_range(loss_range), as_delta(delta)
+    loss_range, delta = as_range(loss_range), as_delta(delta, is_single=False)
     return _evaluate(
         formula,
         as_loss("risk", risk, loss_range),
@@ -254,7 +286,7 @@ def _bound(
 
 @kernels.jit
 def _surprise(delta: Array) -> Array:
-    return -elementary.log(delta.astype(inputs.float_dtype(delta)))
+    return -outward.log(delta.astype(inputs.float_dtype(delta)))
 
 
 @partial(kernels.jit, static_argnames=("formula", "loss_range"))
@@ -283,11 +315,11 @@ def _evaluate(
     if temperature is not None:
         is_valid &= temperature >= 0
         rates.append(width / (n * jnp.asarray(temperature, dtype)))
-    # A risk is known only to a rounding of its origin.
+    # Subtracting `low` may lose a rounding of it, which is added back.
     unit = (risk - low) / width + 2 * eps * abs(low) / width
     # A pair of voters has twice the KL of one.
     cost = (2 if formula is _tandem else 1) * kl + surprise
-    cost += elementary.log(jnp.asarray(grid_size, dtype))
+    cost += outward.log(jnp.asarray(grid_size, dtype))
     value = formula(jnp.where(unit > 1, 1, unit), cost, n, *rates)
     value = value * (width * (1 + _MARGIN * eps)) + (low + 2 * eps * abs(low))
     if formula in (_kl, _holdout):

@@ -9,8 +9,7 @@ from flax import linen
 from scipy.stats import norm
 
 from fejax import DiagonalGaussian, Status, pac_bayes
-from fejax._base.networks import as_network
-from fejax.pac_bayes import networks, sampling
+from fejax.pac_bayes import stochastic
 from tests._base import modules
 from tests.pac_bayes import exact
 
@@ -72,11 +71,11 @@ def test_a_certificate_is_the_formula_of_its_parts_and_holds(kind, n, request):
 
 def test_training_pays_the_kl_that_the_certificate_does():
     base = DiagonalGaussian({"a": np.float32([1, -2]), "b": np.float32(3)}, {"a": 0.5, "b": 2.0})
-    whitened = networks._Whitened(np.float32([0.5, 1, -2]), np.float32([0.3, -1, 0]), None)
+    whitened = stochastic._Whitened(np.float32([0.5, 1, -2]), np.float32([0.3, -1, 0]), None)
 
     def divergence(whitened):
-        posterior, prior = networks._gaussians(base, whitened)
-        return networks._kl(whitened), posterior.kl_divergence(prior)
+        posterior, prior = stochastic._gaussians(base, whitened)
+        return whitened.kl(), posterior.kl_divergence(prior)
 
     assert np.allclose(*jax.jit(divergence)(whitened), rtol=1e-6)
 
@@ -124,33 +123,6 @@ def test_a_data_frame_and_named_classes_give_the_same_classifier(learnt):
     named = pac_bayes.train(KEY, LINEAR, frame, shuffled, **SHORT)
     assert named.classes == ("no", "yes")
     np.testing.assert_array_equal(named.predict(KEY, frame[["v", "u"]]), learnt.predict(KEY, X))
-
-
-def two_layers(w, x):
-    return jnp.tanh(x @ w["a"] + w["b"]) @ w["c"]
-
-
-def tied(w, x):
-    return jnp.tanh(x @ w["a"] + w["b"]) @ w["a"] @ w["c"]
-
-
-def sequence(w, x):
-    return (jnp.stack([x, x[:, ::-1]], 1) @ w["a"]).prod(1) @ w["c"]
-
-
-@pytest.mark.parametrize(("apply", "num_products"), [(two_layers, 2), (tied, 1), (sequence, 1)])
-def test_predictions_are_distributed_as_under_whole_draws_of_the_weights(apply, num_products):
-    rng, size = np.random.default_rng(3), 40_000
-    shapes = {"a": (2, 2), "b": (2,), "c": (2, 3)}
-    mean = {name: np.float32(0.3 * rng.normal(size=shape)) for name, shape in shapes.items()}
-    scale = {name: np.float32(rng.uniform(0.1, 1, shape)) for name, shape in shapes.items()}
-    q, x = DiagonalGaussian(mean, scale), np.tile(np.float32([1.0, 0.7]), (size, 1))
-    forward = sampling.trace_one_example(as_network("network", (apply, mean), KEY), x)
-    assert len(sampling._single_products(forward)) == num_products
-    draws = {name: rng.normal(mean[name], scale[name], (size, *shapes[name])) for name in shapes}
-    whole = np.asarray(jax.jit(jax.vmap(apply, (0, None)))(draws, x[:1])).argmax(-1).ravel()
-    found = sampling.predict(forward, KEY, q, x)
-    np.testing.assert_allclose(np.bincount(found) / size, np.bincount(whole) / size, atol=0.012)
 
 
 class Convolutional(linen.Module):

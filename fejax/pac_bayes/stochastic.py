@@ -1,4 +1,8 @@
-"""A Gaussian posterior over a classifier's weights, trained by minimising a bound."""
+"""A Gaussian over a network's weights, trained to minimise ``bound(risk, KL(posterior‖prior))``.
+
+The prior's mean is first learnt on examples that the bound does not use (Dziugaite and Roy, 2017;
+Pérez-Ortiz and others, 2021).
+"""
 
 import dataclasses
 import math
@@ -11,20 +15,22 @@ import numpy as np
 import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 from fejax._base import inputs, kernels, training
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of, same_rows
-from fejax._base.networks import Mode, Network, State, as_network, measured
-from fejax._base.records import static
+from fejax._base.networks import Mode, Network, Variables, as_network, measured, over_rows
+from fejax._base.records import Record, static
 from fejax._base.results import per_member
 from fejax._base.rows import split_rows
 from fejax._base.sharding import on_any_mesh
-from fejax._base.solver import Solution, Status, first_status, has_answer, report
+from fejax._base.solver import Solution, Status, first_status, has_answer, is_traced, report
+from fejax._base.stored import by_name
+from fejax._base.training import Optimizer, TrainingRun
 from fejax.core.gaussian import DiagonalGaussian
-from fejax.pac_bayes import sampling
-from fejax.pac_bayes.arguments import Bound, as_one_delta
-from fejax.pac_bayes.bounds import kl_bound
+from fejax.pac_bayes.reparameterise import draw, trace_one_example, width
+from fejax.pac_bayes.risk_bounds import Bound, as_delta, kl_bound
 
 # A prior free of data scales each array of weights by one of 2^(j/8), for j from −64 to 63.
 _NUM_SCALES, _SCALES_PER_OCTAVE = 128, 8
@@ -65,10 +71,13 @@ class NetworkPosterior(Solution):
         The label counts the `classes` from 0, and is −1 where a logit is NaN.
         """
         x = _as_inputs(as_new_rows("x", x, self.data[0].shape[1:], self.columns, inputs.as_data))
-        forward = sampling.trace_one_example(self.network, x)
-        return sampling.predict(forward, key, self.posterior, x)
+        forward = trace_one_example(self.network, x)
+        drawn = Partial(draw, forward, self.posterior)
+        outputs = over_rows("predict", drawn, training.plain_key(key), (x,), width(forward))
+        return _labels_of(outputs)
 
 
+@by_name
 class _Whitened(NamedTuple):
     """The posterior in the prior's units, where one learning rate suits every layer.
 
@@ -78,6 +87,61 @@ class _Whitened(NamedTuple):
     shift: Array
     log_ratio: Array
     octaves: PyTree
+
+    def kl(self) -> Array:
+        posterior = DiagonalGaussian(self.shift, jnp.exp(self.log_ratio))
+        return posterior.kl_divergence(DiagonalGaussian(jnp.zeros_like(self.shift)))
+
+    def log_num_priors(self) -> float:
+        return len(jax.tree.leaves(self.octaves)) * math.log(_NUM_SCALES)
+
+
+class NetworkPosteriorState(Record):
+    """`train` between steps: first the prior's, and then the posterior's.
+
+    It keeps the examples as they were split, so that no step can show the prior the bound's.
+    """
+
+    prior_run: TrainingRun | None
+    run: TrainingRun
+    network: Network = dataclasses.field(repr=False)
+    prior_data: Any = dataclasses.field(repr=False)
+    data: tuple[Array, Array] = dataclasses.field(repr=False)
+    rows: Array
+    prior_scale: Array | None
+    delta: Array
+    has_valid_labels: Array = dataclasses.field(repr=False)
+    bound: Bound | None = static(repr=False)  # None for `kl_bound`, so that a pickle names no file.
+    classes: Labels = static(repr=False)
+    columns: Labels = static(repr=False)
+
+    @property
+    def num_steps(self) -> Array:
+        """The number of steps taken, the prior's among them."""
+        return self.run.num_steps + (self.prior_run.num_steps if self.prior_run else 0)
+
+    @property
+    def steps_left(self) -> Any:
+        """The number of planned steps still to take."""
+        return self.run.steps_left + (self.prior_run.steps_left if self.prior_run else 0)
+
+
+def _objective(state: NetworkPosteriorState) -> training.Loss:
+    """The bound, as estimated on a batch. The carry counts the steps."""
+    network, base = _learnt_prior(state)
+    forward, bound = trace_one_example(network, state.data[0]), state.bound or kl_bound
+
+    def objective(q: _Whitened, count: Array, key: Array, batch: Any) -> tuple[Array, Any]:
+        (x, labels), keys = batch, jax.random.split(key, len(batch[0]) + 1)
+        drawn = partial(draw, forward, _gaussians(base, q)[0], shared_key=keys[0])
+        outputs = jax.vmap(drawn)(keys[1:], x)
+        # From near cross-entropy, so that a class that starts out wrong is not given up.
+        power = jnp.minimum(0.25 + 1.5 * count / len(state.run.history), 1)
+        risk = _error_rate(outputs, labels, 1.0 if state.prior_run else power)
+        value = bound(risk, q.kl() + q.log_num_priors(), len(state.rows), state.delta)
+        return value, (count + 1, None)
+
+    return objective
 
 
 @on_any_mesh
@@ -91,8 +155,8 @@ def train(
     prior_scale: ArrayLike | None = None,
     bound: Bound = kl_bound,
     delta: ArrayLike = 0.05,
-    optimizer: optax.GradientTransformation | None = None,
-    prior_optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer = None,
+    prior_optimizer: Optimizer = None,
     num_steps: int = 2000,
     prior_steps: int = 2000,
     batch_size: int = 256,
@@ -125,12 +189,35 @@ def train(
         prior_steps: The prior's steps.
         batch_size: The rows in a step.
     """
+    state = init(**locals())
+    optimizers = {"optimizer": optimizer, "prior_optimizer": prior_optimizer}
+    return result(step(state, num_steps=prior_steps + num_steps, **optimizers))
+
+
+@on_any_mesh
+def init(
+    key: Array,
+    network: Any,
+    x: ArrayLike,
+    labels: ArrayLike,
+    *,
+    prior_fraction: float = 0.7,
+    prior_scale: ArrayLike | None = None,
+    bound: Bound = kl_bound,
+    delta: ArrayLike = 0.05,
+    optimizer: Optimizer = None,
+    prior_optimizer: Optimizer = None,
+    num_steps: int = 2000,
+    prior_steps: int = 2000,
+    batch_size: int = 256,
+) -> NetworkPosteriorState:
+    """The state of `train` before its first step. The numbers of steps plan the whole run."""
     key, columns = training.plain_key(key), columns_of(x)
     x, labels = same_rows(x=x, labels=labels)
     labels, classes = as_codes("labels", labels)
     x, labels = training.as_table("x and labels", (_as_inputs(x), _as_labels(labels)))
     num_prior = _prior_size(prior_fraction, len(x))
-    delta = as_one_delta(delta)
+    delta = as_delta(delta)
     if prior_scale is not None:
         prior_scale = inputs.as_array("prior_scale", prior_scale)
         advice = "is not allowed. Pass a finite number above 0."
@@ -139,74 +226,65 @@ def train(
     row = jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype)
     model = as_network("network", network, init_key, row)
     model = model.replace(params=_as_weights(model.params))
-    state = model.state(row)
-    if state and not num_prior:
+    statistics = model.state(row)
+    if statistics and not num_prior:
         raise ValueError(
             "network learns batch statistics, which may come only from the prior's examples, and "
             "prior_fraction = 0 leaves none. Pass a share above 0, use LayerNorm, or keep "
             "statistics from other data with `use_running_average=True`."
         )
-    forward = sampling.trace_one_example(model, x)
-    (num_classes,) = forward.outputs.shape
+    (num_classes,) = jax.eval_shape(_as_logits, trace_one_example(model, x).outputs).shape
     prior_data, data, rows, has_labels = _split(split_key, x, labels, num_prior, num_classes)
-
-    def bad_labels() -> str:
-        return (
+    if not is_traced(has_labels) and not has_labels:
+        raise ValueError(
             f"labels run from {labels.min()} to {labels.max()}, but the network has {num_classes} "
             f"classes. Pass whole numbers from 0 to {num_classes - 1}."
         )
-
-    status = first_status((~has_labels, Status.INVALID), default=Status.CONVERGED)
-    report("train", Solution(status=status, num_steps=status), {Status.INVALID: bad_labels})
-
-    run = partial(training.train, batch_size=batch_size, description="pac_bayes.train")
-    centre = model.params
+    start, prior_run = partial(TrainingRun.start, "pac_bayes.train", batch_size=batch_size), None
     if num_prior:
         prior_steps = inputs.as_count("prior_steps", prior_steps)
-        prior_optimizer = prior_optimizer or training.default_optimizer(3e-3, prior_steps)
-        start = training.init(prior_key, centre, prior_optimizer, state)
-        loss = partial(_cross_entropy, model)
-        learnt = run(start, loss, prior_optimizer, prior_data, num_steps=prior_steps)
-        centre = learnt.state.params
-        if state:
-            model = model.replace(params=centre).with_state(learnt.state.carry)
-            measure = partial(_measure, model)
-            state = measured(measure, learnt.state.carry, prior_key, prior_data[0], batch_size)
-            model = model.with_state(state)
-            forward = sampling.trace_one_example(model, x)
-        # Any prior gives a valid bound, so one whose loss is still falling is no fault.
-        status = jnp.where(has_answer(learnt.status), status, learnt.status)
-    base, first = _start(centre, prior_scale, is_learnt=num_prior > 0)
-    log_num_priors = len(jax.tree.leaves(first.octaves)) * math.log(_NUM_SCALES)
-
-    def objective(whitened: _Whitened, count: Array, key: Array, batch: Any) -> tuple[Array, Any]:
-        posterior, _ = _gaussians(base, whitened)
-        logits = sampling.batch_logits(forward, key, posterior, batch[0])
-        # From near cross-entropy, so that a class that starts out wrong is not given up.
-        power = 1.0 if num_prior else jnp.minimum(0.25 + 1.5 * count / num_steps, 1)
-        risk = _error_rate(logits, batch[1], power)
-        value = bound(risk, _kl(whitened) + log_num_priors, len(rows), delta)
-        return value, (count + 1, None)
-
-    optimizer = optimizer or training.default_optimizer(0.002 if num_prior else 0.03, num_steps)
-    start = training.init(posterior_key, first, optimizer, carry=0.0)
-    result = run(start, objective, optimizer, data, num_steps=num_steps)
-    result = result.replace(status=jnp.maximum(result.status, status))
-    report("train", result, training.advice("train"))
-    posterior, prior = _conclude(base, result)
-    return NetworkPosterior(
-        posterior,
-        prior,
-        jnp.asarray(log_num_priors),
-        rows,
-        result.losses,
-        model.replace(params=posterior.mean),
-        data,
-        classes,
-        columns,
-        status=result.status,
-        num_steps=result.num_steps,
+        prior_run = start(prior_key, model.params, statistics, prior_optimizer, 3e-3, prior_steps)
+    first = _start(model.params, prior_scale, is_learnt=num_prior > 0)[1]
+    run = start(posterior_key, first, 0.0, optimizer, 0.002 if num_prior else 0.03, num_steps)
+    return NetworkPosteriorState(
+        *(prior_run, run, model, prior_data if num_prior else None, data, rows, prior_scale, delta),
+        *(has_labels, None if bound is kl_bound else bound, classes, columns),
     )
+
+
+@on_any_mesh
+def step(
+    state: NetworkPosteriorState,
+    *,
+    num_steps: int = 1,
+    optimizer: Optimizer = None,
+    prior_optimizer: Optimizer = None,
+) -> NetworkPosteriorState:
+    """Take steps of `train`, up to the end of its plan. The optimisers are those of `init`."""
+    left: Any = inputs.as_count("num_steps", num_steps)
+    if before := state.prior_run:
+        loss = partial(_prior_loss, state)
+        after = before.advance(loss, state.prior_data, prior_optimizer, num_steps)
+        state, left = state.replace(prior_run=after), left - before.steps_left + after.steps_left
+    if not is_traced(left) and not left:
+        return state
+    run = state.run.advance(_objective(state), state.data, optimizer, num_steps, limit=left)
+    return state.replace(run=run)
+
+
+@on_any_mesh
+def result(state: NetworkPosteriorState) -> NetworkPosterior:
+    """What `train` would return at this state. It can be certified at any step."""
+    network, base = _learnt_prior(state)
+    run, prior_run = state.run.outcome(), state.prior_run and state.prior_run.outcome()
+    posterior, prior, status = _conclude(base, run, prior_run, state.has_valid_labels)
+    trained = NetworkPosterior(
+        *(posterior, prior, jnp.asarray(run.state.params.log_num_priors()), state.rows, run.losses),
+        *(network.replace(params=posterior.mean), state.data, state.classes, state.columns),
+        status=status,
+        num_steps=run.num_steps,
+    )
+    return report("train", trained, training.advice("train"))
 
 
 def _as_inputs(x: ArrayLike) -> Array:
@@ -251,24 +329,56 @@ def _split(key: Array, x: Array, labels: Array, num_prior: int, num_classes: int
     return first[:2], rest[:2], rest[2], is_valid
 
 
-def _cross_entropy(model: Network, params: PyTree, state: State, key: Array, batch: Any) -> tuple:
-    x, labels = batch
-    output, state = model.replace(params=params).with_state(state).run(Mode.TRAIN, key, x)
-    logits = sampling.as_logits(output, len(x))
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), (state, None)
+def _as_logits(output: Array) -> Array:
+    """One example's output, with an entry for each class."""
+    if output.ndim > 1:
+        raise ValueError(
+            f"network returns shape {output.shape} for each row. Return logits of shape "
+            "(rows, classes), or (rows,) for two classes."
+        )
+    return output if output.size > 1 else jnp.pad(output.reshape(1), (1, 0))
 
 
-def _measure(model: Network, key: Array, x: Array) -> State:
-    return model.run(Mode.MEASURE, key, x)[1]
+def label_of(output: Array) -> Array:
+    """The most likely class. It is −1, which is always wrong, if a logit is NaN."""
+    return jnp.where(jnp.isnan(output).any(), -1, _as_logits(output).argmax())
 
 
-def _error_rate(logits: Array, labels: Array, power: ArrayLike) -> Array:
+_labels_of = kernels.jit(jax.vmap(label_of))
+
+
+def _surprise(outputs: Array, labels: Array) -> Array:
+    return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(_as_logits)(outputs), labels)
+
+
+def _error_rate(outputs: Array, labels: Array, power: ArrayLike) -> Array:
     """The 0-1 risk, with the gradient of ``(1 − p^power) / power`` for the label's probability."""
-    surprise = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    smooth = jnp.mean(-jnp.expm1(-power * surprise) / power)
+    smooth = jnp.mean(-jnp.expm1(-power * _surprise(outputs, labels)) / power)
     # Half an error keeps a lucky batch off 0, where a bound is steep.
-    rate = (jnp.sum(logits.argmax(-1) != labels) + 0.5) / (len(labels) + 1)
+    rate = (jnp.sum(jax.vmap(label_of)(outputs) != labels) + 0.5) / (len(labels) + 1)
     return rate.astype(smooth.dtype) + (smooth - lax.stop_gradient(smooth))
+
+
+def _prior_loss(
+    state: NetworkPosteriorState, params: PyTree, statistics: Variables, key: Array, batch: Any
+) -> tuple:
+    network = state.network.replace(params=params).with_state(statistics)
+    outputs, statistics = network.run(Mode.TRAIN, key, batch[0])
+    outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+    return _surprise(outputs, batch[1]).mean(), (statistics, None)
+
+
+def _learnt_prior(state: NetworkPosteriorState) -> tuple[Network, DiagonalGaussian]:
+    """The network at the prior's mean, and the prior before any choice of scale."""
+    network, run = state.network, state.prior_run
+    if run:
+        learnt = network.replace(params=run.state.params).with_state(run.state.carry)
+        statistics = measured(
+            lambda key, x: learnt.run(Mode.MEASURE, key, x)[1],
+            *(run.state.carry, run.key, state.prior_data[0], run.batch_size),
+        )
+        network = learnt.with_state(statistics)
+    return network, _start(network.params, state.prior_scale, is_learnt=run is not None)[0]
 
 
 @partial(kernels.jit, static_argnames="is_learnt")
@@ -307,13 +417,12 @@ def _gaussians(base: DiagonalGaussian, q: _Whitened) -> tuple[DiagonalGaussian, 
     return posterior, base.replace(scale=scale)
 
 
-def _kl(q: _Whitened) -> Array:
-    """The KL to the prior, for training. In these units it needs no logarithm."""
-    return jnp.sum(q.shift**2 + jnp.expm1(2 * q.log_ratio) - 2 * q.log_ratio) / 2
-
-
 @kernels.jit
-def _conclude(base: DiagonalGaussian, run: training.Training) -> tuple[DiagonalGaussian, ...]:
+def _conclude(
+    base: DiagonalGaussian, run: training.Training, prior_run: Any, is_valid: Array
+) -> tuple[DiagonalGaussian, DiagonalGaussian, Array]:
+    # Any prior gives a valid bound, so one whose loss is still falling is no fault.
+    is_valid &= has_answer(run.status) & (has_answer(prior_run.status) if prior_run else True)
     posterior, prior = _gaussians(base, run.state.params)
-    is_valid = has_answer(run.status)
-    return jax.tree.map(lambda x: x * inputs.nan_unless(is_valid, x.dtype), posterior), prior
+    posterior = jax.tree.map(lambda x: x * inputs.nan_unless(is_valid, x.dtype), posterior)
+    return posterior, prior, first_status((~is_valid, Status.INVALID), default=run.status)
