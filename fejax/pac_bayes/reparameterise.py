@@ -42,9 +42,17 @@ def trace_one_example(network: Network, x: Array) -> Traced:
 
 
 def draw(
-    forward: Traced, q: DiagonalGaussian, key: Array, row: Array, shared_key: Array | None = None
+    forward: Traced,
+    q: DiagonalGaussian,
+    key: Array,
+    row: Array,
+    shared_key: Array | None = None,
+    stretch: Array | None = None,
 ) -> Array:
-    """``forward`` on one row, at weights from ``q``. A ``shared_key`` makes the plain draws."""
+    """``forward`` on one row, at weights from ``q``, or from one that is ``stretch`` times as wide.
+
+    Rows with the same ``shared_key`` share the weights that are drawn plainly.
+    """
     jaxpr, (plain, products) = forward.program.jaxpr, _plan(forward)
     own_key, network_key = jax.random.split(key)
     means = jax.tree.leaves(q.mean)
@@ -60,6 +68,8 @@ def draw(
         noise = _normals(own_key, [*plain, *products])
     else:
         noise = _normals(shared_key, plain) | _normals(own_key, [*products])
+    if stretch is not None:
+        noise = {var: stretch.astype(value.dtype) * value for var, value in noise.items()}
     for var in plain:
         values[var] += stddevs[var] * noise[var]
 

@@ -309,7 +309,9 @@ def _evaluate(
     risk, kl, n, surprise = (jnp.asarray(x, dtype) for x in (risk, kl, n, surprise))
     eps, (low, high) = float(jnp.finfo(dtype).eps), loss_range
     width = high - low
-    is_valid = (risk >= low) & (risk <= high) & (kl >= 0) & (n >= 1) & (grid_size >= 1)
+    top = np.array(high, dtype)
+    top = top if float(top) >= high else np.nextafter(top, np.inf)
+    is_valid = (risk >= low) & (risk <= top) & (kl >= 0) & (n >= 1) & (grid_size >= 1)
     is_valid &= (surprise > 0) & (surprise < jnp.inf)
     rates = []
     if temperature is not None:
@@ -324,6 +326,5 @@ def _evaluate(
     value = value * (width * (1 + _MARGIN * eps)) + (low + 2 * eps * abs(low))
     if formula in (_kl, _holdout):
         # These never exceed the range, so that one can be the risk in another.
-        top = np.array(high, dtype)
-        value = jnp.minimum(value, top if float(top) >= high else np.nextafter(top, np.inf))
+        value = jnp.minimum(value, top)
     return value * inputs.nan_unless(is_valid, dtype)

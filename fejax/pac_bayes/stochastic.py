@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
@@ -20,7 +19,7 @@ from jax.tree_util import Partial
 from fejax._base import inputs, kernels, training
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of, same_rows
-from fejax._base.networks import Mode, Network, Variables, as_network, measured, over_rows
+from fejax._base.networks import Mode, Network, as_network, measured, over_rows
 from fejax._base.records import Record, static
 from fejax._base.results import per_member
 from fejax._base.rows import split_rows
@@ -29,8 +28,10 @@ from fejax._base.solver import Solution, Status, first_status, has_answer, is_tr
 from fejax._base.stored import by_name
 from fejax._base.training import Optimizer, TrainingRun
 from fejax.core.gaussian import DiagonalGaussian
+from fejax.pac_bayes import losses
+from fejax.pac_bayes.losses import BoundedLoss, ExampleLoss
 from fejax.pac_bayes.reparameterise import draw, trace_one_example, width
-from fejax.pac_bayes.risk_bounds import Bound, as_delta, kl_bound
+from fejax.pac_bayes.risk_bounds import Bound, Range, as_delta, as_range, kl_bound
 
 # A prior free of data scales each array of weights by one of 2^(j/8), for j from −64 to 63.
 _NUM_SCALES, _SCALES_PER_OCTAVE = 128, 8
@@ -46,11 +47,13 @@ class NetworkPosterior(Solution):
         prior: Another, which has not seen ``data``, but for a choice among scales.
         log_num_priors: The logarithm of the number of priors in that choice. The bound pays it.
         rows: The indices of the examples that the bound is on.
-        history: The bound at each step, from the errors in a batch. It certifies nothing.
+        history: The bound at each step, from the losses of a batch. It certifies nothing.
         network: The network at the posterior's mean, with the prior's batch statistics.
         data: The inputs and labels at ``rows``, so that `certify` cannot be given others.
         classes: The name of each class, if the labels were names.
         columns: The names of a data frame's columns.
+        loss: The loss that it was trained for, or None for the 0-1 loss.
+        loss_range: The range of that loss, or None likewise.
     """
 
     posterior: DiagonalGaussian = dataclasses.field(repr=False)
@@ -62,19 +65,33 @@ class NetworkPosterior(Solution):
     data: tuple[Array, Array] = dataclasses.field(repr=False)
     classes: Labels = static(repr=False)
     columns: Labels = static(repr=False)
+    loss: ExampleLoss | None = static(default=None, repr=False)
+    loss_range: Range | None = static(default=None, repr=False)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({"loss": None, "loss_range": None} | fields)
 
     @per_member
     @on_any_mesh
     def predict(self, key: Array, x: ArrayLike) -> Array:
-        """The classifier that `certify` bounds: each row's label under its own draw of weights.
+        """The predictor that `certify` bounds: `sample_outputs`, or for the 0-1 loss, their labels.
 
-        The label counts the `classes` from 0, and is −1 where a logit is NaN.
+        A label counts the `classes` from 0, and is −1 where a logit is NaN.
         """
+        outputs = self.sample_outputs(key, x)
+        return outputs if self.loss_range else _labels_of(outputs)
+
+    @per_member
+    @on_any_mesh
+    def sample_outputs(self, key: Array, x: ArrayLike) -> Array:
+        """The network's output for each row, under that row's own draw of the weights."""
         x = _as_inputs(as_new_rows("x", x, self.data[0].shape[1:], self.columns, inputs.as_data))
         forward = trace_one_example(self.network, x)
         drawn = Partial(draw, forward, self.posterior)
-        outputs = over_rows("predict", drawn, training.plain_key(key), (x,), width(forward))
-        return _labels_of(outputs)
+        return over_rows("predict", drawn, training.plain_key(key), (x,), width(forward))
+
+
+_labels_of = kernels.jit(jax.vmap(losses.label_of))
 
 
 @by_name
@@ -111,6 +128,7 @@ class NetworkPosteriorState(Record):
     prior_scale: Array | None
     delta: Array
     has_valid_labels: Array = dataclasses.field(repr=False)
+    loss: BoundedLoss | None
     bound: Bound | None = static(repr=False)  # None for `kl_bound`, so that a pickle names no file.
     classes: Labels = static(repr=False)
     columns: Labels = static(repr=False)
@@ -127,19 +145,27 @@ class NetworkPosteriorState(Record):
 
 
 def _objective(state: NetworkPosteriorState) -> training.Loss:
-    """The bound, as estimated on a batch. The carry counts the steps."""
+    """The bound, as estimated on a batch. It carries a count of steps, and the loss's extremes."""
     network, base = _learnt_prior(state)
     forward, bound = trace_one_example(network, state.data[0]), state.bound or kl_bound
 
-    def objective(q: _Whitened, count: Array, key: Array, batch: Any) -> tuple[Array, Any]:
+    def objective(q: _Whitened, carry: tuple, key: Array, batch: Any) -> tuple[Array, Any]:
         (x, labels), keys = batch, jax.random.split(key, len(batch[0]) + 1)
         drawn = partial(draw, forward, _gaussians(base, q)[0], shared_key=keys[0])
         outputs = jax.vmap(drawn)(keys[1:], x)
-        # From near cross-entropy, so that a class that starts out wrong is not given up.
-        power = jnp.minimum(0.25 + 1.5 * count / len(state.run.history), 1)
-        risk = _error_rate(outputs, labels, 1.0 if state.prior_run else power)
+        count, extremes = carry
+        if state.loss:
+            values, smooth, extremes = state.loss.on_batch(outputs, labels, extremes)
+        else:
+            # From near cross-entropy, so that a class that starts out wrong is not given up.
+            power = jnp.minimum(0.25 + 1.5 * count / len(state.run.history), 1)
+            values = jax.vmap(losses.zero_one)(outputs, labels)
+            smooth = losses.smooth_errors(outputs, labels, 1.0 if state.prior_run else power)
+        # Half an error keeps a lucky batch off 0, where a bound is steep. Near 1 it is flat.
+        risk = jnp.minimum((values.sum() + 0.5) / (len(x) + 1), 0.9 if state.loss else 1)
+        risk = lax.stop_gradient(risk) + (smooth - lax.stop_gradient(smooth))
         value = bound(risk, q.kl() + q.log_num_priors(), len(state.rows), state.delta)
-        return value, (count + 1, None)
+        return value, ((count + 1, extremes), None)
 
     return objective
 
@@ -151,6 +177,9 @@ def train(
     x: ArrayLike,
     labels: ArrayLike,
     *,
+    loss: ExampleLoss | None = None,
+    loss_range: Range = (0, 1),
+    surrogate: ExampleLoss | None = None,
     prior_fraction: float = 0.7,
     prior_scale: ArrayLike | None = None,
     bound: Bound = kl_bound,
@@ -161,21 +190,27 @@ def train(
     prior_steps: int = 2000,
     batch_size: int = 256,
 ) -> NetworkPosterior:
-    """Train a Gaussian over a classifier's weights to have a low bound. Then `certify` it.
+    """Train a Gaussian over a network's weights to have a low bound. Then `certify` it.
 
-    A random share of the examples trains the prior's mean, by cross-entropy. The rest train the
-    posterior, and they alone enter the bound. The 0-1 loss has no gradient, so the steps follow
-    that of the probability of a wrong label under the softmax.
+    A random share of the examples trains the prior's mean. The rest train the posterior, and they
+    alone enter the bound. The default 0-1 loss has no gradient, so the prior follows that of the
+    cross-entropy, and the posterior that of the probability of a wrong label under the softmax.
 
     Only while the prior trains is dropout on, and are batch statistics learnt. So a network that
     has statistics to learn needs a ``prior_fraction`` above 0. The result has no derivative.
 
     Args:
         key: A PRNG key.
-        network: A linen module, an NNX module, or ``(apply, params)``. It maps a batch to logits,
-            one for each class or one in all for two classes. Its weights must not have seen ``x``.
+        network: A linen module, an NNX module, or ``(apply, params)``. Its weights must not have
+            seen ``x``. For the 0-1 loss it maps a batch to logits: one for each class, or one in
+            all for two classes. For another loss, it returns any array with a row for each example.
         x: Inputs, one row for each example.
-        labels: Classes: names, or numbers from 0.
+        labels: Classes, as names or numbers from 0. With a ``loss``, targets of any shape.
+        loss: ``loss(output, target)``, one number for one example. The default is the 0-1 loss.
+        loss_range: The least and greatest value of ``loss``, on any output and target. A value
+            outside it raises a `ValueError`, or under ``jit`` and ``vmap`` makes the result NaN.
+        surrogate: A function like ``loss``, in its units, whose gradient training follows. It need
+            not be bounded. Pass one if ``loss`` is flat, as a step or a clipped error is.
         prior_fraction: The share that trains the prior. At 0 the prior is free of data: it is
             centred on the first weights, and each array's scale is chosen from a grid.
         prior_scale: The prior's standard deviation, or the middle of that grid. By default it
@@ -201,6 +236,9 @@ def init(
     x: ArrayLike,
     labels: ArrayLike,
     *,
+    loss: ExampleLoss | None = None,
+    loss_range: Range = (0, 1),
+    surrogate: ExampleLoss | None = None,
     prior_fraction: float = 0.7,
     prior_scale: ArrayLike | None = None,
     bound: Bound = kl_bound,
@@ -214,8 +252,9 @@ def init(
     """The state of `train` before its first step. The numbers of steps plan the whole run."""
     key, columns = training.plain_key(key), columns_of(x)
     x, labels = same_rows(x=x, labels=labels)
-    labels, classes = as_codes("labels", labels)
-    x, labels = training.as_table("x and labels", (_as_inputs(x), _as_labels(labels)))
+    bounded = _as_loss(loss, surrogate, loss_range)
+    labels, classes = _as_targets(labels, is_class=bounded is None)
+    x, labels = training.as_table("x and labels", (_as_inputs(x), labels))
     num_prior = _prior_size(prior_fraction, len(x))
     delta = as_delta(delta)
     if prior_scale is not None:
@@ -233,22 +272,26 @@ def init(
             "prior_fraction = 0 leaves none. Pass a share above 0, use LayerNorm, or keep "
             "statistics from other data with `use_running_average=True`."
         )
-    (num_classes,) = jax.eval_shape(_as_logits, trace_one_example(model, x).outputs).shape
+    output = trace_one_example(model, x).outputs
+    num_classes = 0 if bounded else jax.eval_shape(losses.as_logits, output).size
+    extremes = jnp.full(2, bounded.span[0], output.dtype) if bounded else None
     prior_data, data, rows, has_labels = _split(split_key, x, labels, num_prior, num_classes)
     if not is_traced(has_labels) and not has_labels:
         raise ValueError(
             f"labels run from {labels.min()} to {labels.max()}, but the network has {num_classes} "
-            f"classes. Pass whole numbers from 0 to {num_classes - 1}."
+            f"classes. Pass whole numbers from 0 to {num_classes - 1}, or a `loss` for regression."
         )
     start, prior_run = partial(TrainingRun.start, "pac_bayes.train", batch_size=batch_size), None
     if num_prior:
         prior_steps = inputs.as_count("prior_steps", prior_steps)
-        prior_run = start(prior_key, model.params, statistics, prior_optimizer, 3e-3, prior_steps)
+        carry = statistics, extremes
+        prior_run = start(prior_key, model.params, carry, prior_optimizer, 3e-3, prior_steps)
     first = _start(model.params, prior_scale, is_learnt=num_prior > 0)[1]
-    run = start(posterior_key, first, 0.0, optimizer, 0.002 if num_prior else 0.03, num_steps)
+    rate = 0.002 if num_prior else 0.03
+    run = start(posterior_key, first, (0.0, extremes), optimizer, rate, num_steps)
     return NetworkPosteriorState(
         *(prior_run, run, model, prior_data if num_prior else None, data, rows, prior_scale, delta),
-        *(has_labels, None if bound is kl_bound else bound, classes, columns),
+        *(has_labels, bounded, None if bound is kl_bound else bound, classes, columns),
     )
 
 
@@ -266,9 +309,11 @@ def step(
         loss = partial(_prior_loss, state)
         after = before.advance(loss, state.prior_data, prior_optimizer, num_steps)
         state, left = state.replace(prior_run=after), left - before.steps_left + after.steps_left
+        _check_range(state.loss, after)
     if not is_traced(left) and not left:
         return state
     run = state.run.advance(_objective(state), state.data, optimizer, num_steps, limit=left)
+    _check_range(state.loss, run)
     return state.replace(run=run)
 
 
@@ -277,14 +322,37 @@ def result(state: NetworkPosteriorState) -> NetworkPosterior:
     """What `train` would return at this state. It can be certified at any step."""
     network, base = _learnt_prior(state)
     run, prior_run = state.run.outcome(), state.prior_run and state.prior_run.outcome()
-    posterior, prior, status = _conclude(base, run, prior_run, state.has_valid_labels)
+    loss, span = (state.loss.fn, state.loss.span) if state.loss else (None, None)
+    posterior, prior, history, status = _conclude(
+        base, run, prior_run, state.has_valid_labels, span
+    )
     trained = NetworkPosterior(
-        *(posterior, prior, jnp.asarray(run.state.params.log_num_priors()), state.rows, run.losses),
+        *(posterior, prior, jnp.asarray(run.state.params.log_num_priors()), state.rows, history),
         *(network.replace(params=posterior.mean), state.data, state.classes, state.columns),
+        *(loss, span),
         status=status,
         num_steps=run.num_steps,
     )
-    return report("train", trained, training.advice("train"))
+
+    def flat() -> str:
+        return (
+            "train found no gradient of the loss, which is flat at the network's outputs. Pass a "
+            "`surrogate` that has one, such as the error before it is clipped."
+        )
+
+    return report("train", trained, training.advice("train") | {Status.STALLED: flat})
+
+
+def _check_range(loss: BoundedLoss | None, run: TrainingRun) -> None:
+    if loss:
+        losses.require_inside(run.state.carry[1], loss.span)
+
+
+def _as_loss(loss: Any, surrogate: Any, loss_range: Range) -> BoundedLoss | None:
+    span = as_range(loss_range)
+    if loss is None and (surrogate is not None or span != (0, 1)):
+        raise ValueError("loss_range and surrogate describe a loss of your own. Pass `loss` too.")
+    return None if loss is None else BoundedLoss(loss, surrogate, span)
 
 
 def _as_inputs(x: ArrayLike) -> Array:
@@ -294,13 +362,17 @@ def _as_inputs(x: ArrayLike) -> Array:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _as_labels(labels: ArrayLike) -> ArrayLike:
-    if np.ndim(labels) == 0 or np.shape(labels)[1:] not in ((), (1,)):
+def _as_targets(labels: ArrayLike, is_class: bool) -> tuple[ArrayLike, Labels]:
+    """The targets as numbers, and the names of the classes if they had any."""
+    codes, classes = as_codes("labels", labels)
+    if not is_class:
+        return codes.astype(np.int32) if classes else inputs.as_data("labels", labels), classes
+    if np.ndim(codes) == 0 or np.shape(codes)[1:] not in ((), (1,)):
         raise ValueError(
-            f"labels has shape {np.shape(labels)}. Pass one class for each example; use `argmax` "
-            "on one-hot labels."
+            f"labels has shape {np.shape(codes)}. Pass one class for each example, with `argmax` "
+            "on one-hot labels; or pass a `loss` for other targets."
         )
-    return labels.reshape(-1)
+    return codes.reshape(-1), classes
 
 
 def _as_weights(params: PyTree) -> PyTree:
@@ -323,59 +395,36 @@ def _prior_size(fraction: float, size: int) -> int:
 @partial(kernels.jit, static_argnames=("num_prior", "num_classes"))
 def _split(key: Array, x: Array, labels: Array, num_prior: int, num_classes: int) -> tuple:
     """The prior's examples, the bound's examples and their rows, and whether labels are valid."""
-    classes = labels.astype(jnp.int32)
-    is_valid = jnp.all((classes == labels) & (classes >= 0) & (classes < num_classes))
-    first, rest = split_rows(key, (x, classes, jnp.arange(len(x))), num_prior)
+    is_valid = jnp.asarray(True)
+    if num_classes:
+        given, labels = labels, labels.astype(jnp.int32)
+        is_valid = jnp.all((labels == given) & (labels >= 0) & (labels < num_classes))
+    first, rest = split_rows(key, (x, labels, jnp.arange(len(x))), num_prior)
     return first[:2], rest[:2], rest[2], is_valid
 
 
-def _as_logits(output: Array) -> Array:
-    """One example's output, with an entry for each class."""
-    if output.ndim > 1:
-        raise ValueError(
-            f"network returns shape {output.shape} for each row. Return logits of shape "
-            "(rows, classes), or (rows,) for two classes."
-        )
-    return output if output.size > 1 else jnp.pad(output.reshape(1), (1, 0))
-
-
-def label_of(output: Array) -> Array:
-    """The most likely class. It is −1, which is always wrong, if a logit is NaN."""
-    return jnp.where(jnp.isnan(output).any(), -1, _as_logits(output).argmax())
-
-
-_labels_of = kernels.jit(jax.vmap(label_of))
-
-
-def _surprise(outputs: Array, labels: Array) -> Array:
-    return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(_as_logits)(outputs), labels)
-
-
-def _error_rate(outputs: Array, labels: Array, power: ArrayLike) -> Array:
-    """The 0-1 risk, with the gradient of ``(1 − p^power) / power`` for the label's probability."""
-    smooth = jnp.mean(-jnp.expm1(-power * _surprise(outputs, labels)) / power)
-    # Half an error keeps a lucky batch off 0, where a bound is steep.
-    rate = (jnp.sum(jax.vmap(label_of)(outputs) != labels) + 0.5) / (len(labels) + 1)
-    return rate.astype(smooth.dtype) + (smooth - lax.stop_gradient(smooth))
-
-
 def _prior_loss(
-    state: NetworkPosteriorState, params: PyTree, statistics: Variables, key: Array, batch: Any
+    state: NetworkPosteriorState, params: PyTree, carry: tuple, key: Array, batch: Any
 ) -> tuple:
+    statistics, extremes = carry
     network = state.network.replace(params=params).with_state(statistics)
     outputs, statistics = network.run(Mode.TRAIN, key, batch[0])
     outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
-    return _surprise(outputs, batch[1]).mean(), (statistics, None)
+    if state.loss:
+        _, value, extremes = state.loss.on_batch(outputs, batch[1], extremes)
+    else:
+        value = losses.smooth_errors(outputs, batch[1], None)
+    return value, ((statistics, extremes), None)
 
 
 def _learnt_prior(state: NetworkPosteriorState) -> tuple[Network, DiagonalGaussian]:
     """The network at the prior's mean, and the prior before any choice of scale."""
     network, run = state.network, state.prior_run
     if run:
-        learnt = network.replace(params=run.state.params).with_state(run.state.carry)
+        learnt = network.replace(params=run.state.params).with_state(run.state.carry[0])
         statistics = measured(
             lambda key, x: learnt.run(Mode.MEASURE, key, x)[1],
-            *(run.state.carry, run.key, state.prior_data[0], run.batch_size),
+            *(run.state.carry[0], run.key, state.prior_data[0], run.batch_size),
         )
         network = learnt.with_state(statistics)
     return network, _start(network.params, state.prior_scale, is_learnt=run is not None)[0]
@@ -394,7 +443,7 @@ def _start(
         return jnp.asarray(default if scale is None else scale, leaf.dtype)
 
     scales, zeros = jax.tree.map(scale_of, centre), jnp.zeros_like(ravel_pytree(centre)[0])
-    octaves = None if is_learnt else optax.tree.zeros_like(scales)
+    octaves = None if is_learnt else jax.tree.map(jnp.zeros_like, scales)
     return DiagonalGaussian(centre, scales), _Whitened(zeros, zeros, octaves)
 
 
@@ -417,12 +466,21 @@ def _gaussians(base: DiagonalGaussian, q: _Whitened) -> tuple[DiagonalGaussian, 
     return posterior, base.replace(scale=scale)
 
 
-@kernels.jit
+@partial(kernels.jit, static_argnames="span")
 def _conclude(
-    base: DiagonalGaussian, run: training.Training, prior_run: Any, is_valid: Array
-) -> tuple[DiagonalGaussian, DiagonalGaussian, Array]:
+    base: DiagonalGaussian, run: Any, prior_run: Any, is_valid: Array, span: Range | None
+) -> tuple[DiagonalGaussian, DiagonalGaussian, Array, Array]:
+    """The posterior, the prior, the history in the loss's units, and the status."""
     # Any prior gives a valid bound, so one whose loss is still falling is no fault.
-    is_valid &= has_answer(run.status) & (has_answer(prior_run.status) if prior_run else True)
-    posterior, prior = _gaussians(base, run.state.params)
+    for part in filter(None, (run, prior_run)):
+        is_valid &= has_answer(part.status)
+        is_valid &= losses.is_inside(part.state.carry[1], span) if span else True
+    low, high = span or (0, 1)
+    q, (_, extremes) = run.state.params, run.state.carry
+    is_stuck = span is not None and (extremes[1] > low) & ~q.shift.any() & (run.num_steps > 1)
+    status = first_status(
+        (~is_valid, Status.INVALID), (is_stuck, Status.STALLED), default=run.status
+    )
+    posterior, prior = _gaussians(base, q)
     posterior = jax.tree.map(lambda x: x * inputs.nan_unless(is_valid, x.dtype), posterior)
-    return posterior, prior, first_status((~is_valid, Status.INVALID), default=run.status)
+    return posterior, prior, low + (high - low) * run.losses, status
