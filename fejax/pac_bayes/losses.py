@@ -5,18 +5,20 @@ Each gives training a batch's risk, scaled to run from 0 to 1, and a smooth loss
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
+from fejax._base.labels import Labels, as_codes
 from fejax._base.records import Record, static
 from fejax._base.solver import is_traced
-from fejax.pac_bayes.risk_bounds import Range
+from fejax.pac_bayes.risk_bounds import Range, as_range
 
 ExampleLoss: TypeAlias = Callable[[Array, Array], ArrayLike]
 """``loss(output, target)``: one number, for one example."""
@@ -43,6 +45,27 @@ class BoundedLoss(Record):
             smooth = jax.vmap(partial(_one_number, "surrogate", self.surrogate))(outputs, targets)
         smooth = jnp.mean(smooth - low) / (high - low)
         return scaled(values, self.span), smooth, widened(extremes, values)
+
+
+def as_bounded(loss: Any, surrogate: Any, loss_range: Range) -> BoundedLoss | None:
+    """What a user passed, or None for the 0-1 loss."""
+    span = as_range(loss_range)
+    if loss is None and (surrogate is not None or span != (0, 1)):
+        raise ValueError("loss_range and surrogate describe a loss of your own. Pass `loss` too.")
+    return None if loss is None else BoundedLoss(loss, surrogate, span)
+
+
+def as_targets(labels: ArrayLike, is_class: bool) -> tuple[ArrayLike, Labels]:
+    """The targets as numbers, and the names of the classes if they had any."""
+    codes, classes = as_codes("labels", labels)
+    if not is_class:
+        return codes.astype(np.int32) if classes else inputs.as_data("labels", labels), classes
+    if np.ndim(codes) == 0 or np.shape(codes)[1:] not in ((), (1,)):
+        raise ValueError(
+            f"labels has shape {np.shape(codes)}. Pass one class for each example, with `argmax` "
+            "on one-hot labels; or pass a `loss` for other targets."
+        )
+    return codes.reshape(-1), classes
 
 
 def _one_number(name: str, fn: ExampleLoss, output: Array, target: Array) -> Array:

@@ -18,7 +18,7 @@ from jax.tree_util import Partial
 
 from fejax._base import inputs, kernels, training
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.labels import Labels, as_codes, as_new_rows, columns_of, same_rows
+from fejax._base.labels import Labels, as_new_rows, columns_of, same_rows
 from fejax._base.networks import Mode, Network, as_network, measured, over_rows
 from fejax._base.records import Record, static
 from fejax._base.results import per_member
@@ -31,7 +31,7 @@ from fejax.core.gaussian import DiagonalGaussian
 from fejax.pac_bayes import losses
 from fejax.pac_bayes.losses import BoundedLoss, ExampleLoss
 from fejax.pac_bayes.reparameterise import draw, trace_one_example, width
-from fejax.pac_bayes.risk_bounds import Bound, Range, as_delta, as_range, kl_bound
+from fejax.pac_bayes.risk_bounds import Bound, Range, as_delta, kl_bound
 
 # A prior free of data scales each array of weights by one of 2^(j/8), for j from −64 to 63.
 _NUM_SCALES, _SCALES_PER_OCTAVE = 128, 8
@@ -225,8 +225,9 @@ def train(
         batch_size: The rows in a step.
     """
     state = init(**locals())
+    total = num_steps + (prior_steps if state.prior_run else 0)
     optimizers = {"optimizer": optimizer, "prior_optimizer": prior_optimizer}
-    return result(step(state, num_steps=prior_steps + num_steps, **optimizers))
+    return result(step(state, num_steps=total, **optimizers))
 
 
 @on_any_mesh
@@ -252,8 +253,8 @@ def init(
     """The state of `train` before its first step. The numbers of steps plan the whole run."""
     key, columns = training.plain_key(key), columns_of(x)
     x, labels = same_rows(x=x, labels=labels)
-    bounded = _as_loss(loss, surrogate, loss_range)
-    labels, classes = _as_targets(labels, is_class=bounded is None)
+    bounded = losses.as_bounded(loss, surrogate, loss_range)
+    labels, classes = losses.as_targets(labels, is_class=bounded is None)
     x, labels = training.as_table("x and labels", (_as_inputs(x), labels))
     num_prior = _prior_size(prior_fraction, len(x))
     delta = as_delta(delta)
@@ -319,7 +320,7 @@ def step(
 
 @on_any_mesh
 def result(state: NetworkPosteriorState) -> NetworkPosterior:
-    """What `train` would return at this state. It can be certified at any step."""
+    """What `train` would return at this state. Each that you certify counts as a candidate."""
     network, base = _learnt_prior(state)
     run, prior_run = state.run.outcome(), state.prior_run and state.prior_run.outcome()
     loss, span = (state.loss.fn, state.loss.span) if state.loss else (None, None)
@@ -348,31 +349,11 @@ def _check_range(loss: BoundedLoss | None, run: TrainingRun) -> None:
         losses.require_inside(run.state.carry[1], loss.span)
 
 
-def _as_loss(loss: Any, surrogate: Any, loss_range: Range) -> BoundedLoss | None:
-    span = as_range(loss_range)
-    if loss is None and (surrogate is not None or span != (0, 1)):
-        raise ValueError("loss_range and surrogate describe a loss of your own. Pass `loss` too.")
-    return None if loss is None else BoundedLoss(loss, surrogate, span)
-
-
 def _as_inputs(x: ArrayLike) -> Array:
     x = training.as_table("x", x)
     if not isinstance(x, Array):
         raise ValueError(f"x is a {type(x).__name__} of arrays. Pass one array, with `np.stack`.")
     return x[:, None] if x.ndim == 1 else x
-
-
-def _as_targets(labels: ArrayLike, is_class: bool) -> tuple[ArrayLike, Labels]:
-    """The targets as numbers, and the names of the classes if they had any."""
-    codes, classes = as_codes("labels", labels)
-    if not is_class:
-        return codes.astype(np.int32) if classes else inputs.as_data("labels", labels), classes
-    if np.ndim(codes) == 0 or np.shape(codes)[1:] not in ((), (1,)):
-        raise ValueError(
-            f"labels has shape {np.shape(codes)}. Pass one class for each example, with `argmax` "
-            "on one-hot labels; or pass a `loss` for other targets."
-        )
-    return codes.reshape(-1), classes
 
 
 def _as_weights(params: PyTree) -> PyTree:
