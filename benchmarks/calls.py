@@ -193,6 +193,15 @@ def _certificate(t, x, labels):
     return pac_bayes.certify(KEY, trained, delta=0.05).bound
 
 
+def _regression_certificate(t, x):
+    def loss(output, target):
+        return jnp.minimum(jnp.abs(output - target), 1)
+
+    options = {"loss": loss, "num_steps": 500, "prior_steps": 500}
+    trained = pac_bayes.train(KEY, _network(1), x, x[:, 1], **options)
+    return pac_bayes.certify(KEY, trained, delta=0.05).bound
+
+
 def solver(fn, kinds, rows=10_007, **options):
     return Call(fn, kinds, rows=rows, **options)
 
@@ -270,6 +279,7 @@ SOLVERS = {
         "points codes",
     ),
     "pac_bayes.train, certify": estimator(_certificate, "points codes"),
+    "pac_bayes.train, certify a loss": estimator(_regression_certificate, "points"),
     "mine": estimator(lambda t, x, y: information.mine(KEY, x, y).value, "points points"),
     "estimate_mutual_information": estimator(
         lambda t, x, y: information.estimate_mutual_information(KEY, x, x + y).value,

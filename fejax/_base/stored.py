@@ -22,6 +22,7 @@ _MOVED: dict[str, str] = {
     # variational
     # latent
     # networks and pac_bayes
+    "pac_bayes.networks:NetworkPosterior": "pac_bayes:NetworkPosterior",
     # information
 }
 

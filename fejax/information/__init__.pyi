@@ -1,4 +1,4 @@
-from . import blahut_arimoto, vib
+from . import blahut_arimoto, critic, vib
 from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_bound, split_pairs
 from .capacity import Capacity, channel_capacity
 from .critic import CriticFit, mine
@@ -21,6 +21,7 @@ __all__ = [
     "blahut_arimoto",
     "bottleneck",
     "channel_capacity",
+    "critic",
     "estimate_entropy",
     "estimate_kl",
     "estimate_mutual_information",
