@@ -51,6 +51,7 @@ _MOVED: dict[str, str] = {
     "latent.mixture.model:Mixture": "latent:Mixture",
     "latent.mixture.annealing:Annealing": "latent.mixture:Annealing",
     # networks and pac_bayes
+    "pac_bayes.networks:NetworkPosterior": "pac_bayes:NetworkPosterior",
     # information
     "information.estimate:Estimate": "information:Estimate",
     "information.estimate:UnreliableEstimateWarning": "information:UnreliableEstimateWarning",
