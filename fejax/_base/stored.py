@@ -16,45 +16,38 @@ Class = TypeVar("Class", bound=type)
 
 # Pickles of version 0.1.0 name the file of each class. These are the files that have gone since.
 _MOVED: dict[str, str] = {
-    # core
-    "core.penalty:Penalty": "core.penalties:Penalty",
-    "core.temperature:TemperatureSolution": "core.budgets:TemperatureSolution",
-    # optim
-    "optim.simplex:Minimum": "optim:Minimum",
-    "optim.simplex:MinimizeState": "optim:MinimizeState",
-    # maxent
-    "maxent.distribution:Distribution": "maxent:Distribution",
-    "maxent.problem:Interval": "maxent:Interval",
-    "maxent.problem:Problem": "maxent:Problem",
-    "maxent.solver:State": "maxent:State",
-    # variational
-    "variational.comparison:Ranking": "variational:Ranking",
-    "variational.gaussian_fit:ApproximationWarning": "variational:ApproximationWarning",
-    "variational.gaussian_fit:Posterior": "variational:Posterior",
-    "variational.priors:Renyi": "variational:Renyi",
-    "variational.stiffness:Stiffness": "_base.stored:Stiffness",
-    "variational.transforms:Interval": "variational:Interval",
-    "variational.transforms:Positive": "variational:Positive",
-    "variational.transforms:Simplex": "variational:Simplex",
-    "variational.transforms:Transformed": "variational:Transformed",
-    # latent
-    "latent.model:Statistics": "_base.stored:Statistics",
-    "latent.online:State": "_base.stored:OnlineState",
-    "latent.family:Family": "latent:Family",
-    "latent.fitting:CollapseWarning": "latent:CollapseWarning",
-    "latent.fitting:Fit": "latent:Fit",
-    "latent.gaussian:Gaussian": "latent:Gaussian",
-    "latent.components:GaussianComponents": "latent:GaussianComponents",
-    "latent.discrete:Poisson": "latent:Poisson",
-    "latent.discrete:Bernoulli": "latent:Bernoulli",
-    "latent.discrete:Categorical": "latent:Categorical",
-    "latent.mixture.model:Mixture": "latent:Mixture",
-    "latent.mixture.annealing:Annealing": "latent.mixture:Annealing",
-    # networks and pac_bayes
-    "pac_bayes.networks:NetworkPosterior": "pac_bayes:NetworkPosterior",
-    # information
-    "information.estimate:Estimate": "information:Estimate",
-    "information.estimate:UnreliableEstimateWarning": "information:UnreliableEstimateWarning",
+    "core.penalty:Penalty": "fejax:Penalty",
+    "core.temperature:TemperatureSolution": "fejax:TemperatureSolution",
+    "optim.simplex:Minimum": "fejax.optim:Minimum",
+    "optim.simplex:MinimizeState": "fejax.optim:MinimizeState",
+    "maxent.distribution:Distribution": "fejax.maxent:Distribution",
+    "maxent.problem:Interval": "fejax.maxent:Interval",
+    "maxent.problem:Problem": "fejax.maxent:Problem",
+    "maxent.solver:State": "fejax.maxent:State",
+    "variational.comparison:Ranking": "fejax.variational:Ranking",
+    "variational.gaussian_fit:ApproximationWarning": "fejax.variational:ApproximationWarning",
+    "variational.gaussian_fit:Posterior": "fejax.variational:Posterior",
+    "variational.priors:Renyi": "fejax.variational:Renyi",
+    "variational.stiffness:Stiffness": "fejax._base.stored:Stiffness",
+    "variational.transforms:Interval": "fejax.variational:Interval",
+    "variational.transforms:Positive": "fejax.variational:Positive",
+    "variational.transforms:Simplex": "fejax.variational:Simplex",
+    "variational.transforms:Transformed": "fejax.variational:Transformed",
+    "latent.model:Statistics": "fejax._base.stored:Statistics",
+    "latent.online:State": "fejax._base.stored:OnlineState",
+    "latent.family:Family": "fejax.latent:Family",
+    "latent.fitting:CollapseWarning": "fejax.latent:CollapseWarning",
+    "latent.fitting:Fit": "fejax.latent:Fit",
+    "latent.gaussian:Gaussian": "fejax.latent:Gaussian",
+    "latent.components:GaussianComponents": "fejax.latent:GaussianComponents",
+    "latent.discrete:Poisson": "fejax.latent:Poisson",
+    "latent.discrete:Bernoulli": "fejax.latent:Bernoulli",
+    "latent.discrete:Categorical": "fejax.latent:Categorical",
+    "latent.mixture.model:Mixture": "fejax.latent:Mixture",
+    "latent.mixture.annealing:Annealing": "fejax.latent.mixture:Annealing",
+    "pac_bayes.networks:NetworkPosterior": "fejax.pac_bayes:NetworkPosterior",
+    "information.estimate:Estimate": "fejax.information:Estimate",
+    "information.estimate:UnreliableEstimateWarning": "fejax.information:UnreliableEstimateWarning",
 }
 
 
@@ -114,7 +107,7 @@ def open_old_pickles() -> None:
     def moved(file: str, name: str) -> type:
         if f"{file}:{name}" not in _MOVED:
             raise AttributeError(name)
-        return pkgutil.resolve_name(f"fejax.{_MOVED[f'{file}:{name}']}")
+        return pkgutil.resolve_name(_MOVED[f"{file}:{name}"])
 
     for file in {old.partition(":")[0] for old in _MOVED}:
         module = sys.modules[f"fejax.{file}"] = ModuleType(f"fejax.{file}")
