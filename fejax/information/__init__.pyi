@@ -1,4 +1,4 @@
-from . import blahut_arimoto, capacity, distortion, relevance, vib
+from . import blahut_arimoto, capacity, critic, distortion, relevance, vib
 from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_bound, split_pairs
 from .capacity import Capacity, channel_capacity
 from .critic import CriticFit, mine
@@ -22,6 +22,7 @@ __all__ = [
     "bottleneck",
     "capacity",
     "channel_capacity",
+    "critic",
     "distortion",
     "estimate_entropy",
     "estimate_kl",
