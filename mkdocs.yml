@@ -51,6 +51,7 @@ nav:
       - docs/optim.md
       - docs/maxent.md
       - docs/variational.md
+      - docs/sampling.md
       - docs/latent.md
       - docs/amortised.md
       - docs/pac_bayes.md
@@ -65,6 +66,7 @@ nav:
       - docs/reference/optim.md
       - docs/reference/maxent.md
       - docs/reference/variational.md
+      - docs/reference/sampling.md
       - docs/reference/latent.md
       - docs/reference/pac_bayes.md
       - docs/reference/information.md

@@ -13,7 +13,7 @@ from jax.nn import log_softmax, logsumexp, softmax
 from jax.scipy.special import entr, rel_entr
 
 import fejax
-from fejax import information, latent, maxent, optim, pac_bayes, variational
+from fejax import information, latent, maxent, optim, pac_bayes, sampling, variational
 from fejax.latent import em, hmm, mixture, vae
 
 KEY = jax.random.key(0)
@@ -179,6 +179,10 @@ def _chain(t, x):
     return variational.mean_field(KEY, variational.ising(x, edges, 0.3), t).free_energy
 
 
+def _bridge(t, x):
+    return sampling.mbar(jnp.stack([0 * x, t * jnp.sin(x)], 1), [len(x) - 9, 9]).free_energies
+
+
 def _scale(params, x):
     """A network with no matrix product, so that every product in a kernel is fejax's own."""
     return x[:, :1] * params
@@ -243,6 +247,12 @@ SOLVERS = {
         rows=1_003,
         has_derivative=False,
     ),
+    "sampling.sample": solver(
+        lambda t, x: sampling.sample(KEY, _total_loss, np.zeros(3), t, args=(x,)).free_energy,
+        "points",
+        rows=1_003,
+    ),
+    "mbar": solver(_bridge, "normal"),
     "mean_field": solver(_chain, "normal"),
     "pac_bayes.fit": solver(lambda t, x: pac_bayes.fit(x, delta=t / 20).bound, "errors"),
     "gibbs_posterior": solver(

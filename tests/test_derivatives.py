@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fejax
-from fejax import information, latent, maxent, optim, pac_bayes, variational
+from fejax import information, latent, maxent, optim, pac_bayes, sampling, variational
 from fejax.latent import em, hmm, mixture, vae
 
 KEY = jax.random.key(0)
@@ -84,6 +84,11 @@ def fields(result, names):
     return [getattr(result, name) for name in names.split()]
 
 
+def several_states(s):
+    found = sampling.mbar(real(s, 40, 3), [10, 0, 30])
+    return found.free_energies, found.errors, found.overlap, found.mean(real(s, 40, seed=1))
+
+
 def of_em(fit):
     # The family holds only the unit in which the solver worked.
     params = fit.params if isinstance(fit.params, jax.Array) else fit.params.replace(family=None)
@@ -150,6 +155,7 @@ CASES = {
         "q free_energy log_evidence",
     ),
     variational.mean_field: lambda s: variational.mean_field(KEY, spins(s), 1 + s, tol=1e-14),
+    sampling.mbar: several_states,
     variational.ising: spins,
     variational.potts: lambda s: variational.potts(real(s, 2, 3), np.array([(0, 1)]), 1 + s),
     variational.density_power_loss: lambda s: variational.density_power_loss(
@@ -210,6 +216,9 @@ LEFT_OUT = {
     "pose": "likewise",
     "result": "likewise",
     "from_numpyro": "it only holds its arguments; derivatives through it have their own test",
+    "sample": "its derivatives are Monte Carlo estimates, and have their own tests",
+    "sample_pairwise": "likewise",
+    "sample_with": "likewise",
     "compare": "it reads its values on the host, which raises under any transformation",
     "mine_bound": "its gradient is by design not its value's; it has its own test",
     "smile_bound": "likewise",
@@ -222,7 +231,7 @@ def name_of(fn):
 
 
 def test_the_walk_reaches_every_public_function():
-    modules = fejax, optim, maxent, variational, hmm, mixture, pac_bayes, information
+    modules = fejax, optim, maxent, variational, hmm, mixture, pac_bayes, information, sampling
     public = {getattr(module, name) for module in modules for name in module.__all__}
     missed = {fn for fn in public if inspect.isfunction(fn)} - {*CASES, *WITHOUT_DERIVATIVES}
     assert {fn.__name__ for fn in missed} <= set(LEFT_OUT)

@@ -50,7 +50,7 @@ def sample(
     args: tuple = (),
     transform: PyTree = None,
     start: Any = None,
-    num_samples: int = 4096,
+    num_samples: int = 8192,
     num_particles: int | None = None,
     max_steps: int = 511,
 ) -> Samples:
@@ -94,7 +94,7 @@ def init(
     target: Target,
     *,
     start: Any = None,
-    num_samples: int = 4096,
+    num_samples: int = 8192,
     num_particles: int | None = None,
     max_steps: int = 511,
 ) -> TemperingState:

@@ -141,9 +141,9 @@ def _is_glide(turn: Turn, jumps_accepted: Array, is_careful: Array) -> Array:
 
     So glides work alone until the particles first settle, and nearly alone in a careful pass.
     """
-    alternates = (turn.beta == 1) | (jumps_accepted < _ENOUGH_JUMPS) | (turn.count >= _PATIENCE)
-    usually = alternates & (turn.count % 2 == 1)
-    on_the_way = jnp.where(is_careful, turn.count % 16 != 15, usually)
+    alternates = (turn.beta == 1) | (jumps_accepted < _ENOUGH_JUMPS) | (turn.num_moves >= _PATIENCE)
+    usually = alternates & (turn.num_moves % 2 == 1)
+    on_the_way = jnp.where(is_careful, turn.num_moves % 16 != 15, usually)
     return jnp.where(turn.beta < 1, on_the_way, usually | (turn.num_settled == 0))
 
 

@@ -130,7 +130,7 @@ def mbar(losses: ArrayLike, counts: ArrayLike, *, max_steps: int = 200) -> FreeE
     counts = jnp.asarray(counts, losses.dtype)
     fixed = lax.stop_gradient((losses, counts))
     search = pursue("mbar", partial(_advance, *fixed), _begin(*fixed), max_steps, losses.size)
-    result = _conclude(search, losses, counts).replace(losses=losses, counts=counts)
+    result = _conclude(search, losses, counts).replace(losses=losses)
     invalid = (
         "mbar needs losses that are not NaN or -inf, a finite loss for each sample at some sampled "
         "state and for each state at some sample, and counts that add up to the number of samples."
@@ -264,12 +264,15 @@ def _conclude(search: _Newton, losses: Array, counts: Array) -> FreeEnergies:
     errors = jnp.where(jnp.isnan(errors), jnp.inf, errors).at[0].set(0)
     sizes = 1 / products.diagonal()
     factor = inputs.nan_unless(has_answer(search.status), f.dtype)
-    fields = f - f[0], errors, covariance, products * counts, sizes
     return FreeEnergies(
-        *(field * factor for field in fields),
-        search.converged & _is_connected(errors, sizes, counts).all(),
-        None,  # type: ignore[arg-type]
-        None,  # type: ignore[arg-type]
+        free_energies=(f - f[0]) * factor,
+        errors=errors * factor,
+        covariance=covariance * factor,
+        overlap=products * counts * factor,
+        effective_sample_size=sizes * factor,
+        is_reliable=search.converged & _is_connected(errors, sizes, counts).all(),
+        losses=losses[:0],  # The caller adds them, since a kernel would copy them.
+        counts=counts,
         status=search.status,
         num_steps=search.num_steps,
     )

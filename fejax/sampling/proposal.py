@@ -44,8 +44,8 @@ class Proposal(Record):
         low, middle, high = jnp.nan_to_num(jnp.nanquantile(some, jnp.array([0.2, 0.5, 0.8]), 1))
         spread = positive_or_one(high - low).astype(points.dtype)[:, None] / 2
         unit = jnp.eye(size, dtype=points.dtype) if size <= _LARGEST_FULL else 1
-        parts = jnp.zeros((), points.dtype), middle.astype(points.dtype)[:, None]
-        parts += unit * spread, unit / spread
+        mean = middle.astype(points.dtype)[:, None]
+        parts = jnp.zeros((), points.dtype), mean, unit * spread, unit / spread
         return cls(*(jnp.broadcast_to(a, (components, *a.shape)) for a in parts))
 
     @property

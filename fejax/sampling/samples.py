@@ -347,7 +347,8 @@ def _path(state: TemperingState, walk: Walk, is_from_prior: Any, has_kept_up: Ar
     terms = with_derivatives_of(type(walk).terms, values, walk, usable)
     return Path(
         lax.stop_gradient(walk).shown(usable),
-        *map(by_population, terms),
+        by_population(terms[0]),
+        by_population(terms[1]),
         loss,
         log_ratio,
         stage,

@@ -5,7 +5,7 @@ other (Barker, 1965). With two states that is the heat bath. Sites of one colour
 they move together.
 """
 
-from functools import partial
+from functools import partial, reduce
 from itertools import count as counting
 from typing import Any, ClassVar
 
@@ -147,7 +147,7 @@ class _Spins(Walk):
                 lax.collapse(pairwise, 2), entries, 2, mode="promise_in_bounds"
             )
         degree = terms.shape[1]
-        return unary, sum(terms[:, i] for i in range(degree)) if degree <= 8 else terms.sum(1)
+        return unary, reduce(jnp.add, jnp.unstack(terms, axis=1)) if degree <= 8 else terms.sum(1)
 
     def terms(self, states: Array) -> tuple[Array, Array]:
         def of_colour(given: tuple) -> Array:
@@ -179,7 +179,8 @@ class _Spins(Walk):
             local = jax.tree.map(lambda a: a[colour], tables)
             near = materialised(states[self.neighbours[colour]])
             uniforms = _uniforms(jax.random.fold_in(key, index), width, states.shape[1])
-            first, second = 0, 1
+            first: Any = 0
+            second: Any = 1
             if num_states != 2:
                 first = lax.dynamic_slice_in_dim(states, colour * width, width)
                 offset, uniforms = jnp.divmod(uniforms * (num_states - 1), 1)
@@ -190,11 +191,13 @@ class _Spins(Walk):
             return lax.dynamic_update_slice_in_dim(states, materialised(new), colour * width, 0)
 
         # The loss costs a few sweeps, so a stage that is slow to mix asks for it less and less.
-        num_sweeps = jnp.minimum(3 + 3 * turn.count, 32)
+        num_sweeps = jnp.minimum(3 + 3 * turn.num_moves, 32)
         states = lax.fori_loop(0, num_sweeps * num_colours, update, cloud.states)
         cloud = cloud._replace(states=states, loss=self.terms(states)[0])
         relabelled = partial(self._relabelled, jax.random.fold_in(key, 2**30), turn.beta)
-        return lax.cond((turn.count == 0) & (turn.beta == 1), relabelled, lambda c: c, cloud), None
+        return lax.cond(
+            (turn.num_moves == 0) & (turn.beta == 1), relabelled, lambda c: c, cloud
+        ), None
 
     def _relabelled(self, key: Array, beta: Array, cloud: Cloud) -> Cloud:
         """A Metropolis move of all sites at once, between phases that single sites cannot cross."""

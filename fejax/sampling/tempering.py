@@ -59,7 +59,7 @@ class Turn(NamedTuple):
     """A move's ``β``, how many moves the stage has made, and how many stages have been calm."""
 
     beta: Array
-    count: Array
+    num_moves: Array
     num_settled: Array
 
 

@@ -69,8 +69,8 @@ def solve(name: str, key: Array, walk: Walk, *sizes: int) -> Samples:
     """A whole run, for a walk that has only its own estimate of ``log Z``."""
     state = tempering.run(name, walk, tempering.begin(key, walk, *sizes))
     invalid = f"{name} needs a temperature above 0, and a finite loss at some of its first draws."
-    outcome = _conclude(state, walk, sizes[1])
-    return samples.announced(name, *outcome, {Status.INVALID: lambda: invalid})
+    result, passes = _conclude(state, walk, sizes[1])
+    return samples.announced(name, result, passes, {Status.INVALID: lambda: invalid})
 
 
 @partial(callables.jit, static_argnames="num_samples")

@@ -43,7 +43,7 @@ first = functools.cache(run)
 
 def test_draws_and_evidence_are_the_conjugate_posteriors():
     result = first()
-    chex.assert_shape(result.samples["mean"], (4096, 2))
+    chex.assert_shape(result.samples["mean"], (8192, 2))
     assert_allclose(result.samples["mean"].mean(0), Y * 16 / 16.25, atol=0.015)
     assert_allclose(result.samples["mean"].std(0), 16.25**-0.5, rtol=0.04)
     assert_allclose(result.log_evidence, -exact_free_energy(1.0), atol=0.02)
