@@ -82,6 +82,15 @@ class Proposal(Record):
         means = jnp.sum(jnp.where(is_chosen[:, None], self.means, 0), 0)
         return means + self.colour(is_chosen, noise * stretch)
 
+    def log_scales(self) -> Array:
+        """The logarithms of the roots' diagonals."""
+        return jnp.log(self.roots[..., 0] if self.is_diagonal else self.roots.diagonal(0, 1, 2))
+
+    def including(self, component: Self, log_joint: Array) -> Self:
+        """The mixture with this component in place of the least useful, given `log_joint`."""
+        spare = _least_useful(jax.nn.softmax(log_joint, 0))
+        return jax.tree.map(lambda old, new: old.at[spare].set(new[0]), self, component)
+
     def log_joint(self, points: Array) -> Array:
         """The log weight plus the log density of each component, at each point."""
         return self._log_joint(jnp.sum(self._times(self.inverses, points - self.means) ** 2, 1))
@@ -90,8 +99,7 @@ class Proposal(Record):
         size, freedom = self.size, self.freedom
         constant = math.lgamma((freedom + size) / 2) - math.lgamma(freedom / 2)
         constant -= size / 2 * math.log(freedom * math.pi)
-        scales = self.roots[..., 0] if self.is_diagonal else self.roots.diagonal(0, 1, 2)
-        peaks = jax.nn.log_softmax(self.log_weights) + constant - jnp.log(scales).sum(1)
+        peaks = jax.nn.log_softmax(self.log_weights) + constant - self.log_scales().sum(1)
         return peaks[:, None] - (freedom + size) / 2 * jnp.log(1 + distances / freedom)
 
     def refitted(self, points: Array, is_counted: Array, row: Array) -> Self:
@@ -104,11 +112,8 @@ class Proposal(Record):
         whitened = jnp.clip(self._times(self.inverses, points - self.means), -1e8, 1e8)
         distances = jnp.sum(whitened**2, 1)
         log_joint = self._log_joint(distances)
-        shares = jax.nn.softmax(log_joint, 0) * is_counted
-        # What the likelihood would lose without a component, whose weight the others would share.
-        worth = -jnp.log(jnp.maximum(1 - shares, 1e-6)).sum(1) - shares.sum(1)
-        index = jnp.arange(len(shares))
-        is_spare = index == jnp.argmin(worth)
+        index = jnp.arange(len(log_joint))
+        is_spare = index == _least_useful(jax.nn.softmax(log_joint, 0) * is_counted)
         shares = jax.nn.softmax(jnp.where(is_spare[:, None], -jnp.inf, log_joint), 0) * is_counted
         heaviest = jnp.argmax(shares.sum(1))
         is_above = points[row] > self.means[heaviest, row]
@@ -139,3 +144,8 @@ class Proposal(Record):
             roots = self._times(self.roots, change)
             inverses = linalg.solve_lower(roots, identity)
         return type(self)(jnp.log(counts.ravel() + 0.5), means, roots, inverses)
+
+
+def _least_useful(shares: Array) -> Array:
+    """The component whose loss, with its weight given to the others, costs the least likelihood."""
+    return jnp.argmin(-jnp.log(jnp.maximum(1 - shares, 1e-6)).sum(1) - shares.sum(1))

@@ -26,6 +26,7 @@ from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax._base.stored import by_name
 from fejax.core.budgets import solve_temperature
 from fejax.core.free_energy import gibbs, min_free_energy
+from fejax.variational.target import nth_key
 
 NUM_POPULATIONS = 16
 # Each particle leaves a record of this many stages, chosen at random; some leave their states too.
@@ -147,8 +148,7 @@ class TemperingState(Solution):
 
 def stage(state: TemperingState, walk: Walk) -> TemperingState:
     """Cool, reweight, resample and move."""
-    key = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
-    key, other = jax.random.split(jax.random.fold_in(key, state.num_steps))
+    key, other = jax.random.split(jax.random.fold_in(nth_key(state.seed, 0), state.num_steps))
     uniforms = jax.random.uniform(other, state.cloud.loss.shape, state.beta.dtype)
     loss = state.cloud.remaining(walk.temperature())
 
@@ -300,9 +300,7 @@ def begin(
     """The state at ``β = 0``, with room for ``max_steps`` stages."""
     seeds = jax.random.bits(key, (2, 2), jnp.uint32)
     walk = lax.stop_gradient(walk)
-    cloud, tuning = walk.begin(
-        jax.random.wrap_key_data(seeds[0], impl="threefry2x32"), num_particles
-    )
+    cloud, tuning = walk.begin(nth_key(seeds[0], 0), num_particles)
     cloud, temperature = _spread(cloud), walk.temperature()
     zero, num_latest = jnp.zeros_like(temperature), max(-(-num_samples // num_particles), 2)
 

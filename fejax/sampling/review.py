@@ -1,0 +1,164 @@
+"""What a run on continuous parameters does when its particles have settled.
+
+1. `mbar` between the draws and the proposal, whose normaliser is known, gives a second ``log Z``
+   that owes nothing to the start.
+2. Hot particles are let descend, in case they lie near a mode that tempering passed by. While it is
+   hot, a mode's share goes as its volume, so a narrow one may get no particle.
+3. If the two values of ``log Z`` disagree, or both are rough, the run is made again with care.
+"""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn import logsumexp
+
+from fejax._base.solver import first_status
+from fejax.sampling import moves, multistate, tempering
+from fejax.sampling.moves import Moves, halves, joined
+from fejax.sampling.proposal import Proposal
+from fejax.sampling.tempering import TemperingState
+from fejax.variational.target import Target, nth_key
+
+if TYPE_CHECKING:
+    from fejax.sampling.parameters import ParameterWalk
+
+# An error in log Z above this is worth a second pass, whose stages keep this share of the sample.
+_ROUGH, _FINE_SHARE = 0.05, 0.9
+# The stages' weights always lag a little. This many nats are no disagreement.
+_SLACK = 0.5
+# A mode counts as missed if the proposal is this much too thin there, and it has this much mass.
+_LEAST_RATIO, _LEAST_MASS = 20.0, 0.02
+# Only jumps can give such a mode its right share, so this many must be accepted.
+_SOME_JUMPS = 0.03
+_MOST_FINDS, _DESCENT_STEPS = 8, 8
+
+
+def reviewed(state: TemperingState, walk: "ParameterWalk") -> TemperingState:
+    """The state as it is if all is well, and otherwise one that is running again."""
+    tuning = state.tuning.replace(bridged=_bridge(state, walk))
+    state, again = state.replace(tuning=tuning), partial(_with_second_pass, walk)
+    if not walk.has_gradient():
+        return again(state)
+    hot = state.trail.states[:, : tempering.NUM_SLOTS // 2].reshape(len(state.cloud.states), -1)
+    proposal = jax.tree.map(lambda a: a[0], tuning.moves.proposal)
+    is_missed, mode = _missed_mode(walk.target, hot, proposal, tuning.bridged[0])
+    is_missed &= (tuning.moves.jumps_accepted > _SOME_JUMPS) & (tuning.num_finds < _MOST_FINDS)
+    return lax.cond(is_missed, partial(_with_mode, walk, mode), again, state)
+
+
+def agree(state: TemperingState) -> Array:
+    """Whether the stages, the bridge and any earlier pass allow the same ``log Z``."""
+    (log_z, error), (other, other_error) = tempering.log_evidence(state), state.tuning.bridged
+    is_apart = jnp.abs(other - log_z) > _SLACK + 4 * jnp.hypot(error, other_error)
+    best = jnp.where(other_error < error, other + 4 * other_error, log_z + 4 * error)
+    return ~is_apart & ~(best < state.tuning.earlier - _SLACK / 2)
+
+
+def _bridge(state: TemperingState, walk: "ParameterWalk") -> Array:
+    """``log Z`` and its error, from the latest draws and as many of the proposal's."""
+    proposal, count = state.tuning.moves.proposal, state.latest.loss.size
+    own = jax.tree.map(lambda a: lax.collapse(jnp.moveaxis(halves(a), 1, -2), -2), state.latest)
+    noise, stretches, uniforms = moves.random_parts(nth_key(state.seed, 1), proposal, count // 2)
+    is_chosen = moves.chosen(proposal.log_weights[..., None], uniforms[:, 0])
+    points = jax.vmap(Proposal.draws)(proposal, is_chosen, noise, stretches)
+    fresh = jax.tree.map(halves, walk.cloud_at(state.tuning.start, joined(points)))
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), own, fresh)
+    log_proposal = logsumexp(jax.vmap(Proposal.log_joint)(proposal, both.states), 1)
+    gaps = (both.remaining(walk.temperature()) - both.log_start + log_proposal).ravel()
+    losses = jnp.stack([jnp.zeros_like(gaps), gaps - gaps[0]], 1)
+    found = multistate.solve(losses, jnp.full(2, count, gaps.dtype), jnp.zeros(2, gaps.dtype))
+    error = jnp.where(found.converged, found.errors[1], jnp.inf)
+    return jnp.stack([-gaps[0] - found.free_energies[1], error])
+
+
+def _missed_mode(
+    target: Target, points: Array, proposal: Proposal, log_z: Array
+) -> tuple[Array, Proposal]:
+    """Whether descent from some column finds one, and a component that covers the best."""
+    frame = jax.tree.map(lambda a: a[jnp.argmax(proposal.log_weights), None], proposal)
+    points, energy, slope, variance = _descended(target, points, frame)
+    log_peak, size = -energy - log_z, len(points)
+    log_ratio = log_peak - logsumexp(proposal.log_joint(points), 0)
+    log_mass = log_peak + frame.log_scales().sum() + size / 2 * jnp.log(2 * math.pi * variance)
+    is_missed = (log_ratio > math.log(_LEAST_RATIO)) & (log_mass > math.log(_LEAST_MASS))
+    is_missed &= variance * jnp.sum(slope**2, 0) < size
+    best = jnp.argmax(jnp.where(is_missed, log_peak, -jnp.inf))
+    width, mean = jnp.sqrt(variance[best]), points[None, :, best, None]
+    mode = frame.replace(means=mean, roots=frame.roots * width, inverses=frame.inverses / width)
+    return is_missed.any(), mode
+
+
+def _descended(target: Target, points: Array, frame: Proposal) -> tuple[Array, ...]:
+    """The points after some steps downhill in a frame, with energy, slope and 1/curvature."""
+    colour = partial(frame.colour, jnp.ones((1, 1), bool))
+    pull_back = jax.linear_transpose(colour, points)
+
+    def step(_: int, carry: tuple) -> tuple:
+        points, energy, slope, length = carry
+        trial = points - colour(length * slope)
+        new_energy, gradient = target.map(jax.value_and_grad(target.energy), trial.T)
+        (new_slope,) = pull_back(gradient.T)
+        is_lower = new_energy < energy
+        # The step of Barzilai and Borwein (1988), where the last one met curvature.
+        secant = length * jnp.sum(slope**2, 0) / jnp.sum(slope * (slope - new_slope), 0)
+        longer = jnp.where((secant > 0) & (secant < jnp.inf), secant, 2 * length)
+        # At the bottom a step fails by rounding, and the curvature that is known should stay.
+        shorter = jnp.where(new_energy < energy + 0.01, length, length / 4)
+        new, old = (trial, new_energy, new_slope, longer), (points, energy, slope, shorter)
+        return jax.tree.map(partial(jnp.where, is_lower), new, old)
+
+    short = jnp.full_like(points[0], 0.02)
+    first = points, short * jnp.inf, jnp.zeros_like(points), short
+    return lax.fori_loop(0, _DESCENT_STEPS, step, first)
+
+
+def _with_mode(walk: "ParameterWalk", mode: Proposal, state: TemperingState) -> TemperingState:
+    """Put an eighth of the particles on a missed mode, and let them all settle again."""
+    tuning, points = state.tuning, state.cloud.states
+    noise = jax.random.normal(nth_key(state.seed, 2), points.shape, points.dtype)
+    on_mode = mode.means[0] + mode.colour(jnp.ones((1, 1), bool), noise)
+    points = jnp.where(jnp.arange(points.shape[1]) % 8 == 0, on_mode, points)
+    learnt, include = tuning.moves, jax.vmap(Proposal.including, (0, None, 0))
+    learnt = learnt.replace(proposal=include(learnt.proposal, mode, learnt.log_joint))
+    return state.replace(
+        cloud=walk.cloud_at(tuning.start, points),
+        tuning=tuning.replace(moves=learnt, num_finds=tuning.num_finds + 1),
+        num_settled=jnp.int32(0),
+        status=first_status(),
+    )
+
+
+def _with_second_pass(walk: "ParameterWalk", state: TemperingState) -> TemperingState:
+    """The estimates disagree when the particles came late to the bulk of ``q*``.
+
+    It lay far from the start, or it narrowed all at once. So the second start reaches as far as
+    the draws do, and the second pass takes finer steps.
+    """
+    tuning, (log_z, error) = state.tuning, tempering.log_evidence(state)
+    is_late, is_rough = ~agree(state), jnp.fmin(error, tuning.bridged[1]) > _ROUGH
+    has_room = 4 * state.num_steps < len(state.betas)
+
+    def again() -> TemperingState:
+        start, points = tuning.start, tuning.first.states
+        if start.is_own:
+            centre, old = start.frame.mean[:, None], start.frame.scale
+            reach = jnp.sqrt(jnp.mean((state.cloud.states - centre) ** 2, 1))
+            widths = jnp.where(is_late, jnp.maximum(old, 2 * reach), reach)
+            widths = jnp.where(start.is_prior, old, widths)
+            start = start.replace(frame=start.frame.replace(scale=widths))
+            points += (points - centre) * (widths / old - 1)[:, None]
+        fresh = tuning.replace(
+            start=start,
+            moves=Moves.around(points),
+            bridged=tuning.bridged * jnp.nan,
+            earlier=jnp.fmax(log_z - 4 * error, tuning.bridged[0] - 4 * tuning.bridged[1]),
+            num_finds=jnp.int32(0),
+        )
+        return tempering.restarted(state, walk.cloud_at(start, points), fresh, _FINE_SHARE)
+
+    is_due = (is_late | is_rough) & has_room & jnp.isnan(tuning.earlier)
+    return lax.cond(is_due, again, lambda: state)
