@@ -37,26 +37,36 @@ class Moves(Record):
         log_joint: Its `Proposal.log_joint` at the particles.
         steps: The longest step of a glide in each component's frame.
         jumps_accepted: The share of the last jumps that were.
+        is_offering: Whether the proposal has a new component, with no particle yet to refit it.
     """
 
     proposal: Proposal
     log_joint: Array
     steps: Array
     jumps_accepted: Array
+    is_offering: Array
 
     @classmethod
     def around(cls, points: Array) -> Self:
         proposal = jax.vmap(Proposal.around)(halves(points))
         log_joint = jnp.zeros((*proposal.log_weights.shape, points.shape[1] // 2), points.dtype)
         steps = jnp.full_like(proposal.log_weights, len(points) ** -0.25)
-        return cls(proposal, log_joint, steps, jnp.ones((), points.dtype))
+        return cls(proposal, log_joint, steps, jnp.ones((), points.dtype), jnp.bool_(False))
 
     def adapted(self, points: Array, is_counted: Array, slowest: Array) -> Self:
         """The moves for a new stage. ``slowest`` is the row that the last stage mixed least."""
         points, is_counted = halves(points), halves(is_counted)
         refit = jax.vmap(partial(Proposal.refitted, row=slowest))
         proposal = refit(self.proposal, points[::-1], is_counted[::-1])
-        return self.replace(proposal=proposal, log_joint=_log_joint(proposal, points))
+        proposal = jax.tree.map(partial(jnp.where, self.is_offering), self.proposal, proposal)
+        log_joint = _log_joint(proposal, points)
+        return self.replace(proposal=proposal, log_joint=log_joint, is_offering=jnp.bool_(False))
+
+    def including(self, component: Proposal) -> Self:
+        """The moves with this component in both proposals."""
+        include = jax.vmap(Proposal.including, (0, None, 0))
+        proposal = include(self.proposal, component, self.log_joint)
+        return self.replace(proposal=proposal, is_offering=jnp.bool_(True))
 
 
 _log_joint = jax.vmap(Proposal.log_joint)
@@ -128,11 +138,10 @@ def move(
         is_chosen.sum(2) + 8
     )
     steps = jnp.clip(moves.steps * jnp.exp(1.5 * rates), 1e-4, 2).astype(old.dtype)
-    return jax.tree.map(partial(jnp.where, joined(is_accepted)), trial, cloud), Moves(
-        proposal,
-        jnp.where(is_accepted[:, None], new, old),
-        jnp.where(is_glide, steps, moves.steps),
-        jnp.where(is_glide, moves.jumps_accepted, is_accepted.mean(dtype=old.dtype)),
+    return jax.tree.map(partial(jnp.where, joined(is_accepted)), trial, cloud), moves.replace(
+        log_joint=jnp.where(is_accepted[:, None], new, old),
+        steps=jnp.where(is_glide, steps, moves.steps),
+        jumps_accepted=jnp.where(is_glide, moves.jumps_accepted, is_accepted.mean(dtype=old.dtype)),
     )
 
 

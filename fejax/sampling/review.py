@@ -43,11 +43,11 @@ def reviewed(state: TemperingState, walk: "ParameterWalk") -> TemperingState:
     state, again = state.replace(tuning=tuning), partial(_with_second_pass, walk)
     if not walk.has_gradient():
         return again(state)
-    hot = state.trail.states[:, : tempering.NUM_SLOTS // 2].reshape(len(state.cloud.states), -1)
     proposal = jax.tree.map(lambda a: a[0], tuning.moves.proposal)
-    is_missed, mode = _missed_mode(walk.target, hot, proposal, tuning.bridged[0])
+    mode = _candidate(state, walk.target, proposal)
+    is_missed = _missed_mass(state, walk, proposal, mode) > _LEAST_MASS
     is_missed &= (tuning.moves.jumps_accepted > _SOME_JUMPS) & (tuning.num_finds < _MOST_FINDS)
-    return lax.cond(is_missed, partial(_with_mode, walk, mode), again, state)
+    return lax.cond(is_missed, partial(_with_mode, mode), again, state)
 
 
 def agree(state: TemperingState) -> Array:
@@ -75,21 +75,34 @@ def _bridge(state: TemperingState, walk: "ParameterWalk") -> Array:
     return jnp.stack([-gaps[0] - found.free_energies[1], error])
 
 
-def _missed_mode(
-    target: Target, points: Array, proposal: Proposal, log_z: Array
-) -> tuple[Array, Proposal]:
-    """Whether descent from some column finds one, and a component that covers the best."""
+def _is_thin(state: TemperingState, proposal: Proposal, points: Array, energy: Array) -> Array:
+    """Whether ``q*`` is far denser than the proposal at each point."""
+    log_ratio = -energy - state.tuning.bridged[0] - logsumexp(proposal.log_joint(points), 0)
+    return log_ratio > math.log(_LEAST_RATIO)
+
+
+def _candidate(state: TemperingState, target: Target, proposal: Proposal) -> Proposal:
+    """A component at the end of that descent where Laplace's method finds most mass unseen."""
+    hot = state.trail.states[:, : tempering.NUM_SLOTS // 2].reshape(proposal.size, -1)
     frame = jax.tree.map(lambda a: a[jnp.argmax(proposal.log_weights), None], proposal)
-    points, energy, slope, variance = _descended(target, points, frame)
-    log_peak, size = -energy - log_z, len(points)
-    log_ratio = log_peak - logsumexp(proposal.log_joint(points), 0)
-    log_mass = log_peak + frame.log_scales().sum() + size / 2 * jnp.log(2 * math.pi * variance)
-    is_missed = (log_ratio > math.log(_LEAST_RATIO)) & (log_mass > math.log(_LEAST_MASS))
-    is_missed &= variance * jnp.sum(slope**2, 0) < size
-    best = jnp.argmax(jnp.where(is_missed, log_peak, -jnp.inf))
+    points, energy, slope, variance = _descended(target, hot, frame)
+    has_arrived = variance * jnp.sum(slope**2, 0) < proposal.size
+    log_mass = proposal.size / 2 * jnp.log(variance) - energy
+    is_candidate = has_arrived & _is_thin(state, proposal, points, energy)
+    best = jnp.argmax(jnp.where(is_candidate, log_mass, -jnp.inf))
     width, mean = jnp.sqrt(variance[best]), points[None, :, best, None]
-    mode = frame.replace(means=mean, roots=frame.roots * width, inverses=frame.inverses / width)
-    return is_missed.any(), mode
+    return frame.replace(means=mean, roots=frame.roots * width, inverses=frame.inverses / width)
+
+
+def _missed_mass(
+    state: TemperingState, walk: "ParameterWalk", proposal: Proposal, mode: Proposal
+) -> Array:
+    """About how many particles would jump to the mode, and to where the proposal is thin."""
+    noise, stretches, _ = moves.random_parts(nth_key(state.seed, 2), mode, 256)
+    points = mode.draws(jnp.ones((1, 1), bool), noise[0], stretches[0])
+    energy = walk.target.map(walk.target.energy, points.T)
+    weights = jnp.exp(jnp.minimum(-energy - state.tuning.bridged[0] - mode.log_joint(points)[0], 0))
+    return jnp.mean(jnp.where(_is_thin(state, proposal, points, energy), weights, 0))
 
 
 def _descended(target: Target, points: Array, frame: Proposal) -> tuple[Array, ...]:
@@ -116,20 +129,11 @@ def _descended(target: Target, points: Array, frame: Proposal) -> tuple[Array, .
     return lax.fori_loop(0, _DESCENT_STEPS, step, first)
 
 
-def _with_mode(walk: "ParameterWalk", mode: Proposal, state: TemperingState) -> TemperingState:
-    """Put an eighth of the particles on a missed mode, and let them all settle again."""
-    tuning, points = state.tuning, state.cloud.states
-    noise = jax.random.normal(nth_key(state.seed, 2), points.shape, points.dtype)
-    on_mode = mode.means[0] + mode.colour(jnp.ones((1, 1), bool), noise)
-    points = jnp.where(jnp.arange(points.shape[1]) % 8 == 0, on_mode, points)
-    learnt, include = tuning.moves, jax.vmap(Proposal.including, (0, None, 0))
-    learnt = learnt.replace(proposal=include(learnt.proposal, mode, learnt.log_joint))
-    return state.replace(
-        cloud=walk.cloud_at(tuning.start, points),
-        tuning=tuning.replace(moves=learnt, num_finds=tuning.num_finds + 1),
-        num_settled=jnp.int32(0),
-        status=first_status(),
-    )
+def _with_mode(mode: Proposal, state: TemperingState) -> TemperingState:
+    """Offer jumps to a missed mode for two stages, after which the particles must settle anew."""
+    tuning = state.tuning
+    tuning = tuning.replace(moves=tuning.moves.including(mode), num_finds=tuning.num_finds + 1)
+    return state.replace(tuning=tuning, num_settled=jnp.int32(-2), status=first_status())
 
 
 def _with_second_pass(walk: "ParameterWalk", state: TemperingState) -> TemperingState:

@@ -121,7 +121,8 @@ def any_of(x, which):
     def box(x):
         return jnp.where(jnp.all(abs(x) < 1), 0, jnp.inf)
 
-    return jax.lax.switch(which, [UNEQUAL.loss, FUNNEL.loss, far, box, lambda x: x[1:] @ x[1:]], x)
+    improper = (lambda x: x[1:] @ x[1:]), (lambda x: -x @ x)
+    return jax.lax.switch(which, [UNEQUAL.loss, FUNNEL.loss, far, box, *improper], x)
 
 
 @pytest.mark.slow
@@ -143,9 +144,28 @@ def test_with_no_prior_the_integral_and_the_shares_are_found(which, known):
 
 
 @pytest.mark.slow
-def test_an_improper_target_is_called_so():
+@pytest.mark.parametrize("which", [4, 5], ids=["flat", "negated"])
+def test_an_improper_target_is_called_so(which):
     with pytest.raises(ValueError, match="improper"):
-        sampling.sample(KEY, any_of, np.zeros(4), args=(np.array(4),))
+        sampling.sample(KEY, any_of, np.zeros(4), args=(np.array(which),))
+
+
+@pytest.mark.slow
+def test_a_narrow_mode_that_holds_no_particle_is_found_from_the_hot_ones():
+    target = variational.pose(any_of, np.zeros(4), args=(np.array(0),), family="diagonal")
+    state = sampling.init(KEY, target)
+    while state.beta < 1:
+        state = sampling.step(state, target)
+    # Lose the narrow mode: its particles become copies of others, and its components go.
+    broad = np.flatnonzero(state.cloud.states[0] < -5)
+    cloud = jax.tree.map(lambda a: a[..., np.resize(broad, 1024)], state.cloud)
+    moves = type(state.tuning.moves).around(cloud.states)
+    state = state.replace(cloud=cloud, tuning=state.tuning.replace(moves=moves))
+    while not state.converged:
+        state = sampling.step(state, target)
+    assert state.tuning.num_finds > 0
+    samples = np.asarray(sampling.result(state, target).samples)
+    assert_allclose(UNEQUAL.shares(samples), UNEQUAL.true_shares, atol=0.04)
 
 
 @pytest.mark.slow
