@@ -155,3 +155,10 @@ def heaviest_row(data: Array, weights: Array) -> Array:
     if num_shards(data, len(data)) == 1:
         return data[jnp.argmax(weights)]
     return jnp.sum(data, 0, where=(jnp.arange(len(data)) == jnp.argmax(weights))[:, None])
+
+
+def replicated(tree: PyTree) -> PyTree:
+    """``tree`` whole on every device. JAX 0.7 cannot return some layouts that XLA would choose."""
+    mesh = _mesh(tree)
+    whole = NamedSharding(mesh, PartitionSpec()) if mesh.auto_axes else None
+    return lax.with_sharding_constraint(tree, whole) if whole else tree

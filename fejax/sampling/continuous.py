@@ -61,6 +61,7 @@ def sample(
         max_steps: The limit on stages.
 
     Example:
+        >>> import jax
         >>> result = sample(jax.random.key(0), lambda x: 2 * (x - 3) ** 2, 0.0)
         >>> print(f"{result.samples.mean():.1f} ± {result.samples.std():.1f}")
         3.0 ± 0.5

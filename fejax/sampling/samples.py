@@ -1,12 +1,7 @@
-"""The result of a run: its draws, ``log Z``, a verdict, and every temperature on the way.
-
-`mbar` gives each particle that the run recorded a weight, such that together they stand for the
-prior. The core's `thermodynamics` of those particles is then that of the whole space.
-"""
+"""The result of a run: its draws, ``log Z`` and a verdict."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -16,61 +11,31 @@ import numpy as np
 from jax import Array, lax
 from jax.nn import logsumexp
 
-from fejax._base import inputs, kernels
-from fejax._base.derivatives import unknown_slope, with_derivatives_of
+from fejax._base import inputs
+from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.numerics import positive_or_one, weigh
-from fejax._base.records import Record
-from fejax._base.results import members, per_member
+from fejax._base.numerics import positive_or_one
+from fejax._base.results import members
+from fejax._base.sharding import replicated
 from fejax._base.solver import Solution, Status, has_answer, is_traced, report
-from fejax.core.free_energy import gibbs
-from fejax.core.thermodynamics import Thermodynamics, thermodynamics
-from fejax.sampling import multistate
+from fejax.sampling.path import Curve, Path, as_answers
 from fejax.sampling.tempering import (
-    NUM_KEPT_WHOLE,
     NUM_POPULATIONS,
     TemperingState,
     Walk,
     by_population,
     log_evidence,
     ranks,
-    standard_error,
 )
 
 _LEAST_EFFECTIVE = 400
 _LARGEST_ERROR = 0.3
 # Where moves leave a higher correlation, the weights alone must have been this precise.
 _LARGEST_CORRELATION, _LARGEST_UNMIXED_ERROR = 0.5, 0.2
-# Of all the recorded particles, and of those with their states, to speak for a temperature.
-_LEAST_FOR_CURVE, _LEAST_FOR_DRAWS = 200, 50
 
 
 class SamplingWarning(UserWarning):
     """A run ended, but failed a check or did not reach a temperature."""
-
-
-class Curve(Thermodynamics):
-    """`fejax.Thermodynamics` that was estimated, with the standard error of each field."""
-
-    free_energy_error: Array
-    energy_error: Array
-    entropy_error: Array
-    heat_capacity_error: Array
-
-
-class Path(Record):
-    """What a run recorded, as ``(populations, rows)``. The first rows have their states too."""
-
-    states: PyTree
-    whole_loss: Array
-    whole_log_prior: Array
-    loss: Array
-    log_ratio: Array
-    stage: Array
-    betas: Array
-    log_zs: Array
-    is_from_prior: Array
-    has_kept_up: Array
 
 
 class Samples(Solution):
@@ -101,7 +66,7 @@ class Samples(Solution):
         A run from the prior passes through every temperature above its own. With no prior, it
         passes through those at which ``q*`` is narrower than the start. Others give NaN.
         """
-        curve = self._trimmed()._curve(self._as_temperatures(temperature))
+        curve = self._trimmed_path().curve(self._as_temperatures(temperature))
         if not is_traced(curve) and np.isnan(curve.energy).any():
             inputs.warn(
                 "The run did not pass through every temperature asked for, so some values are NaN. "
@@ -114,7 +79,8 @@ class Samples(Solution):
         """Draws, some of them repeated, at one temperature that the run passed through."""
         temperature = self._as_temperatures(inputs.as_scalar("temperature", temperature))
         num_samples = inputs.as_count("num_samples", num_samples)
-        draws, is_reached = self._trimmed()._resample(inputs.as_key(key), temperature, num_samples)
+        key, path = inputs.as_key(key), self._trimmed_path()
+        draws, is_reached = path.resample(key, temperature, num_samples)
         if not is_traced(is_reached) and not is_reached.all():
             raise ValueError(
                 f"The run has too few particles near temperature = {temperature}. Sample at that "
@@ -134,9 +100,8 @@ class Samples(Solution):
 
     def summary(self, max_rows: int = 40) -> None:
         """Print each parameter's mean, standard deviation and quantiles, and the verdict."""
-        print(
-            "\n\n".join(f"{at}\n{_table(one, max_rows)}".lstrip("\n") for at, one in members(self))
-        )
+        tables = (f"{index}\n{_table(one, max_rows)}" for index, one in members(self))
+        print("\n\n".join(table.lstrip("\n") for table in tables))
 
     def _as_temperatures(self, temperature: ArrayLike) -> Any:
         temperature = inputs.as_non_negative("temperature", temperature)
@@ -148,128 +113,12 @@ class Samples(Solution):
             inputs.require("temperature", temperature, lambda t: t >= own * (1 - 1e-5), advice)
         return temperature
 
-    def _trimmed(self) -> "Samples":
+    def _trimmed_path(self) -> Path:
         """Without most of the unused stages, on which `mbar` would spend its time."""
         if is_traced(self.num_steps):
-            return self
+            return self.path
         length, path = 16 << int(np.max(self.num_steps) // 16).bit_length(), self.path
-        betas, log_zs = path.betas[..., :length], path.log_zs[..., :length]
-        return self.replace(samples=None, path=path.replace(betas=betas, log_zs=log_zs))
-
-    @per_member
-    @kernels.jit
-    def _curve(self, temperature: Array) -> Curve:
-        path, temperature = self.path, jnp.asarray(temperature, self.temperature.dtype)
-        weights = _log_weights(self)
-        shares = _shares(self)
-
-        def means(loss: Array, log_weights: Array, temperature: Array) -> Thermodynamics:
-            return _of_populations(loss, log_weights, temperature, path.is_from_prior)
-
-        def change(loss: Array, log_prior: Array, given: tuple, temperature: Array) -> Any:
-            """What the problem's data do to the curve, from the rows whose states are known."""
-            log_weights, is_from_prior = given
-            moved = log_weights + log_prior - lax.stop_gradient(log_prior)
-            new, old = (
-                _of_populations(*rows, temperature, is_from_prior)
-                for rows in ((loss, moved), (lax.stop_gradient(loss), log_weights))
-            )
-            return jax.tree.map(lambda new, old: jnp.mean(new - old), new, old)
-
-        def at(temperature: Array) -> Curve:
-            each = means(path.loss, weights, temperature)
-            value = jax.tree.map(jnp.mean, each)
-            given = weights[:, : path.whole_loss.shape[1]], path.is_from_prior
-            rows = path.whole_loss, path.whole_log_prior
-            zeros = jax.tree.map(jnp.zeros_like, value)
-            value = jax.tree.map(
-                jnp.add, value, with_derivatives_of(change, zeros, *rows, given, temperature)
-            )
-            errors = jax.tree.map(standard_error, lax.stop_gradient(each))
-            q = lax.stop_gradient(gibbs(path.loss, temperature, log_prior=weights))
-            # The populations all end on the same log Z, so they do not show its error.
-            shared = lax.stop_gradient(self.log_evidence_error) * jnp.sum(q * shares, 1).mean()
-            errors = errors.replace(
-                free_energy=jnp.hypot(errors.free_energy, weigh(shared, temperature)),
-                entropy=jnp.hypot(errors.entropy, shared),
-            )
-            errors = jax.tree.map(
-                lambda e, v: lax.stop_gradient(e) + unknown_slope(v), errors, value
-            )
-            factor = inputs.nan_unless(self._reaches(temperature, q, _LEAST_FOR_CURVE), q.dtype)
-            return Curve(*(field * factor for field in jax.tree.leaves((value, errors))))
-
-        curve = lax.map(at, temperature.ravel())
-        return jax.tree.map(lambda a: a.reshape(temperature.shape), curve)
-
-    def _reaches(self, temperature: Array, q: Array, least: int) -> Array:
-        """Whether each population's weights ``q`` at this temperature can stand for ``q*``."""
-        is_enough = self.path.has_kept_up & (jnp.sum((q / NUM_POPULATIONS) ** 2) <= 1 / least)
-        return is_enough & (temperature >= self.temperature * (1 - 1e-5)) & has_answer(self.status)
-
-    @per_member
-    @partial(kernels.jit, static_argnames="num_samples")
-    def _resample(self, key: Array, temperature: Array, num_samples: int) -> tuple[PyTree, Array]:
-        rows = self.path.whole_loss.shape[1]
-        q = gibbs(self.path.loss[:, :rows], temperature, log_prior=_log_weights(self)[:, :rows])
-        is_reached = self._reaches(temperature, q, _LEAST_FOR_DRAWS)
-        chosen = jax.random.choice(key, q.size, (num_samples,), p=q.ravel())
-        draws = jax.tree.map(lambda a: a[chosen], self.path.states)
-        return _answers(draws, is_reached, self.log_evidence + temperature), is_reached
-
-
-def _shares(result: Samples) -> Array:
-    """How far along the way each recorded particle was, by stages, which add equal variance."""
-    num_cooling = jnp.sum(result.path.betas[1:] > result.path.betas[:-1])
-    return jnp.clip(result.path.stage / jnp.maximum(num_cooling, 1), 0, 1).astype(
-        result.path.loss.dtype
-    )
-
-
-def _log_weights(result: Samples) -> Array:
-    """Weights under which each population's recorded particles stand for the prior."""
-    result = lax.stop_gradient(result)
-    path, betas = result.path, result.path.betas
-
-    def of_population(rows: tuple) -> Array:
-        loss, log_ratio, stage, log_zs, shares = rows
-        counts = jnp.sum(stage[:, None] == jnp.arange(len(betas)), 0, loss.dtype)
-        remaining = loss / result.temperature - log_ratio
-        losses = weigh(betas, jnp.where(jnp.isnan(remaining), jnp.inf, remaining)[:, None])
-        f = multistate.solve(losses, counts, -log_zs).free_energies
-        log_weights = log_ratio + multistate.pooled_free_energy(losses, counts, f)
-        # The run knows log Z better than these rows do, so spread their error along the way.
-        return log_weights + shares * (result.log_evidence + f[jnp.argmax(betas)])
-
-    rows = path.loss, path.log_ratio, path.stage, path.log_zs, _shares(result)
-    return lax.map(of_population, rows)
-
-
-def _of_populations(
-    loss: Array, log_weights: Array, temperature: Array, is_normalised: Array
-) -> Thermodynamics:
-    """The core's summaries, with the total weight that it divides out put back."""
-    each = thermodynamics(loss, temperature, log_prior=log_weights)
-    total = logsumexp(log_weights, 1)
-    total -= jnp.where(is_normalised, lax.stop_gradient(total), 0)
-    return each.replace(
-        free_energy=each.free_energy - weigh(total, temperature), entropy=each.entropy + total
-    )
-
-
-def _answers(tree: PyTree, is_valid: Array, source: Array) -> PyTree:
-    """Draws or diagnostics: NaN or −1 unless valid, and with NaN for a derivative."""
-
-    def answer(leaf: Array) -> Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return (
-                jnp.where(is_valid, leaf, ~jnp.zeros_like(leaf))
-                if jnp.issubdtype(leaf.dtype, jnp.integer)
-                else leaf
-            )
-        return (jnp.where(is_valid, leaf, jnp.nan) + unknown_slope(source)).astype(leaf.dtype)
-
-    return jax.tree.map(answer, lax.stop_gradient(tree))
+        return path.replace(betas=path.betas[..., :length], log_zs=path.log_zs[..., :length])
 
 
 def conclude(
@@ -316,13 +165,14 @@ def conclude(
     log_z = with_derivatives_of(_log_reweighted, log_z, walk, final.states)
     log_z *= inputs.nan_unless(is_valid & (state.beta == 1), log_z.dtype)
     is_hot = jnp.isinf(temperature)
-    hot_limit = _answers(final.loss.mean(), is_valid, jnp.where(is_hot, log_z, 0))
+    hot_limit = as_answers(final.loss.mean(), is_valid, jnp.where(is_hot, log_z, 0))
     free_energy = jnp.where(is_hot, hot_limit, -jnp.where(is_hot, 1, temperature) * log_z)
-    samples, error, ess = _answers((samples, error, ess), is_valid, log_z)
+    samples, error, ess = as_answers((samples, error, ess), is_valid, log_z)
     is_reliable = state.converged & jnp.stack([*passes.values()]).all()
-    path = _path(state, walk, is_from_prior, passes.get("agreement", True) & (state.beta == 1))
+    has_kept_up = is_valid & passes.get("agreement", True) & (state.beta == 1)
+    path = Path.of(state, walk, jnp.stack([log_z, error]), is_from_prior, has_kept_up)
     fields = samples, log_z, error, free_energy, ess, is_reliable, temperature, path
-    return Samples(*fields, status=state.status, num_steps=state.num_steps), passes
+    return replicated((Samples(*fields, status=state.status, num_steps=state.num_steps), passes))
 
 
 def _log_reweighted(walk: Walk, states: PyTree) -> Array:
@@ -330,33 +180,6 @@ def _log_reweighted(walk: Walk, states: PyTree) -> Array:
     loss, log_prior = walk.terms(states)
     energy = loss / walk.temperature() - log_prior
     return logsumexp(lax.stop_gradient(energy) - energy)
-
-
-def _path(state: TemperingState, walk: Walk, is_from_prior: Any, has_kept_up: Array) -> Path:
-    def in_rows(values: Array) -> Array:
-        """From ``(..., slots, populations, particles)``, with each particle's slots together."""
-        return lax.collapse(jnp.moveaxis(values, -3, -1), -2)
-
-    states, loss, log_ratio, stage = jax.tree.map(in_rows, state.trail)
-    states = jax.tree.map(partial(lax.collapse, start_dimension=-2), states)
-    whole = loss[:, : NUM_KEPT_WHOLE * len(state.trail.loss)]
-    is_usable = jnp.isfinite(whole)
-    stand_in = jax.tree.map(lambda a: a[..., :1], state.cloud.states)
-    usable = jax.tree.map(partial(jnp.where, is_usable.ravel()), states, stand_in)
-    values = whole.ravel(), jnp.zeros_like(whole).ravel()
-    terms = with_derivatives_of(type(walk).terms, values, walk, usable)
-    return Path(
-        lax.stop_gradient(walk).shown(usable),
-        by_population(terms[0]),
-        by_population(terms[1]),
-        loss,
-        log_ratio,
-        stage,
-        state.betas,
-        state.log_zs.T,
-        jnp.asarray(is_from_prior),
-        has_kept_up,
-    )
 
 
 def _effective_sample_size(samples: PyTree, loss: Array) -> Array:

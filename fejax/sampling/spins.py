@@ -21,7 +21,7 @@ from fejax._base.solver import is_traced
 from fejax.sampling import tempering, user_moves
 from fejax.sampling.samples import Samples
 from fejax.sampling.tempering import Cloud, Turn, Walk
-from fejax.variational.pairwise import PairwiseModel, _checked
+from fejax.variational.pairwise import PairwiseModel, checked_model
 from fejax.variational.target import as_temperature
 
 _MOST_VALUES = 2**30
@@ -51,7 +51,7 @@ def sample_pairwise(
     if is_traced(getattr(model, "edges", None)):
         raise ValueError("The edges decide the order of the moves. Close over them, untraced.")
     edges = np.asarray(getattr(model, "edges", ()))
-    model = _checked(model.replace(edges=edges) if isinstance(model, PairwiseModel) else model)
+    model = checked_model(model.replace(edges=edges) if isinstance(model, PairwiseModel) else model)
     layout = _layout(len(model.unary), np.asarray(model.edges))
     if layout[2].size * sizes[0] > _MOST_VALUES:
         raise ValueError(
@@ -122,9 +122,8 @@ class _Spins(Walk):
     def _tables(self) -> tuple[Array, Array]:
         """Each slot's unary losses, and a table for each of its neighbours."""
         unary = self.unary.at[self.sites].get(mode="fill", fill_value=0)
-        pairwise = jnp.concatenate(
-            [self.pairwise, self.pairwise.mT, jnp.zeros((1, *self.pairwise.shape[1:]), unary.dtype)]
-        )
+        none = jnp.zeros((1, *self.pairwise.shape[1:]), unary.dtype)
+        pairwise = jnp.concatenate([self.pairwise, self.pairwise.mT, none])
         return unary, pairwise[self.links]
 
     def _local(self, tables: tuple[Array, Array], own: Any, near: Array) -> tuple[Array, Array]:
@@ -195,9 +194,8 @@ class _Spins(Walk):
         states = lax.fori_loop(0, num_sweeps * num_colours, update, cloud.states)
         cloud = cloud._replace(states=states, loss=self.terms(states)[0])
         relabelled = partial(self._relabelled, jax.random.fold_in(key, 2**30), turn.beta)
-        return lax.cond(
-            (turn.num_moves == 0) & (turn.beta == 1), relabelled, lambda c: c, cloud
-        ), None
+        is_due = (turn.num_moves == 0) & (turn.beta == 1)
+        return lax.cond(is_due, relabelled, lambda cloud: cloud, cloud), None
 
     def _relabelled(self, key: Array, beta: Array, cloud: Cloud) -> Cloud:
         """A Metropolis move of all sites at once, between phases that single sites cannot cross."""

@@ -21,7 +21,7 @@ from fejax._base import callables, inputs, kernels
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import positive_or_one
 from fejax._base.records import Record
-from fejax._base.sharding import spread_rows
+from fejax._base.sharding import replicated, spread_rows
 from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax._base.stored import by_name
 from fejax.core.budgets import solve_temperature
@@ -329,14 +329,19 @@ def begin(
         status=first_status((~is_valid, Status.INVALID)),
         num_steps=jnp.int32(0),
     )
-    return _recorded(state, cloud.loss)
+    return _placed(_recorded(state, cloud.loss))
 
 
 @callables.jit
 def advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
     """Take stages until there have been ``limit``, or the particles have settled."""
     walk, state = lax.stop_gradient((walk, state))
-    return iterate(partial(stage, walk=walk), state, jnp.minimum(limit, len(state.betas) - 1))
+    limit = jnp.minimum(limit, len(state.betas) - 1)
+    return _placed(iterate(partial(stage, walk=walk), state, limit))
+
+
+def _placed(state: TemperingState) -> TemperingState:
+    return replicated(state).replace(cloud=_spread(state.cloud))
 
 
 def as_sizes(num_particles: Any, num_samples: Any, max_steps: Any) -> tuple[int, int, int]:

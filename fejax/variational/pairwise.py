@@ -154,14 +154,15 @@ def mean_field(
     """
     key, temperature = inputs.as_key(key), inputs.as_one_temperature(temperature)
     tol, num_starts = inputs.as_non_negative("tol", tol), inputs.as_count("num_starts", num_starts)
-    model = _checked(model)
+    model = checked_model(model)
     work = num_starts * (np.size(model.unary) + len(model.edges) * np.shape(model.unary)[1] ** 2)
     solve = _solve_at_once if work <= _MOST_WORK_AT_ONCE else _solve
     result = solve(key, model, temperature, max_steps, tol, num_starts, work)
     return report("mean_field", result)
 
 
-def _checked(model: PairwiseModel) -> PairwiseModel:
+def checked_model(model: PairwiseModel) -> PairwiseModel:
+    """The model as arrays, in the order of any labels."""
     if not isinstance(model, PairwiseModel):
         raise ValueError(f"model is a {type(model).__name__}. Pass a PairwiseModel.")
     unary, pairwise = _by_site(model.unary), model.pairwise
