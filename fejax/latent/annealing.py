@@ -52,7 +52,7 @@ def anneal(
     key: Array, request: FitRequest, temperatures: ArrayLike, max_steps: int, tol: ArrayLike
 ) -> Annealing:
     """`mixture.anneal`, once posed."""
-    _, problem, origin, k, _, _ = request
+    _, problem, origin, k, *_ = request
     temperatures = inputs.as_non_negative("temperatures", temperatures)
     if np.ndim(temperatures) != 1 or not len(temperatures):
         raise ValueError(

@@ -15,18 +15,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels, standard
+from fejax._base import inputs, kernels, labels
 from fejax._base.blocks import blocked_map, blocked_sum
-from fejax._base.inputs import ArrayLike, Numbers, PyTree
+from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import log_or_minus_inf, weigh
-from fejax._base.platform import materialised
+from fejax._base.platform import materialised, on_cpu
 from fejax._base.results import per_member
-from fejax._base.sharding import fits_on_any_mesh, on_any_mesh, spread_rows
+from fejax._base.sharding import fits_on_any_mesh, is_spread, spread_rows
 from fejax._base.solver import is_traced
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import normalised
 from fejax.latent import annealing
-from fejax.latent._engine import fitting, loop, probabilities, search
+from fejax.latent._engine import (
+    fitting,
+    loop,
+    observed_information,
+    partly_known,
+    probabilities,
+    row_queries,
+    search,
+    selection,
+    tables,
+)
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest, OnlineState
 from fejax.latent._engine.latent_model import (
@@ -34,16 +44,18 @@ from fejax.latent._engine.latent_model import (
     ModelProblem,
     Statistics,
     as_row_weights,
-    centred,
     in_support,
-    without_unused,
+    names_of,
+    shows_every_column,
 )
-from fejax.latent._engine.probabilities import Factored, Paths
+from fejax.latent._engine.selection import Selection
+from fejax.latent._engine.tables import Known, Table
 from fejax.latent.annealing import Annealing
 from fejax.latent.families.family import Family
 from fejax.latent.families.gaussian import Gaussian
+from fejax.latent.families.hooks import without_unused
 
-__all__ = ["Annealing", "Mixture", "anneal", "fit", "init", "step"]
+__all__ = ["Annealing", "Mixture", "anneal", "fit", "init", "select", "step"]
 
 # The most rows × components in a sample, since each start holds such an array.
 _LARGEST_SAMPLE = 2**23
@@ -51,6 +63,8 @@ _LARGEST_SAMPLE = 2**23
 
 class Mixture(LatentModel):
     """``p(x) = Σ_z weights[z]·p(x | z)``.
+
+    Methods that take ``data`` take ``mask``, ``covariates`` and ``labels`` as `fit` does.
 
     Attributes:
         weights: Probabilities, shape ``(k,)``.
@@ -77,28 +91,51 @@ class Mixture(LatentModel):
     def maximise(self, statistics: Statistics) -> Self:
         """The M-step: weights in proportion to the counts, and the family's own for the rest."""
         weights = probabilities.maximise(statistics.counts, self.weights)
-        return self.replace(weights=weights, components=self._fitted_components(statistics))
+        components = self._fitted_components(statistics)
+        return self.replace(weights=weights, components=components).constrained(self)
 
     @per_member
-    def log_prob(self, data: ArrayLike) -> Array:
-        """The log density of each row."""
-        return self._of_rows(_log_prob, data, 1.0)
+    def log_prob(self, data: ArrayLike, **known: Any) -> Array:
+        """The log density of each row's observed cells."""
+        return self._of_rows(row_queries.log_prob, data, 1.0, known)
 
     @per_member
-    def responsibilities(self, data: ArrayLike, temperature: ArrayLike = 1.0) -> Array:
+    def responsibilities(
+        self, data: ArrayLike, temperature: ArrayLike = 1.0, **known: Any
+    ) -> Array:
         """The E-step, shape ``(rows, k)``; at ``T = 1``, the posterior of each row's label."""
-        return self._of_rows(_responsibilities, data, temperature)
+        return self._of_rows(row_queries.responsibilities, data, temperature, known)
 
     @per_member
-    def labels(self, data: ArrayLike) -> Array:
+    def labels(self, data: ArrayLike, **known: Any) -> Array:
         """The E-step at ``T = 0``: each row's best component, or −1 if there is none."""
-        return self._of_rows(_labels, data, 0.0)
+        return self._of_rows(row_queries.best_labels, data, 0.0, known)
 
     @per_member
-    def sample(self, key: Array, num_samples: int) -> tuple[Array, Array]:
+    def impute(self, data: ArrayLike, mask: Any = None, **known: Any) -> Any:
+        """The data, in its own form, with each missing cell's mean given the rest of its row.
+
+        A category is filled with the most probable. Without ``mask``, NaN marks what is missing.
+
+        Example:
+            >>> model = Mixture([1.0], Gaussian().components([[0, 0]], [[[1, 0.5], [0.5, 1]]]))
+            >>> print(model.impute([[2.0, np.nan]]))
+            [[2. 1.]]
+        """
+        ordered = self.matched(data)
+        known["mask"] = tables.observed_in(ordered) if mask is None else mask
+        model, sheet, table = self._read(ordered, Known(**known), "impute")
+        shares = self.responsibilities(ordered, **known)
+        means = row_queries.imputed(model, table.values, table.origin, shares)
+        return tables.like(data, sheet.filled(table, means), names_of(ordered))
+
+    @per_member
+    def sample(self, key: Array, num_samples: int, *, covariates: Any = None) -> tuple[Any, Array]:
         """Rows of shape ``(num_samples, columns)``, and the label of each."""
-        num_samples = inputs.as_count("num_samples", num_samples)
-        return _sample(self.checked(), inputs.as_key(key), num_samples)
+        num_samples, model = inputs.as_count("num_samples", num_samples), self.checked()
+        covariates = tables.as_covariates(covariates, num_samples, model.family)
+        rows, labels = row_queries.sample(model, inputs.as_key(key), num_samples, covariates)
+        return tables.decoded(model.family, rows), labels
 
     @property
     def sweep_shape(self) -> tuple[int, ...]:
@@ -107,12 +144,6 @@ class Mixture(LatentModel):
     def probabilities(self) -> dict[str, Array]:
         return {"weights": self.weights}
 
-    @property
-    @per_member
-    def num_parameters(self) -> Array:
-        model = self.checked()
-        return jnp.sum(model.weights > 0) - 1 + model.family.num_parameters(model.components)
-
     def checked(self, num_columns: int | None = None) -> Self:
         if np.ndim(self.weights) != 1:
             raise ValueError(
@@ -120,12 +151,21 @@ class Mixture(LatentModel):
             )
         return super().checked(num_columns)
 
-    def _of_rows(self, fn: Callable[..., Array], data: ArrayLike, temperature: ArrayLike) -> Array:
-        data = inputs.as_columns("data", self.matched(data))
-        model = self.checked(data.shape[1])
+    def _read(
+        self, data: Any, known: Known, purpose: str, weights: Any = None
+    ) -> tuple[Self, tables.Sheet, Table]:
+        """The checked model, and data for it whose columns are already `matched`."""
+        model = self.for_columns(data)
+        sheet = tables.sheet_of_rows(data, known, model.family, weights)
+        model = model.checked(sheet.cells.shape[1])
+        table = sheet.read(model.family, model.num_components, self.classes, purpose=purpose)
+        return model.replace(family=table.family), sheet, table
+
+    def _of_rows(self, fn: Callable[..., Array], data: Any, temperature: Any, known: dict) -> Array:
+        model, _, table = self._read(self.matched(data), Known(**known), "query")
         temperature = inputs.as_scalar("temperature", temperature)
         may_vary = model.may_vary() and not model.family.is_distortion
-        return _in_blocks(fn, may_vary, model, *centred(model.family, data), temperature)
+        return row_queries.in_blocks(fn, may_vary, model, table.values, table.origin, temperature)
 
 
 class MixtureProblem(ModelProblem):
@@ -159,6 +199,15 @@ class MixtureProblem(ModelProblem):
         rows = model.block_rows(len(self.columns))
         return blocked_sum(partial(block, model), self.columns, self.weights, rows=rows, axis=-1)
 
+    def packed(self, params: Mixture) -> Self:
+        # A block costs what its row with the most gaps does, so like goes with like.
+        rows = self.whole(params).block_rows(len(self.columns))
+        is_long = len(self.weights) > rows and on_cpu() and not is_spread(self.columns)
+        if not (is_long and partly_known.has_gaps(self.family)):
+            return self
+        order = jnp.argsort(jnp.isnan(self.columns).sum(0, jnp.int16))
+        return self.replace(columns=self.columns[:, order], weights=self.weights[order])
+
     def differentiable(self, params: Mixture) -> Self:
         if self.given is None:
             return self
@@ -181,7 +230,7 @@ class MixtureProblem(ModelProblem):
         if size == len(self.weights):
             return self
         # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
-        boost = 1 + standard.remoteness(self.columns.T, self.weights)
+        boost = 1 + self.family._remoteness(self.columns.T, self.weights)
         rows = search.stratified(key, self.weights * boost, size)
         return self.replace(
             columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0], given=None
@@ -207,7 +256,11 @@ def fit(
     *,
     family: Family | None = None,
     weights: ArrayLike | None = None,
+    mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     init: Mixture | None = None,
+    fixed: Any = (),
     num_starts: int = 10,
     max_steps: int = 1000,
     tol: ArrayLike = 1e-9,
@@ -221,7 +274,12 @@ def fit(
         temperature: 1 is EM, 0 is hard EM, and higher ones merge components.
         family: The kind of component. The default is that of ``init``, or else `Gaussian()`.
         weights: How many times each row counts.
+        mask: True for each observed cell, or row. The others may hold anything.
+        covariates: Shape ``(rows, covariates)``, for `Regression`, which is then the default.
+        labels: Each row's component where it is known, and else −1 or NaN; or names.
         init: The start, in place of ``num_starts`` starts from k-means++.
+        fixed: The names of what keeps its value in ``init``: "weights", "components", or parts of
+            them such as "means". A dict gives each name a flag for each component.
         num_starts: How many starts to run side by side. On large data they are compared on a
             sample, and only the best goes on to all the rows.
         max_steps: The step limit.
@@ -235,8 +293,38 @@ def fit(
         [ 0.5 10. ]
     """
     key = inputs.as_key(key)
-    request = _request("mixture.fit", data, num_components, temperature, family, weights, init)
+    given = data, weights, Known(mask, covariates, labels)
+    request = _request("mixture.fit", given, num_components, temperature, family, init, fixed)
     return fitting.fit(key, request, num_starts, max_steps, tol)
+
+
+@fits_on_any_mesh
+def select(
+    key: Array,
+    data: ArrayLike,
+    candidates: Any,
+    temperature: ArrayLike = 1.0,
+    *,
+    family: Family | None = None,
+    weights: ArrayLike | None = None,
+    mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
+    num_starts: int = 10,
+    max_steps: int = 1000,
+    tol: ArrayLike = 1e-9,
+) -> Selection:
+    """`fit` each number of components in ``candidates``, in one compilation, and compare by BIC.
+
+    Example:
+        >>> data = np.random.default_rng(0).normal(size=300) + np.repeat([0, 8], 150)
+        >>> select(jax.random.key(0), data, range(1, 4)).best.params.num_components
+        2
+    """
+    key, sizes = inputs.as_key(key), selection.as_candidates(candidates)
+    given = data, weights, Known(mask, covariates, labels)
+    request = _request("mixture.select", given, max(sizes), temperature, family)
+    return selection.select(key, request, sizes, num_starts, max_steps, tol)
 
 
 @fits_on_any_mesh
@@ -248,6 +336,9 @@ def anneal(
     *,
     family: Family | None = None,
     weights: ArrayLike | None = None,
+    mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     max_steps: int = 1000,
     tol: ArrayLike = 1e-9,
 ) -> Annealing:
@@ -263,7 +354,8 @@ def anneal(
         [0.   1.55 2.  ]
     """
     key = inputs.as_key(key)
-    request = _request("mixture.anneal", data, num_components, 1.0, family, weights, None)
+    given = data, weights, Known(mask, covariates, labels)
+    request = _request("mixture.anneal", given, num_components, 1.0, family)
     return annealing.anneal(key, request, temperatures, max_steps, tol)
 
 
@@ -276,7 +368,11 @@ def init(
     *,
     family: Family | None = None,
     weights: ArrayLike | None = None,
+    mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     init: Mixture | None = None,
+    fixed: Any = (),
     num_starts: int = 10,
 ) -> OnlineState:
     """The state of online EM from a first batch, with the arguments of `fit`.
@@ -284,7 +380,8 @@ def init(
     Without ``init`` the model is a rough fit to that batch, which should show every cluster.
     """
     key = inputs.as_key(key)
-    request = _request("mixture.init", data, num_components, temperature, family, weights, init)
+    given = data, weights, Known(mask, covariates, labels)
+    request = _request("mixture.init", given, num_components, temperature, family, init, fixed)
     return fitting.init(key, request, num_starts)
 
 
@@ -294,6 +391,9 @@ def step(
     data: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     rate: ArrayLike | None = None,
 ) -> OnlineState:
     """One step of online EM.
@@ -302,43 +402,62 @@ def step(
         state: From `init` or an earlier step.
         data: A batch of rows.
         weights: How many times each row counts.
+        mask: As in `fit`.
+        covariates: Likewise.
+        labels: Likewise.
         rate: The batch's share of the running statistics. The default, ``(steps + 2)^−0.6``,
             converges; a constant follows drifting data; 1 is a step of plain EM.
     """
-    data, weights = _as_rows(state.params.matched(data), weights)
-    family = state.params.checked(data.shape[1]).family
-    return fitting.step(state, *_problem(family, data, weights, state.temperature, None), rate)
+    known = {"mask": mask, "covariates": covariates, "labels": labels}
+    problem, origin = _batch(state.params, data, weights, state.temperature, **known)
+    return fitting.step(state, problem, origin, rate)
 
 
-def _as_rows(data: ArrayLike, weights: Any) -> tuple[Numbers, Any]:
+@observed_information.problem_for.register
+def _batch(
+    model: Mixture, data: Any, weights: Any = None, temperature: Any = 1.0, **known: Any
+) -> tuple[MixtureProblem, Any]:
+    """The problem of further rows for a model, and the origin taken from them."""
+    data = model.matched(data)
     weights = labels.on_rows("weights", weights, labels.rows_of(data))
-    return inputs.as_columns("data", data), weights
+    *_, table = model._read(data, Known(**known), "step", weights)
+    return _problem(table, weights, temperature, None), table.origin
 
 
 def _request(
-    name: str, data: Any, k: int, temperature: Any, family: Any, weights: Any, init: Any
+    name: str,
+    given: tuple,
+    k: int,
+    temperature: Any,
+    family: Any,
+    init: Any = None,
+    fixed: Any = (),
 ) -> FitRequest:
-    data, family, columns = fitting.matched(data, family, init)
-    (data, weights), k = _as_rows(data, weights), inputs.as_count("num_components", k)
-    family, start = fitting.family_and_start(family, init, Mixture, k, data)
-    return FitRequest(name, *_problem(family, data, weights, temperature, k), k, start, columns)
+    (data, weights, known), k = given, inputs.as_count("num_components", k)
+    data, family = fitting.matched(data, family, init, known.covariates)
+    weights = labels.on_rows("weights", weights, labels.rows_of(data))
+    sheet = tables.sheet_of_rows(data, known, family, weights)
+    start = fitting.checked_start(init, Mixture, family, k, sheet.cells.shape[1])
+    table = sheet.read(family, k, purpose="fit")
+    fixed = fitting.as_fixed(fixed, family, k, ("weights",), lambda _: init is not None)
+    problem = _problem(table, weights, temperature, k).replace(fixed=fixed)
+    return FitRequest(name, problem, table.origin, k, start, names_of(data), table.classes)
 
 
-def _problem(
-    family: Family, data: Numbers, weights: ArrayLike, temperature: ArrayLike, k: int | None
-) -> tuple[MixtureProblem, Numbers | None]:
-    """The problem, and the origin taken from the data. A later batch has no ``k``."""
+def _problem(table: Table, weights: Any, temperature: Any, k: int | None) -> MixtureProblem:
+    """A later batch has no ``k``."""
+    data, counts, may_vary = table.values, table.counts, is_traced(weights)
     weights, unit = as_row_weights(weights, len(data))
+    if counts is not None and not (isinstance(counts, np.ndarray) and counts.all()):
+        weights = counts * (1.0 if weights is None else weights)
     num_rows = np.count_nonzero(weights) if inputs.on_host(weights) else len(data)
     if k is not None and k > num_rows:
         raise ValueError(
             f"num_components = {k} is more than the {num_rows} rows that count in "
             f"data of shape {data.shape}. Fit fewer, or put one example in each row."
         )
-    data, origin = centred(family, data, weights)
     temperature = inputs.as_scalar("temperature", temperature)
-    settings = k is not None, is_traced(weights)
-    return _prepared(family, data, weights, unit, temperature, *settings), origin
+    return _prepared(table.family, data, weights, unit, temperature, k is not None, may_vary)
 
 
 @partial(kernels.jit, static_argnames=("is_first", "may_vary"))
@@ -360,62 +479,11 @@ def _prepared(
     weights, has_weights = normalised(weights, 0)
     is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
     kept = columns if may_vary else None
-    columns = columns if given is None else without_unused(columns, weights)
+    is_valid &= not is_first or shows_every_column(family, columns, weights)
+    if given is not None:
+        columns = without_unused(columns, weights, partly_known.has_gaps(family))
     family = family.prepare(columns.T, weights) if is_first else family
     family = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), family)
     return MixtureProblem(
         temperature, total, is_valid & (temperature >= 0), family, columns, weights, kept
     )
-
-
-@partial(kernels.jit, static_argnames=("fn", "may_vary"))
-@on_any_mesh
-def _in_blocks(
-    fn: Callable[..., Array], may_vary: bool, model: Mixture, data: Array, origin: Any, t: Array
-) -> Array:
-    """``fn`` of each block of rows, at the temperature ``t``."""
-    dtype = inputs.float_dtype(data, model.weights)
-    # XLA would spend seconds folding constant data, and in JAX 0.7 folds its check wrongly.
-    data, model = materialised(data), model.with_dtype(dtype).shifted(origin, -1)
-
-    def block(columns: Array) -> Array:
-        def restore(value: Array, part: int) -> Array:
-            change, args = partial(_through_zeros, part), (model, columns, t)
-            return (
-                probabilities.restored(value, change, model.vanishing(), *args)
-                if may_vary
-                else value
-            )
-
-        loss, prior = model.joint_loss(columns)
-        loss *= inputs.nan_unless(in_support(model.family, columns) & model.is_valid(), dtype)[None]
-        return fn(loss, t, prior, model.family.constant(len(columns)), restore)
-
-    return blocked_map(block, data.T.astype(dtype), model.block_rows(data.shape[1])).T
-
-
-def _log_prob(loss: Array, _: Array, prior: Any, constant: Any, restore: Callable) -> Array:
-    return restore(-min_free_energy(loss, 1.0, prior, axis=0) - constant, 0)
-
-
-def _responsibilities(loss: Array, t: Array, prior: Any, _: Any, restore: Callable) -> Array:
-    return restore(gibbs(loss, t, prior, axis=0), 1)
-
-
-def _labels(loss: Array, t: Array, prior: Any, *_: Any) -> Array:
-    q = gibbs(loss, t, prior, axis=0)
-    return jnp.where(q.max(0) > 0, q.argmax(0), -1)
-
-
-def _through_zeros(part: int, model: Mixture, columns: Array, temperature: Array) -> Array:
-    """What zeros add to the log density (part 0) or to ``q`` (1): a row is a chain of one step."""
-    joint = model.factored(columns).times(Factored.of(model.weights[:, None]))
-    edges = Factored(*(a[None] for a in joint)).tempered(temperature.astype(columns.dtype))
-    return Paths.start(columns[:1]).extended(edges).changes()[part]
-
-
-@partial(kernels.jit, static_argnames="num_samples")
-def _sample(model: Mixture, key: Array, num_samples: int) -> tuple[Array, Array]:
-    label_key, data_key = jax.random.split(key)
-    labels = jax.random.choice(label_key, model.num_components, (num_samples,), p=model.weights)
-    return model.family.sample(data_key, model.components, labels), labels

@@ -2,7 +2,7 @@
 
 from fejax.plot.core import thermodynamics
 from fejax.plot.information import critic_training, information_plane, rate_distortion
-from fejax.plot.latent import annealing_path, components, free_energy_trace, states
+from fejax.plot.latent import annealing_path, components, free_energy_trace, selection, states
 from fejax.plot.maxent import balance, weights
 from fejax.plot.pac_bayes import risk_bounds
 
@@ -15,6 +15,7 @@ __all__ = [
     "information_plane",
     "rate_distortion",
     "risk_bounds",
+    "selection",
     "states",
     "thermodynamics",
     "weights",

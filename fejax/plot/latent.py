@@ -9,7 +9,7 @@ from matplotlib.patches import Ellipse
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.labels import in_order
-from fejax.latent import HMM, Fit, GaussianComponents, Mixture
+from fejax.latent import HMM, Fit, GaussianComponents, Mixture, Selection
 from fejax.latent.mixture import Annealing
 from fejax.plot._axes import axes_or_new, coloured, with_legend
 
@@ -19,22 +19,27 @@ def components(
     data: ArrayLike,
     *,
     columns: tuple[int, int] = (0, 1),
+    mask: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows.
 
-    For a sweep the rows are grey, and each member has its own colour.
+    For a sweep the rows are grey, and each member has its own colour. Cells that ``mask`` leaves out
+    are drawn at their conditional means.
     """
     model = model.params if isinstance(model, Fit) else model
     data = in_order("data", data, model.columns)
-    rows = np.asarray(inputs.as_columns("data", data))
+    filled = data if mask is None else model.impute(data, mask)
+    rows = np.asarray(inputs.as_columns("data", filled))
     if not isinstance(model.components, GaussianComponents) or rows.shape[1] < 2:
         raise ValueError("Ellipses need Gaussian components, and data with at least two columns.")
     ax, pair = axes_or_new(ax), list(columns)
     if model.sweep_shape:
         ax.scatter(rows[:, pair[0]], rows[:, pair[1]], s=8, color="0.7", alpha=0.5)
     else:
-        labels = model.labels(data) if isinstance(model, Mixture) else model.viterbi(data).states
+        is_mixture = isinstance(model, Mixture)
+        found = (model.labels if is_mixture else model.viterbi)(data, mask=mask)  # type: ignore[union-attr]
+        labels = getattr(found, "states", found)
         for index in range(model.num_components):
             x, y = rows[np.asarray(labels) == index][:, pair].T
             ax.scatter(x, y, s=8, color=f"C{index}", alpha=0.5)
@@ -69,6 +74,22 @@ def free_energy_trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
     for member, style in coloured(fit):
         ax.plot(np.asarray(member.history)[: int(member.num_steps) + 1], marker=".", **style)
     ax.set(xlabel="step", ylabel="free energy (nats)")
+    return with_legend(ax)
+
+
+def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
+    """BIC and AIC against the number of components, with a ring round the least BIC."""
+    ax = axes_or_new(ax)
+    for member, style in coloured(result):
+        order = np.argsort(member.candidates)
+        sizes, bic, aic = (
+            np.asarray(a)[order] for a in (member.candidates, member.bic, member.aic)
+        )
+        (line,) = ax.plot(sizes, bic, "o-", color=style["color"], label="BIC")
+        ax.plot(sizes, aic, ".--", color=style["color"], label="AIC")
+        best = np.argmin(np.nan_to_num(bic, nan=np.inf))
+        ax.scatter(sizes[best], bic[best], 200, facecolors="none", edgecolors=line.get_color())
+    ax.set(xlabel="number of components", ylabel="criterion", xticks=result.candidates)
     return with_legend(ax)
 
 

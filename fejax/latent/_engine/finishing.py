@@ -14,10 +14,9 @@ from fejax._base.implicit import as_minimum
 from fejax._base.inputs import PyTree
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, has_answer, is_traced
-from fejax.latent._engine import loop
+from fejax.latent._engine import loop, observed_information
 from fejax.latent._engine.latent_model import LatentModel
 from fejax.latent._engine.loop import EMProblem, EMRun
-from fejax.latent.families.family import Family
 
 # Free energies that are this many roundings apart are the same.
 _TIE = 8
@@ -58,8 +57,40 @@ class Fit(Solution):
     @property
     @per_member
     def _num_parameters(self) -> Any:
-        is_model = isinstance(self.params, LatentModel)
-        return self.params.num_parameters if is_model else Family().num_parameters(self.params)
+        if not isinstance(self.params, LatentModel):
+            raise NotImplementedError(
+                "em.fit cannot tell which of your parameters are free, so it has no BIC or AIC. "
+                "For m of them, BIC is `m * log(fit.num_rows) - 2 * fit.log_likelihood`."
+            )
+        return self.params.num_parameters
+
+    @per_member
+    def standard_errors(self, data: Any, **options: Any) -> Any:
+        """The standard error of each parameter, from the observed information, shaped like `params`.
+
+        One that is `on_boundary` has NaN, and the rest treat it as known. One held fixed has 0.
+        Gaussian, t and regression components give `GaussianErrors`.
+
+        Args:
+            data: The data that was fitted.
+            **options: The fit's ``mask``, ``covariates``, ``labels``, ``weights`` and ``lengths``.
+
+        Example:
+            >>> from fejax.latent import Poisson, mixture
+            >>> fit = mixture.fit(jax.random.key(0), [2, 3, 5, 6], 1, family=Poisson())
+            >>> print(fit.standard_errors([2, 3, 5, 6]).components.round(3))  # √(rate / rows)
+            [[1.]]
+        """
+        return observed_information.measure(self.params, self.log_likelihood, data, options).errors
+
+    @per_member
+    def on_boundary(self, data: Any, **options: Any) -> Any:
+        """Whether each parameter is at a limit of its range, or is one that the data cannot see.
+
+        The arguments and the shapes are those of `standard_errors`.
+        """
+        found = observed_information.measure(self.params, self.log_likelihood, data, options)
+        return found.on_boundary
 
 
 def conclude(

@@ -4,6 +4,7 @@ The last two are online EM (Cappé and Moulines, 2009): the M-step is taken on a
 the batches' statistics.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, kernels
 from fejax._base.inputs import ArrayLike
 from fejax._base.labels import Labels
 from fejax._base.results import Result
 from fejax._base.solver import Status, has_answer, is_traced, report
-from fejax.latent._engine import probabilities, search
+from fejax.latent._engine import partly_known, probabilities, search
 from fejax.latent._engine.finishing import Fit, nan_unless
 from fejax.latent._engine.latent_model import (
     LatentModel,
     ModelProblem,
     Statistics,
-    checked_family,
     names_of,
 )
-from fejax.latent.families.family import Family
+from fejax.latent.families.family import Family, checked_family
 from fejax.latent.families.gaussian import Gaussian
+from fejax.latent.families.regression import Regression
 
 # Rates fall as this power of the step. Any in (½, 1] converges, and lower ones forget faster.
 _DECAY = 0.6
@@ -66,6 +67,7 @@ class FitRequest(NamedTuple):
         k: The number of components.
         start: The user's model to start from, or None.
         columns: The names of the data's columns.
+        classes: The names of its labels.
     """
 
     name: str
@@ -74,15 +76,16 @@ class FitRequest(NamedTuple):
     k: int
     start: Any
     columns: Labels
+    classes: Labels
 
 
 def fit(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: ArrayLike) -> Fit:
     """EM to convergence."""
-    return reported(request, _searched(key, request, num_starts, max_steps, tol))
+    return reported(request, searched(key, request, num_starts, max_steps, tol))
 
 
-def _searched(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: Any) -> Fit:
-    name, problem, origin, k, start, _ = request
+def searched(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: Any) -> Fit:
+    name, problem, origin, k, start, *_ = request
     num_starts = inputs.as_count("num_starts", num_starts)
     limits = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     if start is not None:
@@ -92,13 +95,13 @@ def _searched(key: Array, request: FitRequest, num_starts: int, max_steps: int, 
 
 def init(key: Array, request: FitRequest, num_starts: int) -> OnlineState:
     """The state after the first batch, which starts the average and, if need be, the model."""
-    _, problem, origin, _, start, columns = request
+    _, problem, origin, _, start, *_ = request
     steps = search.SCREENING_STEPS if start is None else 0
-    rough = _searched(key, request, num_starts, steps, search.SCREENING_TOL)
+    rough = searched(key, request, num_starts, steps, search.SCREENING_TOL)
     # The start is not meant to have converged.
     _report(request, rough.replace(status=jnp.where(has_answer(rough.status), 0, rough.status)))
     params = rough.params if start is None else _as_given(start, problem, rough.status)
-    return _named(_first_state(problem, params, origin), columns)
+    return named(request, _first_state(problem, params, origin))
 
 
 def step(state: OnlineState, problem: ModelProblem, origin: Any, rate: Any) -> OnlineState:
@@ -129,7 +132,7 @@ def _fields(model: LatentModel) -> dict[str, Any]:
 
 
 def _expect(problem: ModelProblem, params: Any, origin: Array | None) -> tuple[Array, Statistics]:
-    centred = params.shifted(origin, -1)
+    centred = params.shifted(origin, -1).replace(family=problem.family)
     free_energy, statistics = problem.differentiable(centred).expect(centred)
     # Totals, so that a short batch counts for less.
     totals = jax.tree.map(lambda mean: problem.total * mean, statistics)
@@ -140,7 +143,7 @@ def _expect(problem: ModelProblem, params: Any, origin: Array | None) -> tuple[A
 @kernels.jit
 def _as_given(start: Any, problem: ModelProblem, status: Array) -> Any:
     """The user's start, with its own derivatives and the family that the fit prepared."""
-    start = start.with_dtype(problem.columns.dtype).replace(family=problem.family)
+    start = problem.whole(start.with_dtype(problem.columns.dtype))
     return nan_unless(has_answer(status), start)
 
 
@@ -150,48 +153,74 @@ def _first_state(problem: ModelProblem, params: Any, origin: Array | None) -> On
     return OnlineState(params, statistics, problem.temperature, free_energy, jnp.int32(0))
 
 
-def matched(data: Any, family: Any, init: Any) -> tuple[Any, Any, labels.Labels]:
-    """The data to fit, in the order of the start's columns; the family in that order; the names."""
-    data = init.matched(data) if isinstance(init, LatentModel) else data
-    columns = names_of(data)
-    return data, family._in_column_order(columns) if isinstance(family, Family) else family, columns
+def matched(data: Any, family: Any, init: Any, covariates: Any) -> tuple[Any, Family]:
+    """The data to fit, in the order of the start's columns, and the family in that order."""
+    if isinstance(init, LatentModel):
+        data, family = init.matched(data), init.family if family is None else family
+    if family is None:
+        family = Gaussian() if covariates is None else Regression()
+    return data, checked_family(family)._in_column_order(names_of(data))
 
 
-def family_and_start(
-    family: Any, init: Any, kind: type[AnyModel], k: int, data: Any, counts: Any = None
-) -> tuple[Family, AnyModel | None]:
-    """The family and the user's start, checked against each other and the data."""
+def checked_start(init: Any, kind: type[AnyModel], family: Family, k: int, d: int) -> Any:
+    """The user's start, if any, checked against the family and the data."""
     if init is None:
-        if counts is not None and not is_traced((data, counts)) and not counts.all():
-            data = (np if inputs.on_host(data) else jnp).where(counts[..., None], data, 0)
-        return checked_family(Gaussian() if family is None else family).checked(data), None
+        return None
     if not isinstance(init, kind):
         raise ValueError(f"init is a {type(init).__name__}. Pass a {kind.__name__}, or None.")
-    init = (init if family is None else init.replace(family=family)).checked(data.shape[-1])
+    init = init.replace(family=family).checked(d)
     if init.num_components != k:
         raise ValueError(f"init has {init.num_components} components, but {k} were asked for.")
-    return init.family, init
+    return init
+
+
+def as_fixed(fixed: Any, family: Family, k: int, own: tuple[str, ...], given: Any) -> tuple:
+    """`LatentModel.fixed`. ``own`` are the model's probabilities; ``given`` says what has a value."""
+    names, pairs = [*own, "components", *family._parameter_names()], []
+    if not isinstance(fixed, Mapping):
+        is_one = not isinstance(fixed, (list, tuple, set)) or fixed in names
+        fixed = dict.fromkeys([fixed] if is_one else fixed, True)
+    for name, value in fixed.items():
+        flags = np.asarray(value)
+        if name not in names:
+            raise ValueError(f"fixed names {name!r}. Pass some of {inputs.listed(names)}.")
+        shapes = (), (k,), (k, k) if name == "transitions" else ()
+        if flags.dtype != bool or flags.shape not in shapes:
+            raise ValueError(
+                f"fixed[{name!r}] must be True, or {k} booleans. The values come from `init`."
+            )
+        if not given(name):
+            raise ValueError(f"fixed holds {name!r} at its start. Pass that start as `init`.")
+        flags = np.broadcast_to(flags, flags.shape or k).tolist()
+        pairs.append((name, tuple(tuple(f) if isinstance(f, list) else f for f in flags)))
+    return tuple(pairs)
 
 
 def reported(request: FitRequest, fit: Any) -> Any:
     """The fit with its columns named, after any error or warning outside ``jit`` and ``vmap``."""
     _report(request, fit)
     _warn_of_collapse(request.name, fit)
-    return _named(fit, request.columns)
+    return named(request, fit)
 
 
 def _report(request: FitRequest, fit: Fit) -> None:
-    name, family = request.name, request.problem.family
+    name, family = request.name, partly_known.plain(request.problem.family)
     message = (
         f"{name} was given values that are not valid, or a start under which the data is "
-        f"impossible. {type(family).__name__} takes {family.support}, with no NaN or infinity; "
-        "weights and the temperature must not be negative, and some row must count."
+        f"impossible. {type(family).__name__} takes {family.support}, with no infinity, or NaN outside `mask=`; "
+        "weights and the temperature must not be negative, and every column needs a row that counts."
     )
     report(name, fit, {Status.INVALID: lambda: message})
 
 
-def _named(result: Any, columns: Labels) -> Any:
-    return result.replace(params=result.params.replace(columns=columns)) if columns else result
+def named(request: FitRequest, result: Any) -> Any:
+    """A fit or a state with the user's own family, and the names of its columns and labels."""
+    is_wrapped = isinstance(request.problem.family, partly_known.PartlyKnown)
+    result = partly_known.plain(result) if is_wrapped else result
+    if not (request.columns or request.classes):
+        return result
+    params = result.params.replace(columns=request.columns, classes=request.classes)
+    return result.replace(params=params)
 
 
 def _warn_of_collapse(name: str, fit: Fit) -> None:

@@ -8,20 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels, standard
+from fejax._base import inputs, labels
 from fejax._base.batching import for_all
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.platform import block_rows
 from fejax._base.records import static
-from fejax._base.results import Result
-from fejax._base.sharding import heaviest_row
+from fejax._base.results import Result, per_member
 from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import charts, probabilities
+from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.loop import EMProblem, EMStep
-from fejax.latent._engine.probabilities import LEAST_COUNT, Factored
+from fejax.latent._engine.partly_known import has_gaps, num_active
+from fejax.latent._engine.probabilities import Factored
 from fejax.latent.families.categorical import Categorical
-from fejax.latent.families.family import Family, TableFamily
+from fejax.latent.families.family import Family, checked_family
 
 # From this many values of scratch on, a family's shortcut is worth compiling.
 _LONG_PASS = 2**20
@@ -47,9 +48,13 @@ class LatentModel(Result):
 
     Attributes:
         columns: The names of the columns that it was fitted to, if they had any.
+        classes: The names of the labels that it was fitted to, if they had any.
+        fixed: What its fit held fixed: pairs of a name and a flag for each component.
     """
 
     columns: labels.Labels = static(default=None, repr=False, kw_only=True)
+    classes: labels.Labels = static(default=None, repr=False, kw_only=True)
+    fixed: tuple = static(default=(), repr=False, kw_only=True)
 
     if TYPE_CHECKING:
 
@@ -69,9 +74,60 @@ class LatentModel(Result):
         return np.shape(next(iter(self.probabilities().values())))[-1]
 
     @property
+    @per_member
     def num_parameters(self) -> Array:
-        """The number of free parameters. Probabilities that are held at 0 do not count."""
-        raise NotImplementedError
+        """The number of free parameters. Those held fixed, and probabilities of 0, do not count."""
+        model = self.checked()
+        count = model.family._num_free(model.components, model._held_in_family)
+        for name, probs in model._learnt_probabilities().items():
+            free = ((probs > 0) & ~model._is_held(name)).sum(-1)
+            count += (free - (free > 0)).sum()
+        return count
+
+    def _learnt_probabilities(self) -> dict[str, Array]:
+        """Those `probabilities` that do not follow from the others."""
+        return self.probabilities()
+
+    def _is_held(self, name: str) -> np.ndarray:
+        return charts.along(np.array(dict(self.fixed).get(name, False)), getattr(self, name))
+
+    @property
+    def _held_in_family(self) -> Held:
+        return {name: np.array(f) for name, f in self.fixed if name not in self.probabilities()}
+
+    def constrained(self, old: Self) -> Self:
+        """The model after a step from ``old``, with whatever is fixed put back."""
+        names = [name for name, _ in self.fixed if name in self.probabilities()]
+        kept = {
+            name: probabilities.kept(getattr(self, name), getattr(old, name), self._is_held(name))
+            for name in names
+        }
+        if held := self._held_in_family:
+            kept["components"] = self.family._kept(self.components, old.components, held)
+        return self.replace(**kept)
+
+    def chart(self) -> Chart:
+        """Coordinates for the free parameters."""
+        learnt = self._learnt_probabilities()
+        parts = {name: charts.simplex(p, self._is_held(name)) for name, p in learnt.items()}
+        parts["components"] = self.family._chart(self.components, self._held_in_family)
+
+        def at(steps: dict[str, PyTree]) -> Self:
+            moved = {name: part.at(steps[name]) for name, part in parts.items()}
+            return self.replace(**moved, fixed=()).constrained(self).replace(fixed=self.fixed)
+
+        return Chart({name: part.kinds for name, part in parts.items()}, at)
+
+    def reported(self) -> Self:
+        """The quantities that get standard errors."""
+        return self.replace(components=self.family._reported(self.components), family=None)
+
+    def for_columns(self, data: Any) -> Self:
+        """The model with its family's columns in the order of a data frame's."""
+        family = checked_family(self.family)
+        return (
+            self if self.columns else self.replace(family=family._in_column_order(names_of(data)))
+        )
 
     def checked(self, num_columns: int | None = None) -> Self:
         """The model with its fields converted, and checked if they are on the host."""
@@ -109,7 +165,7 @@ class LatentModel(Result):
 
     def may_vary(self) -> bool:
         """Whether one of those may be being differentiated."""
-        can_vanish = isinstance(self.family, TableFamily)
+        can_vanish = self.family._can_vanish
         return is_traced((self.probabilities(), self.components if can_vanish else ()))
 
     def factored(self, columns: Array) -> Factored:
@@ -137,14 +193,9 @@ class LatentModel(Result):
         raise NotImplementedError
 
     def _fitted_components(self, statistics: Statistics) -> PyTree:
-        """The family's M-step. A component that no row visits keeps its parameters."""
-        fitted = self.family.maximise(self.components, statistics.family, statistics.counts)
-        has_empty = jnp.any(statistics.counts < LEAST_COUNT)
-        return jax.tree.map(
-            lambda new, old: jnp.where(has_empty & ~jnp.isfinite(new), old, new),
-            fitted,
-            self.components,
-        )
+        """The family's M-step."""
+        counts, sums, _ = statistics
+        return self.family._fitted(self.components, sums, counts, self._held_in_family)
 
     def distance(self, old: Self, statistics: Statistics) -> Array:
         """About ``KL(self‖old)`` for one row and its label: the fall that the M-step assures."""
@@ -163,7 +214,7 @@ class LatentModel(Result):
             self.probabilities(),
             old.probabilities(),
         )
-        return self.replace(components=components, **probs)
+        return self.replace(components=components, **probs).constrained(old)
 
     def is_valid(self) -> Array:
         """The device's side of `checked`."""
@@ -178,11 +229,13 @@ class ModelProblem(EMProblem):
         family: The family, prepared for this data.
         columns: The data, with its columns on the first axis.
         weights: The weight of each row. They sum to 1.
+        fixed: As in `LatentModel`.
     """
 
-    family: Family
+    family: Any
     columns: Array
     weights: Array
+    fixed: tuple = static(default=(), kw_only=True)
 
     most_components: ClassVar[int] = 1024
     """The most for which starts are searched for."""
@@ -201,16 +254,24 @@ class ModelProblem(EMProblem):
         return params.replace(family=None)
 
     def whole(self, params: LatentModel) -> Any:
-        return params.replace(family=self.family)
+        return params.replace(family=self.family, fixed=self.fixed)
+
+    def admissible(self, params: LatentModel) -> Any:
+        model, size = self.whole(params), num_active(self.family)
+        probs = {} if size is None else model.probabilities()
+        is_active = size is None or jnp.arange(model.num_components) < size
+        probs = {name: probabilities.maximise(p * is_active, p) for name, p in probs.items()}
+        return model.replace(components=self.family._admissible(model.components), **probs)
 
     def extrapolate(self, new: LatentModel, old: LatentModel, factor: Array) -> LatentModel:
         return self.bare(self.whole(new).extrapolate(old, factor))
 
     def is_stationary(self) -> Any:
-        return self.family._is_maximum_likelihood
+        return not self.fixed and self.family._is_maximum_likelihood
 
     def constant(self) -> Any:
-        return self.family.constant(len(self.columns))
+        constants = self.family._constants(jnp.moveaxis(self.columns, 0, -1))
+        return jnp.sum(constants * self.weights) if constants.ndim else constants
 
     def collapsed(self, params: LatentModel) -> Array | None:
         return self.family.collapsed(params.components)
@@ -290,13 +351,6 @@ def as_probs(name: str, value: Any) -> Numbers:
     return probs / total
 
 
-def checked_family(family: Any) -> Family:
-    """The family, unless it is not one."""
-    if not isinstance(family, Family):
-        raise ValueError(f"family = {family!r} is not a Family. Pass one such as `Gaussian()`.")
-    return family
-
-
 def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers, float]:
     """Weights in the range of float32, and the unit that they are in."""
     if weights is None:
@@ -310,30 +364,11 @@ def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers, float]:
     return scaled, float(weights.max()) if inputs.on_host(weights) else 1.0
 
 
-def centred(
-    family: Family, data: Numbers, counts: Any = None, require: Callable[..., None] = inputs.require
-) -> tuple[Numbers, Numbers | None]:
-    """Checked data, less an origin if float32 would lose its content. Only rows that count do."""
-    if not inputs.on_host(data):
-        return data, None
-    is_known = not isinstance(counts, jax.core.Tracer)
-    is_used = True if counts is None or not is_known else np.asarray(counts)[..., None] > 0
-    if is_known:
-        advice = f"is not allowed. {type(family).__name__} takes {family.support}."
-        with np.errstate(invalid="ignore"):
-            is_allowed = np.isfinite(data) & family.is_valid(data) | ~np.bool(is_used)
-        require("data", data, lambda _: is_allowed, advice)
-    if not (family.has_location and inputs.is_narrowed(data)):
-        return data, None
-    return standard.less_origin(data, is_used)
-
-
 def in_support(family: Family, columns: Array) -> Array:
     """Whether each row is valid, with rows on the last axis."""
-    return jnp.all(jnp.isfinite(columns) & family.is_valid(columns), 0)
+    return jnp.all(family._supports(columns), 0)
 
 
-def without_unused(columns: Array, weights: Array) -> Array:
-    """The data with rows of no weight replaced by one that has some, since 0 × NaN is NaN."""
-    stand_in = jax.lax.stop_gradient(heaviest_row(columns.T, weights)[:, None])
-    return jnp.where(weights > 0, columns, jnp.where(jnp.isfinite(stand_in), stand_in, 0))
+def shows_every_column(family: Any, columns: Array, weights: Array) -> Any:
+    """Whether each column has an observed cell in a row that counts."""
+    return jnp.any(~jnp.isnan(columns) & (weights > 0), 1).all() if has_gaps(family) else True

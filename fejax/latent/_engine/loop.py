@@ -68,6 +68,10 @@ class EMProblem(Record):
         """The inverse of `bare`."""
         return params
 
+    def admissible(self, params: PyTree) -> PyTree:
+        """A start that meets the problem's constraints."""
+        return params
+
     def packed(self, params: PyTree) -> "EMProblem":
         """The form that is fastest to take many steps on, for parameters like these."""
         return self
@@ -137,7 +141,7 @@ class EMRun(Solution):
 
 def begin(problem: EMProblem, params: PyTree, max_steps: int) -> EMRun:
     """The state before the first E-step, which measures the start and counts as no step."""
-    zero, params = jnp.zeros_like(problem.temperature), problem.bare(params)
+    zero, params = jnp.zeros_like(problem.temperature), problem.bare(problem.admissible(params))
     history = jnp.zeros(min(max_steps, _LONGEST_HISTORY) + 1, zero.dtype)
     status = first_status((~problem.is_valid, Status.INVALID))
     last, high = EMStep(zero + jnp.inf, params, zero), zero + jnp.inf

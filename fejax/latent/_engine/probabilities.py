@@ -42,6 +42,12 @@ def extrapolate(new: Array, old: Array, factor: Array) -> Array:
     return maximise(new * (new / positive_or_one(old)) ** factor, new)
 
 
+def kept(new: Array, old: Array, is_held: Any) -> Array:
+    """``old`` where it is held. The others share what that leaves, in the proportions of ``new``."""
+    left, free = (jnp.where(is_held, 0, p).sum(-1, keepdims=True) for p in (old, new))
+    return jnp.where(is_held, old, new * (left / positive_or_one(free)))
+
+
 def soft_minimum(energy: Array, temperature: Array) -> tuple[Array, Array]:
     """`min_free_energy` and `gibbs` along the first axis, at a finite ``T``, for use in a scan.
 

@@ -18,7 +18,7 @@ from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.platform import materialised, on_cpu
 from fejax._base.sharding import by_shard
 from fejax._base.solver import is_traced
-from fejax.latent._engine import finishing, loop
+from fejax.latent._engine import finishing, loop, partly_known
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.latent_model import LatentModel, ModelProblem
 from fejax.latent._engine.loop import EMRun
@@ -244,7 +244,10 @@ def seeded(
         # Refining makes starts better but more alike, so half go without.
         # A fifth see outliers as close by, since scattered ones would take every seed.
         reach = jnp.where(family.has_location & (index % 5 == 4), _NEAR, jnp.inf)
-        shares = cluster(uniforms, jnp.clip(features, -reach, reach), weights, k, index % 2 == 0)
+        near = jnp.clip(features, -reach, reach)
+        shares = cluster(
+            uniforms, near, weights, k, index % 2 == 0, partly_known.num_active(family)
+        )
         if order is not None:
             shares = shares[:, jnp.argsort(matmul(order, shares) / shares.sum(0))]
         return family.init(jax.random.fold_in(key, index), data, shares)
@@ -252,14 +255,24 @@ def seeded(
     return jax.vmap(start)(indices, uniforms[indices])
 
 
-def cluster(uniforms: Array, features: Array, weights: Array, k: int, is_refined: Array) -> Array:
+def cluster(
+    uniforms: Array,
+    features: Array,
+    weights: Array,
+    k: int,
+    is_refined: Array,
+    num_active: Any = None,
+) -> Array:
     """Weighted assignments ``(rows, k)`` from greedy k-means++; ``uniforms`` is (seeds, trials).
 
     Refining takes Lloyd's steps. It begins with all the seeds, so that no cluster goes without one,
-    and merges the two that are cheapest to join (Ward's rule) until ``k`` are left.
+    and merges the two that are cheapest to join (Ward's rule) until ``k`` are left, or
+    ``num_active``, which may be traced.
     """
     slots, columns = jnp.arange(len(uniforms)), features.T
-    surplus = len(slots) - k
+    size, surplus, has_spares = k, len(slots) - k, len(slots) > k or num_active is not None
+    if num_active is not None:
+        k, surplus = num_active, jnp.where(num_active > _FEW, jnp.minimum(num_active, surplus), 0)
 
     def distances(centres: Array) -> Array:
         return jnp.sum((columns - centres[..., None]) ** 2, 1)
@@ -275,20 +288,20 @@ def cluster(uniforms: Array, features: Array, weights: Array, k: int, is_refined
         centres, _, steps_left = carry
         count = k + jnp.clip(steps_left - _LLOYD_STEPS // 2, 0, surplus)
         squares = distances(centres)
-        squares = jnp.where(slots[:, None] < count, squares, jnp.inf) if surplus else squares
+        squares = jnp.where(slots[:, None] < count, squares, jnp.inf) if has_spares else squares
         # Seeds that coincide share their rows, so that neither is empty.
         is_nearest = squares == jnp.min(squares, 0)
         shares = is_nearest * (weights / jnp.sum(is_nearest, 0))
         totals = jnp.sum(shares, 1, keepdims=True)
         centres = jnp.where(totals > 0, matmul(shares, features) / positive_or_one(totals), centres)
-        if surplus:
+        if has_spares:
             is_merging = (count > k) & (steps_left - _LLOYD_STEPS // 2 <= surplus)
             centres = jnp.where(is_merging, _merged(centres, totals[:, 0], count), centres)
-        return centres, shares[:k], steps_left - 1
+        return centres, shares[:size], steps_left - 1
 
     _, seeds = lax.scan(add_seed, jnp.full_like(weights, jnp.inf), uniforms)
     steps = jnp.where(is_refined, _LLOYD_STEPS + surplus, 0)
-    start = seeds, jnp.zeros((k, len(weights)), weights.dtype), steps
+    start = seeds, jnp.zeros((size, len(weights)), weights.dtype), steps
     return lax.while_loop(lambda carry: carry[2] >= 0, lloyd, start)[1].T
 
 

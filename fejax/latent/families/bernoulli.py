@@ -10,9 +10,10 @@ from jax.scipy.special import logit
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import log_or_minus_inf, matmul
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import charts, probabilities
+from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.probabilities import Factored
-from fejax.latent.families.family import TableFamily, as_table
+from fejax.latent.families.family import TableFamily, as_table, only
 
 # Stands for log 0 in a product, where 0 × inf would be NaN.
 _IMPOSSIBLE = -1e30
@@ -23,17 +24,17 @@ class Bernoulli(TableFamily):
 
     support: ClassVar[str] = "0 or 1"
 
-    def log_prob(self, params: Array, data: Array) -> Array:
+    def log_prob(self, params: Array, data: Array, observed: Array | None = None) -> Array:
         on, off = (jnp.maximum(log_or_minus_inf(p), _IMPOSSIBLE) for p in (params, 1 - params))
-        total = matmul(on, data.T) + matmul(off, 1 - data.T)
+        total = matmul(on, data.T) + matmul(off, only(observed, 1 - data).T)
         return jnp.where(total <= _IMPOSSIBLE, -jnp.inf, total).T
 
     def _vanishing(self, params: Array) -> Array:
         return params * (1 - params)
 
-    def _factored(self, params: Array, data: Array) -> Factored:
+    def _factors(self, params: Array, data: Array) -> Factored:
         on = params.T[None]
-        return Factored.of(jnp.where(data[..., None] == 1, on, 1 - on)).product(1)
+        return Factored.of(jnp.where(data[..., None] == 1, on, 1 - on))
 
     def maximise(self, params: Array, statistics: Array, counts: Array) -> Array:
         return _uncertain(statistics / counts[:, None])
@@ -59,6 +60,10 @@ class Bernoulli(TableFamily):
 
     def extrapolate(self, new: Array, old: Array, factor: Array) -> Array:
         return _uncertain(jax.nn.sigmoid(logit(new) + factor * (logit(new) - logit(old))))
+
+    def _chart(self, params: Array, held: Held) -> Chart:
+        both = charts.simplex(jnp.stack([params, 1 - params], -1), charts.flags(held))
+        return Chart(both.kinds, lambda logs: both.at(logs)[..., 0])
 
     def scratch(self, num_components: int, num_columns: int) -> int:
         return num_components + num_columns

@@ -78,14 +78,11 @@ class GaussianComponents(Result):
     def whiten(self, data: Array) -> Array:
         """``z``, with shape ``(k, d, rows)``: rows come last so that they fill vector lanes."""
         product = jnp.multiply if self.whitening.ndim == 2 else matmul
-        return product(jnp.atleast_3d(self.whitening), self._deviation(data))
+        return product(jnp.atleast_3d(self.whitening), self.deviation(data))
 
     def moments(self, data: Array, shares: Array) -> tuple[Array, Array]:
         """``Σ r·z`` and ``Σ r·zzᵀ``, or its diagonal, for weights ``r`` of shape ``(k, rows)``."""
-        z = self.whiten(data)
-        weighted = shares[:, None] * z
-        second = jnp.sum(weighted * z, -1) if self.whitening.ndim == 2 else matmul(weighted, z.mT)
-        return weighted.sum(-1), second
+        return moments_of(self.whiten(data), shares, self.whitening.ndim == 3)
 
     def moments_about(self, other: Self, moments: tuple, counts: Array) -> tuple[Array, Array]:
         """The `moments` that ``other`` would have found."""
@@ -123,7 +120,8 @@ class GaussianComponents(Result):
         second = matmul(matmul(self.whitening, sums - outer(first, offsets)), self.whitening.mT)
         return times(self.whitening, first), (second + second.mT) / 2
 
-    def _deviation(self, data: Array) -> Array:
+    def deviation(self, data: Array) -> Array:
+        """``x − μ``, with shape ``(k, d, rows)``."""
         deviation = (data.T - self.means[..., None]) - self.remainder[..., None]
         # A row this far has no share in the component, but 0 times an infinite z would be NaN.
         slopes = jnp.abs(self.whitening)
@@ -133,6 +131,29 @@ class GaussianComponents(Result):
 
     def _from_centre(self) -> Array:
         return (self.means - self.means.mean(0)) + self.remainder
+
+
+class GaussianErrors(Result):
+    """A standard error for each of the components' attributes; None for those that they lack."""
+
+    means: Array
+    scales: Array
+    variances: Array
+    covariances: Array
+    degrees_of_freedom: Array | None = None
+    intercepts: Array | None = None
+    coefficients: Array | None = None
+
+    @property
+    def sweep_shape(self) -> tuple[int, ...]:
+        return np.shape(self.means)[:-2]
+
+
+def moments_of(z: Array, shares: Array, is_matrix: bool) -> tuple[Array, Array]:
+    """`GaussianComponents.moments`, from ``z``."""
+    weighted = shares[:, None] * z
+    second = matmul(weighted, z.mT) if is_matrix else jnp.sum(weighted * z, -1)
+    return weighted.sum(-1), second
 
 
 def eye(like: Array) -> Array:

@@ -1,6 +1,6 @@
 """The protocol that mixtures and hidden Markov models ask of their components."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,95 +9,12 @@ from jax import Array
 
 from fejax._base import inputs, standard
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
-from fejax._base.labels import Labels
 from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.records import Record
 from fejax.latent._engine.probabilities import Factored
+from fejax.latent.families.hooks import FamilyHooks
 
 # The share of each row that a start spreads over all components, so that none rules a row out.
 _START_BLUR = 0.05
-
-
-class FamilyHooks(Record):
-    """What the built-in families add for speed, accuracy and input checks. No family needs them."""
-
-    has_location: ClassVar[bool] = False
-    """Whether `shift` is implemented, so that float64 data can be centred before it is cut."""
-
-    if TYPE_CHECKING:
-
-        def log_prob(self, params: PyTree, data: Array) -> Array: ...
-
-    def loss(self, params: PyTree, data: Array) -> Array:
-        """``−log_prob`` less `constant`."""
-        return -self.log_prob(params, data)
-
-    def constant(self, num_columns: int) -> Any:
-        """A term of ``−log_prob`` that no parameter changes, and that would swamp the rest."""
-        return 0.0
-
-    @property
-    def is_distortion(self) -> bool:
-        """Whether a mixture's weights are the E-step's prior, and not part of its loss."""
-        return False
-
-    def checked(self, data: Numbers) -> Self:
-        """The family for this data, after checks on the host."""
-        return self
-
-    def as_params(self, params: PyTree, num_columns: int | None) -> PyTree:
-        """A user's parameters, converted and checked on the host."""
-        return params
-
-    def prepare(self, data: Array, weights: Array) -> Self:
-        """The family with whatever it derives from the data. The weights sum to 1."""
-        return self
-
-    def features(self, data: Array, weights: Array) -> Array:
-        """The coordinates in which starts are clustered."""
-        return standard.standardised(data, weights)
-
-    def shift(self, params: PyTree, offset: Array) -> PyTree:
-        """The parameters for data to which ``offset`` is added."""
-        return params
-
-    def collapsed(self, params: PyTree) -> Array | None:
-        """Where a component has no spread in a column, shape ``(k, columns)``, if it can."""
-        return None
-
-    def shortcut(self, params: PyTree) -> tuple[Array, Self] | None:
-        """``(is_accurate, family)``: a cheaper way to score rows, and whether it may be used."""
-        return None
-
-    def scratch(self, num_components: int, num_columns: int) -> int:
-        """How many values of scratch a row needs."""
-        return num_components * num_columns
-
-    def _parameter_size(self, num_components: int, num_columns: int) -> int:
-        """About how many values the parameters hold."""
-        return num_components * num_columns
-
-    def _columns_in(self, params: PyTree) -> int | None:
-        """How many columns the parameters describe, if they say."""
-        return None
-
-    def _in_column_order(self, columns: Labels) -> Self:
-        """The family with any settings for each column in the order of a data frame's."""
-        return self
-
-    @property
-    def _is_maximum_likelihood(self) -> Any:
-        """Whether `maximise` is known to give the maximum likelihood, with no prior or penalty."""
-        return False
-
-    def _vanishing(self, params: PyTree) -> Array | None:
-        """Values that rule some rows out when they are 0, if there are any."""
-        return None
-
-    def _factored(self, params: PyTree, data: Array) -> Factored:
-        """`loss` with those zeros as factors, which keeps their derivatives."""
-        loss = self.loss(params, data)
-        return Factored(loss, jnp.ones_like(loss))
 
 
 class Family(FamilyHooks):
@@ -120,6 +37,13 @@ class Family(FamilyHooks):
 
     support: ClassVar[str] = "finite numbers"
     """What `is_valid` accepts, for error messages."""
+
+    has_marginals: ClassVar[bool] = False
+    """Whether `log_prob` and `statistics` take a last argument ``observed`` when cells are missing.
+
+    It has the shape of ``data``, which is 0 in the gaps. They then give the density of the observed
+    cells, and the expected statistics. Without it, a row's cells may only be missing all together.
+    """
 
     def log_prob(self, params: PyTree, data: Array) -> Array:
         """The log density of each row under each component, shape ``(rows, k)``."""
@@ -146,9 +70,18 @@ class Family(FamilyHooks):
         blurred = responsibilities + _START_BLUR * is_near[:, None] * (shared - responsibilities)
         return self.maximise(None, self.statistics(None, data, blurred), blurred.sum(0))
 
+    def impute(
+        self, params: PyTree, data: Array, responsibilities: Array, observed: Array
+    ) -> Array:
+        """Each cell's mean given the row's observed ones, averaged over the components."""
+        raise NotImplementedError(f"{type(self).__name__} needs an `impute` method to fill cells.")
+
     def num_parameters(self, params: PyTree) -> int:
-        """The number of free parameters, for BIC and AIC."""
-        return sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
+        """The number of free parameters, without which there is no BIC or AIC."""
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a `num_parameters` method for BIC and AIC, since its "
+            "arrays do not show which of their values are free."
+        )
 
     def is_valid(self, data: Numbers) -> Any:
         """Which finite entries of a NumPy or JAX array lie in the support."""
@@ -170,8 +103,33 @@ class Family(FamilyHooks):
 class TableFamily(Family):
     """Parameters have components on axis 0, and independent columns on axis 1."""
 
-    def statistics(self, params: Array, data: Array, responsibilities: Array) -> Array:
-        return matmul(responsibilities.T, data)
+    has_marginals: ClassVar[bool] = True
+
+    def statistics(
+        self, params: Array, data: Array, responsibilities: Array, observed: Array | None = None
+    ) -> Array:
+        sums = matmul(responsibilities.T, data)
+        if observed is None:
+            return sums
+        return sums + params * matmul(responsibilities.T, (~observed).astype(data.dtype))
+
+    def impute(self, params: Array, data: Array, responsibilities: Array, observed: Array) -> Array:
+        return matmul(responsibilities, params)
+
+    def num_parameters(self, params: Array) -> int:
+        return params.size
+
+    def _factors(self, params: Array, data: Array) -> Factored:
+        """The likelihood of each cell, shape ``(rows, columns, k)``."""
+        raise NotImplementedError
+
+    def _factored(self, params: Array, data: Array, observed: Array | None = None) -> Factored:
+        factors = self._factors(params, data)
+        return (factors if observed is None else factors.where(observed[..., None])).product(1)
+
+    @property
+    def _can_vanish(self) -> bool:
+        return True
 
     @property
     def _is_maximum_likelihood(self) -> Any:
@@ -182,6 +140,18 @@ class TableFamily(Family):
 
     def _vanishing(self, params: Array) -> Array:
         return params
+
+
+def checked_family(family: Any) -> Family:
+    """The family, unless it is not one."""
+    if not isinstance(family, Family):
+        raise ValueError(f"family = {family!r} is not a Family. Pass one such as `Gaussian()`.")
+    return family
+
+
+def only(observed: Array | None, cells: Array) -> Array:
+    """``cells``, with 0 for those that are missing."""
+    return cells if observed is None else jnp.where(observed, cells, 0)
 
 
 def as_table(name: str, params: ArrayLike, ndim: int, num_columns: int | None) -> Numbers:

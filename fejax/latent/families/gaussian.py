@@ -11,15 +11,25 @@ from jax import Array
 
 from fejax._base import inputs, labels, linalg, standard, triangular
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import einsum, matmul, positive_or_one
 from fejax._base.records import static
+from fejax.latent._engine import charts
+from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.probabilities import LEAST_COUNT
-from fejax.latent.families.components import GaussianComponents, eye, outer, times
+from fejax.latent.families import conditioning
+from fejax.latent.families.components import (
+    GaussianComponents,
+    GaussianErrors,
+    eye,
+    moments_of,
+    outer,
+    times,
+)
 from fejax.latent.families.family import Family, columns_differ
 
 _KINDS = ("full", "tied", "diagonal", "spherical", "fixed")
 _LOG_2PI = math.log(2 * math.pi)
-_MOST_FULL_COLUMNS = 4096
+_MOST_FULL_COLUMNS, _MOST_COLUMNS_WITH_GAPS = 4096, 256
 # The standard deviation given to a constant or redundant column, as a share of its own.
 _REDUNDANT_FLOOR = 1e-3
 # How thin a component may be across its own length, in roundings. Thinner, z is only noise.
@@ -44,6 +54,7 @@ class Gaussian(Family):
     is_joint: bool = static(default=False, repr=False, kw_only=True)
 
     has_location: ClassVar[bool] = True
+    has_marginals: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.covariance == "diag":
@@ -103,7 +114,11 @@ class Gaussian(Family):
         leaves = means, whitening, means - means.astype(dtype)
         return GaussianComponents(*(jnp.asarray(leaf, dtype) for leaf in leaves))
 
-    def loss(self, params: GaussianComponents, data: Array) -> Array:
+    def loss(self, params: GaussianComponents, data: Array, observed: Array | None = None) -> Array:
+        if observed is not None:
+            z, log_det = self._whitened(params, data, observed)
+            rest = 0 if self.is_distortion else log_det + observed.sum(1, z.dtype) * _LOG_2PI / 2
+            return (jnp.sum(z**2, 1) / 2 + rest).T
         if self.is_distortion:
             return jnp.sum(self._fixed(params).whiten(data) ** 2, 1).T / 2
         z = params.whiten_jointly(data) if self.is_joint else params.whiten(data)
@@ -117,10 +132,41 @@ class Gaussian(Family):
             return 0.0
         return jnp.sum(jnp.broadcast_to(_LOG_2PI + jnp.log(self.variance), num_columns)) / 2
 
-    def log_prob(self, params: GaussianComponents, data: Array) -> Array:
-        return -self.loss(params, data) - self.constant(data.shape[1])
+    def _constants(self, data: Array, observed: Array | None = None) -> Array:
+        if observed is None or not self.is_distortion:
+            return super()._constants(data)
+        return jnp.sum(observed * (_LOG_2PI + jnp.log(self.variance)), -1) / 2
 
-    def statistics(self, params: GaussianComponents, data: Array, responsibilities: Array) -> Any:
+    def log_prob(
+        self, params: GaussianComponents, data: Array, observed: Array | None = None
+    ) -> Array:
+        return -self.loss(params, data, observed) - self._constants(data, observed)[..., None]
+
+    def _whitened(self, params: Any, data: Array, observed: Array | None) -> tuple[Array, Array]:
+        """``z``, with its mean in each gap, and ``½·log det Σ`` of each row's observed cells."""
+        params = self._fixed(params) if self.is_distortion else params
+        if observed is None:
+            diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
+            return params.whiten(data), -jnp.log(diagonal).sum(1, keepdims=True)
+        deviation, log_det = conditioning.completed(params, data, observed)
+        product = matmul if self._is_matrix else jnp.multiply
+        return product(jnp.atleast_3d(params.whitening), deviation), log_det
+
+    def impute(self, params: Any, data: Array, responsibilities: Array, observed: Array) -> Array:
+        deviation, _ = conditioning.completed(params, data, observed)
+        return einsum("rk,kdr->rd", responsibilities, params.means[..., None] + deviation)
+
+    def statistics(
+        self,
+        params: GaussianComponents,
+        data: Array,
+        responsibilities: Array,
+        observed: Array | None = None,
+    ) -> Any:
+        if observed is not None:
+            z, _ = self._whitened(params, data, observed)
+            first, second = moments_of(z, responsibilities.T, self._is_matrix)
+            return first, second + conditioning.uncertainty(params, observed, responsibilities.T)
         if self.is_distortion:
             return self._fixed(params).moments(data, responsibilities.T)[0], jnp.zeros_like(
                 params.means
@@ -153,6 +199,12 @@ class Gaussian(Family):
                 ratio = jnp.mean(ratio, 1, keepdims=True)
             whitening, is_kept = params.whitening / jnp.sqrt(ratio), is_empty[:, None]
         return moved.replace(whitening=jnp.where(is_kept, params.whitening, whitening))
+
+    def _maximise_holding(self, params: Any, statistics: Any, counts: Array, held: Held) -> Any:
+        if held:  # About a mean that stays, the covariance is the whole second moment.
+            first, *rest = statistics
+            statistics = first * ~charts.along(charts.flags(held, "means"), first), *rest
+        return self.maximise(params, statistics, counts)
 
     def _new_matrices(
         self, params: GaussianComponents, second: Array, explained: Array, counts: Array
@@ -218,10 +270,74 @@ class Gaussian(Family):
         return (self._fixed(start) if self.is_distortion else start).moved(offsets)
 
     def num_parameters(self, params: GaussianComponents) -> int:
+        return self._num_free(params, {})
+
+    def _parameter_names(self) -> dict[Any, tuple[str, ...]]:
+        return {"means": ("means", "remainder"), "covariances": ("whitening",)}
+
+    def _flags(self, held: Held, name: str) -> np.ndarray:
+        flags = charts.flags(held, name)
+        is_shared = name == "covariances" and self.covariance == "tied"
+        return flags.any(keepdims=True) if is_shared else flags
+
+    def _kept(self, new: Any, old: Any, held: Held) -> Any:
+        new, kept = super()._kept(new, old, held), {}
+        for name, fields in self._parameter_names().items():
+            for field in fields:
+                after, before = getattr(new, field), getattr(old, field)
+                kept[field] = jnp.where(charts.along(self._flags(held, name), after), before, after)
+        return new.replace(**kept)
+
+    def _stretches(self, params: GaussianComponents) -> np.ndarray:
+        """Zeros, one for each free value of the covariances."""
         k, d = params.means.shape[-2:]
-        matrix = d * (d + 1) // 2
-        sizes = {"full": k * matrix, "tied": matrix, "diagonal": k * d, "spherical": k, "fixed": 0}
-        return k * d + sizes[self.covariance]
+        size = {"diagonal": d, "spherical": 1, "fixed": 0}.get(self.covariance, d * (d + 1) // 2)
+        return np.zeros((1 if self.covariance == "tied" else k, size), bool)
+
+    def _num_free(self, params: GaussianComponents, held: Held) -> Any:
+        values = {"means": params.means, "covariances": self._stretches(params)}
+        return sum(int(np.sum(~charts.along(self._flags(held, n), v))) for n, v in values.items())
+
+    def _chart(self, params: GaussianComponents, held: Held) -> Chart:
+        # Coordinates are whitened, so that the information is well scaled in any units.
+        stretches, d = self._stretches(params), params.means.shape[1]
+        rows, columns = (
+            np.tril_indices(d) if self._is_matrix else [np.arange(stretches.shape[1])] * 2
+        )
+        collapsed = False if self.is_distortion else self.collapsed(params)
+        kind = jnp.full(params.means.shape, jnp.where(collapsed, charts.STUCK, charts.FREE))
+
+        def at(steps: tuple[Array, Array]) -> GaussianComponents:
+            (step, stretch), whitening = steps, params.whitening
+            if self._is_matrix:
+                lower = jnp.zeros_like(whitening[: len(stretch)]).at[:, rows, columns].set(stretch)
+                whitening += matmul(lower, whitening)
+            elif not self.is_distortion:
+                whitening += stretch * whitening
+            return params.moved(times(params.scales, step)).replace(whitening=whitening)
+
+        of_means = charts.kinds(self._flags(held, "means"), params.means, kind)
+        of_rest = charts.kinds(
+            self._flags(held, "covariances"), stretches, kind[: len(stretches), rows]
+        )
+        return Chart((of_means, of_rest), at)
+
+    def _reported(self, params: GaussianComponents) -> GaussianErrors:
+        return GaussianErrors(params.means, params.scales, params.variances, params.covariances)
+
+    def _scratch_with_gaps(self, num_components: int, num_columns: int) -> int:
+        return self._parameter_size(num_components, num_columns)
+
+    def _require_marginals(self, observed: Any) -> None:
+        if self._is_matrix and observed.shape[-1] > _MOST_COLUMNS_WITH_GAPS:
+            raise ValueError(
+                f"data has {observed.shape[-1]} columns, and missing cells under {self.covariance} "
+                f"covariances are refused above {_MOST_COLUMNS_WITH_GAPS}. Pass 'diagonal' ones."
+            )
+
+    @property
+    def _components_type(self) -> type:
+        return GaussianComponents
 
     def _columns_in(self, params: GaussianComponents) -> int:
         return params.means.shape[-1]
@@ -250,8 +366,8 @@ class Gaussian(Family):
                 raise ValueError(f"{name} has shape {value.shape}. Pass a number, or {d} of them.")
         return self.replace(variance=variance if self.is_distortion else None, ridge=ridge)
 
-    def as_params(self, params: Any, num_columns: int | None) -> GaussianComponents:
-        if not isinstance(params, GaussianComponents):
+    def as_params(self, params: Any, num_columns: int | None) -> Any:
+        if type(params) is not self._components_type:
             raise ValueError(
                 f"components is a {type(params).__name__}. Pass `family.components(means, ...)`."
             )

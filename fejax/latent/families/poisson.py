@@ -11,9 +11,10 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax.core.penalties import KL
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import charts, probabilities
+from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.probabilities import LEAST_PROBABILITY, Factored
-from fejax.latent.families.family import TableFamily, as_table
+from fejax.latent.families.family import TableFamily, as_table, only
 
 
 class Poisson(TableFamily):
@@ -21,12 +22,13 @@ class Poisson(TableFamily):
 
     support: ClassVar[str] = "whole numbers from 0 up"
 
-    def log_prob(self, params: Array, data: Array) -> Array:
+    def log_prob(self, params: Array, data: Array, observed: Array | None = None) -> Array:
         # As a deviance: `x log λ − λ − log x!` cancels to nothing for counts in the millions.
-        deviance = KL().divergence(data.T, params[..., None]).sum(1)
+        deviance = KL().divergence(data.T, params[..., None])
+        deviance = only(None if observed is None else observed.T, deviance).sum(1)
         return -(deviance + _stirling_remainder(data.T).sum(0)).T
 
-    def _factored(self, params: Array, data: Array) -> Factored:
+    def _factors(self, params: Array, data: Array) -> Factored:
         counts, rates = data[..., None], params.T[None]
         is_zero = (rates == 0) & (counts > 0)
         # `λˣ` is the factor, and the loss at λ = 1 holds the rest but for `exp(−λ)`.
@@ -34,7 +36,7 @@ class Poisson(TableFamily):
         base = jnp.where(is_zero, rates, 1)
         # At 0, the second derivative of a general first power would be NaN.
         powers = jnp.where(counts > 1, base ** jnp.maximum(counts, 2).astype(int), base)
-        return Factored(loss + jnp.where(is_zero, rates - 1, 0), powers).product(1)
+        return Factored(loss + jnp.where(is_zero, rates - 1, 0), powers)
 
     def maximise(self, params: Array, statistics: Array, counts: Array) -> Array:
         return jnp.maximum(statistics / counts[:, None], LEAST_PROBABILITY)
@@ -59,6 +61,10 @@ class Poisson(TableFamily):
 
     def extrapolate(self, new: Array, old: Array, factor: Array) -> Array:
         return jnp.maximum(new * (new / old) ** factor, LEAST_PROBABILITY)
+
+    def _chart(self, params: Array, held: Held) -> Chart:
+        kinds = charts.kinds(charts.flags(held), params, charts.LOGARITHM)
+        return Chart(kinds, lambda logs: params * jnp.exp(logs))
 
 
 def _stirling_remainder(x: Array) -> Array:

@@ -1,268 +1,32 @@
-"""Fitting a hidden Markov model by EM at any temperature; at ``T = 1``, Baum-Welch (Rabiner, 1989).
+"""The functions that fit a hidden Markov model: they pose `baum_welch.ChainProblem`."""
 
-The loss of a path is ``−log p(path, data)``. The E-step is its Gibbs distribution, whose marginals
-come from `chain.smoothed`, and the M-step is `HMM.maximise` of their sums.
-"""
-
-from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from fejax._base import inputs, kernels, standard
-from fejax._base.blocks import blocked_sum
-from fejax._base.inputs import ArrayLike, Numbers, PyTree
-from fejax._base.numerics import einsum, matmul, positive_or_one
+from fejax._base import inputs, kernels
+from fejax._base.inputs import ArrayLike
 from fejax._base.platform import on_cpu
-from fejax._base.records import static
-from fejax._base.sharding import by_shard, fits_on_any_mesh, sum_of_shards
+from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import is_traced
-from fejax.latent._engine import fitting, probabilities, search
+from fejax.latent._engine import fitting, observed_information, selection
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest, OnlineState
-from fejax.latent._engine.latent_model import ModelProblem, Statistics
-from fejax.latent._engine.probabilities import LEAST_PROBABILITY
+from fejax.latent._engine.latent_model import names_of, shows_every_column
+from fejax.latent._engine.selection import Selection
+from fejax.latent._engine.tables import Known
 from fejax.latent.families.family import Family
-from fejax.latent.hmm import arranging, chain
-from fejax.latent.hmm.chain import Chain, Layout
-from fejax.latent.hmm.inference import Sequences, as_sequences, checked_chain, is_padded_table
-from fejax.latent.hmm.model import HMM, joined, time_major
+from fejax.latent.hmm.baum_welch import FORBIDDEN, ChainProblem
+from fejax.latent.hmm.inference import checked_chain
+from fejax.latent.hmm.model import HMM, asks_for_stationary, joined, time_major
+from fejax.latent.hmm.sequences import Sequences, as_sheet, is_padded_table
 
-_WINDOW = 64
-_STEPS = "total", "columns", "weights", "position", "order"
-# A transition that a sample never shows keeps this much of its starting probability.
-_UNSEEN = 1e-3
-# A starting probability below this forbids its transition, in effect.
-_FORBIDDEN = 1e-6
-_MOST_SPARE_STATES = 16
 # Steps × states. A pass holds several arrays of this size.
-_LARGEST_SAMPLE, _LARGEST_PASS = 2**22, 2**28
-
-
-class ChainProblem(ModelProblem):
-    """Sequences: ``columns`` is ``(d, time, lanes)``, and weights are 0 where nothing is observed.
-
-    Attributes:
-        position: Each step's index in its sequence, or −1 for padding.
-        order: When each step comes, before any sampling. The states of a start are sorted by it.
-        initial: The start that the user gave, or None.
-        transitions: Likewise.
-        parallel: Whether to scan in parallel.
-        can_underflow: Whether the exact messages may be needed, and so must be compiled.
-        is_constrained: Whether the start may forbid some transitions, or some first states.
-        folded: Once `packed`, each device's columns, weights and positions, as a `Layout` has them.
-    """
-
-    position: Array
-    order: Array
-    initial: Array | None
-    transitions: Array | None
-    parallel: bool | None = static()
-    can_underflow: bool = static(default=True)
-    is_constrained: bool = static(default=False)
-    folded: tuple[Array, ...] = ()
-
-    most_components: ClassVar[int] = 128
-
-    def expect(self, model: HMM) -> tuple[Array, Statistics]:
-        return self._sum_over_lanes(partial(self._expect, model), model)
-
-    def _smoothed(
-        self, model: HMM, layout: Layout, columns: Array, weights: Array, position: Array
-    ) -> Any:
-        loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
-        path = Chain(model.initial, model.transitions, loss, position)
-        return chain.run(chain.smoothed, path, layout, self.temperature, self.can_underflow)
-
-    def _expect(
-        self, model: HMM, layout: Layout, columns: Array, weights: Array, position: Array
-    ) -> tuple[Array, Statistics]:
-        free_energy, marginals, pairs = self._smoothed(model, layout, columns, weights, position)
-        flat = [a.reshape(len(a), -1) for a in (columns, marginals.swapaxes(0, 1) * weights)]
-
-        def emission_sums(model: HMM) -> tuple[Array, Any]:
-            def block(columns: Array, shares: Array) -> tuple[Array, Any]:
-                return shares.sum(1), model.family.statistics(model.components, columns.T, shares.T)
-
-            return blocked_sum(block, *flat, rows=model.block_rows(len(columns)), axis=-1)
-
-        initial = jnp.sum(marginals * (position == 0).astype(weights.dtype)[:, None], (0, 2))
-        latent = {"initial": initial / self.total, "transitions": pairs / self.total}
-        counts, sums = self.by_shortcut(model, emission_sums)
-        return free_energy.sum() / self.total, Statistics(counts, sums, latent)
-
-    def free_energy(self, params: HMM, temperature: Any) -> Array:
-        def of_lanes(layout: Layout, columns: Array, weights: Array, position: Array) -> Any:
-            path = self.whole(params).chain(columns, weights > 0, position)
-            return chain.run(chain.free_energy, path, layout, temperature, self.can_underflow)[
-                0
-            ].sum()
-
-        return self._sum_over_lanes(of_lanes, params) / self.total
-
-    def row_work(self, k: int) -> int:
-        return super().row_work(k) + k * k
-
-    def packed(self, params: HMM) -> Self:
-        def fold(columns: Array, weights: Array, position: Array) -> tuple[Array, Array, Array]:
-            layout = self._layout(params, weights.shape[1])
-            return layout.fold(columns), layout.fold(weights, 0), layout.fold(position, -1)
-
-        steps = self.columns, self.weights, self.position
-        return self.replace(folded=self.folded or by_shard(fold, *steps, axis=-1))
-
-    def _layout(self, model: HMM, lanes: int) -> Layout:
-        return Layout.of(len(self.weights), model.num_components, lanes, self.parallel)
-
-    def _sum_over_lanes(self, fn: Callable[..., Any], model: HMM) -> Any:
-        """Add up ``fn(layout, columns, weights, position)`` over the devices."""
-        folded = self.packed(model).folded
-        layout = self._layout(model, self.weights.shape[1] // len(folded[0]))
-        return sum_of_shards(lambda *steps: fn(layout, *(a[0] for a in steps)), *folded)
-
-    def sample_size(self, k: int) -> int:
-        size = max(4096, min(k * max(256, 4 * len(self.columns), 16 * k), _LARGEST_SAMPLE // k))
-        return size if self.weights.size > 2 * size else self.weights.size
-
-    def sample(self, key: Array, k: int) -> Self:
-        size = self.sample_size(k)
-        if size == self.weights.size:
-            return self
-        # Windows of the lanes joined end to end, each taken as the start of a sequence.
-        # An eighth of them favour distant steps, so that a rare, remote state is not missed.
-        weights, count = joined(self.weights), size // _WINDOW
-        remote = weights * standard.remoteness(joined(self.columns).T, weights)
-        keys = jax.random.split(key)
-        middles = jnp.concatenate(
-            [
-                search.stratified(keys[0], (weights > 0).astype(int), count - count // 8),
-                search.stratified(keys[1], remote, count // 8),
-            ]
-        )
-        firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
-        lane, time = jnp.divmod(firsts + jnp.arange(_WINDOW)[:, None], len(self.weights))
-        observed = self.weights[time, lane] > 0
-        total = observed.sum(dtype=self.total.dtype)
-        return self.replace(
-            columns=self.columns[:, time, lane],
-            weights=observed / total,
-            total=total,
-            position=self.position[time, lane].at[0].min(0),
-            order=self.order[time, lane],
-            initial=None,
-        )
-
-    def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> HMM:
-        data, weights = joined(self.columns).T, joined(self.weights)
-        order = joined(self.order).astype(weights.dtype)
-        stacked = search.seeded(key, self.family, data, weights, k, num_starts, indices, order)
-        initial, given = self._start(k)
-
-        def start(components: Any, stay: Array) -> HMM:
-            sticky = stay * jnp.eye(k, dtype=weights.dtype) + (1 - stay) * given
-            transitions = sticky if self.transitions is None else given
-            return HMM(initial, transitions, components, self.family)
-
-        stays = jnp.linspace(0.9, 0, num_starts, dtype=weights.dtype)
-        return jax.vmap(start)(stacked, stays[indices])
-
-    def draft_size(self, k: int) -> int | None:
-        return k + min(k, _MOST_SPARE_STATES) if self.is_constrained and k > 1 else None
-
-    def draft(self) -> Self:
-        # Each step's progress through its sequence, from 0 to 1.
-        times = jnp.arange(len(self.position))[:, None]
-        is_last = jnp.roll(self.position, -1, 0) <= 0
-        left = lax.cummin(jnp.where(is_last, times, len(times)), 0, reverse=True) - times
-        return self.replace(
-            temperature=jnp.ones_like(self.temperature),
-            order=((self.position + 0.5) / (self.position + left + 1.25)).astype(self.total.dtype),
-            initial=None,
-            transitions=None,
-            can_underflow=False,
-        )
-
-    def from_drafts(
-        self, key: Array, sample: Self, drafts: HMM, k: int, indices: Array
-    ) -> tuple[Self, HMM]:
-        is_whole, dtype = sample.weights.size == self.weights.size, self.weights.dtype
-        can_start, can_follow = ((p >= _FORBIDDEN).astype(dtype) for p in self._start(k))
-        course = arranging.course(can_start, can_follow)
-        rules = can_start[course], can_follow[course][:, course]
-        weights, order = joined(sample.weights), joined(sample.order)
-        steps = {name: getattr(sample, name) for name in _STEPS}
-        screened = self.replace(**steps, initial=self.initial if is_whole else None)
-
-        def start(member: tuple[HMM, Array]) -> HMM:
-            draft, index = sample.whole(member[0]), member[1]
-            shares, firsts, pairs = sample._visits(draft)
-            if not is_whole:
-                # Windows miss most transitions of a chain that makes each only once.
-                counts = self.draft().expect(draft)[1].latent
-                firsts, pairs = (counts[name] * self.total for name in ("initial", "transitions"))
-            # The data may never reach some states, so some starts leave one or two unused.
-            is_by_time = index % 5 == 3
-            groups = arranging.merged(pairs, k, jnp.where(is_by_time, 0, index % 3))
-            shares = matmul(groups.T, shares)
-            sizes = shares.sum(1)
-            times = matmul(shares, order) / positive_or_one(sizes)
-            by_time = jnp.argsort(jnp.where(sizes > 0, times, jnp.inf))
-            grouped = matmul(firsts, groups), matmul(groups.T, matmul(pairs, groups))
-            chosen = jnp.where(is_by_time, by_time, arranging.placed(*grouped, *rules, by_time))
-            # One start cuts each sequence evenly, which suits data that has no clear regimes.
-            even = jax.nn.one_hot((order * k).astype(int), k, dtype=dtype, axis=0) * weights[None]
-            shares = jnp.where(index == 1, even, shares[chosen])[jnp.argsort(course)]
-            components = sample._components(jax.random.fold_in(key, index), shares)
-            return HMM(*screened._start(k), components, self.family)
-
-        return screened, lax.map(start, (drafts, indices))
-
-    def redrafted(self, key: Array, params: HMM, size: int, indices: Array) -> HMM:
-        shares = self._visits(self.whole(params))[0]
-        features = self.family.features(joined(self.columns).T, joined(self.weights))
-        uniform = jnp.full(size, 1 / size, shares.dtype)
-
-        def draft(index: Array) -> HMM:
-            keys = jax.random.split(jax.random.fold_in(key, index))
-            parts = arranging.split(keys[0], shares, features, size)
-            # Two halves start by taking turns, and so look alike unless the data parts them.
-            pairs = matmul(parts[:, :-1], parts[:, 1:].T)
-            seen = pairs / positive_or_one(pairs.sum(1, keepdims=True))
-            transitions = probabilities.maximise(seen + _UNSEEN, uniform)
-            return HMM(uniform, transitions, self._components(keys[1], parts), self.family)
-
-        return lax.map(draft, indices)
-
-    def _visits(self, model: HMM) -> tuple[Array, Array, Array]:
-        """Each state's share of each step, and the counts of first states and of transitions."""
-        layout = self._layout(model, self.weights.shape[1])
-        steps = layout.fold(self.columns), layout.fold(self.weights, 0)
-        _, marginals, pairs = self._smoothed(model, layout, *steps, layout.fold(self.position, -1))
-        marginals = layout.unfold(marginals)
-        firsts = einsum("tkn,tn->k", marginals, (self.position == 0).astype(pairs.dtype))
-        return joined(marginals.swapaxes(0, 1)) * joined(self.weights)[None], firsts, pairs
-
-    def _components(self, key: Array, shares: Array) -> PyTree:
-        # A state with no steps of its own starts from all of them.
-        is_empty = shares.sum(1, keepdims=True) < LEAST_PROBABILITY
-        shares += is_empty * _UNSEEN * joined(self.weights)[None]
-        return self.family.init(key, joined(self.columns).T, shares.T)
-
-    def resume(self, model: HMM) -> HMM:
-        initial, given = self._start(model.num_components)
-        transitions = model.transitions + _UNSEEN * (given - model.transitions)
-        return model.replace(initial=initial, transitions=transitions)
-
-    def _start(self, k: int) -> tuple[Array, Array]:
-        uniform = jnp.full((k, k), 1 / k, self.weights.dtype)
-        return (
-            uniform[0] if self.initial is None else self.initial,
-            uniform if self.transitions is None else self.transitions,
-        )
+_LARGEST_PASS = 2**28
 
 
 @fits_on_any_mesh
@@ -275,9 +39,12 @@ def fit(
     family: Family | None = None,
     lengths: ArrayLike | None = None,
     mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     init: HMM | None = None,
     initial: ArrayLike | None = None,
     transitions: ArrayLike | None = None,
+    fixed: Any = (),
     num_starts: int = 10,
     max_steps: int = 1000,
     tol: ArrayLike = 1e-9,
@@ -295,11 +62,15 @@ def fit(
         temperature: 1 is EM, and 0 is Viterbi training.
         family: The kind of emission. The default is that of ``init``, or else `Gaussian()`.
         lengths: The number of steps in each padded sequence.
-        mask: False for each step whose observation is missing; its data may then be NaN.
+        mask: True for each observed cell, or step. The others may hold anything.
+        covariates: A row for each step, for `Regression`, which is then the default.
+        labels: Each step's state where it is known, and else −1 or NaN; or names.
         init: The start, in place of ``num_starts`` starts from k-means++.
-        initial: The first state's distribution in every start. Zeros stay zero.
+        initial: The first state's distribution in every start. Zeros stay zero. "stationary" ties
+            it to the transitions.
         transitions: The transition matrix in every start. Zeros stay zero, and the starts are
             arranged to suit them.
+        fixed: What keeps its starting value: "initial", "transitions", or as in `mixture.fit`.
         num_starts: As in `mixture.fit`.
         max_steps: The step limit.
         tol: As in `mixture.fit`.
@@ -313,9 +84,36 @@ def fit(
         [ 1. 30.]
     """
     key = inputs.as_key(key)
-    given, rules = (data, lengths, mask), (initial, transitions)
+    given, rules = (data, lengths, Known(mask, covariates, labels)), (initial, transitions, fixed)
     request = _request("hmm.fit", given, num_states, temperature, family, init, rules, parallel)
     return fitting.fit(key, request, num_starts, max_steps, tol)
+
+
+@fits_on_any_mesh
+def select(
+    key: Array,
+    data: Any,
+    candidates: Any,
+    temperature: ArrayLike = 1.0,
+    *,
+    family: Family | None = None,
+    lengths: ArrayLike | None = None,
+    mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
+    initial: str | None = None,
+    num_starts: int = 10,
+    max_steps: int = 1000,
+    tol: ArrayLike = 1e-9,
+    parallel: bool | None = None,
+) -> Selection:
+    """`fit` each number of states in ``candidates``, in one compilation, and compare by BIC."""
+    key, sizes = inputs.as_key(key), selection.as_candidates(candidates)
+    if initial is not None and not asks_for_stationary(initial):
+        raise ValueError("initial suits only one number of states. Pass 'stationary', or None.")
+    given, rules = (data, lengths, Known(mask, covariates, labels)), (initial, None, ())
+    request = _request("hmm.select", given, max(sizes), temperature, family, None, rules, parallel)
+    return selection.select(key, request, sizes, num_starts, max_steps, tol)
 
 
 @fits_on_any_mesh
@@ -328,15 +126,18 @@ def init(
     family: Family | None = None,
     lengths: ArrayLike | None = None,
     mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     init: HMM | None = None,
     initial: ArrayLike | None = None,
     transitions: ArrayLike | None = None,
+    fixed: Any = (),
     num_starts: int = 10,
     parallel: bool | None = None,
 ) -> OnlineState:
     """The state of online EM from a first batch of sequences, with the arguments of `fit`."""
     key = inputs.as_key(key)
-    given, rules = (data, lengths, mask), (initial, transitions)
+    given, rules = (data, lengths, Known(mask, covariates, labels)), (initial, transitions, fixed)
     request = _request("hmm.init", given, num_states, temperature, family, init, rules, parallel)
     return fitting.init(key, request, num_starts)
 
@@ -348,14 +149,26 @@ def step(
     *,
     lengths: ArrayLike | None = None,
     mask: Any = None,
+    covariates: Any = None,
+    labels: Any = None,
     rate: ArrayLike | None = None,
     parallel: bool | None = None,
 ) -> OnlineState:
     """One step of online EM on a batch of sequences; ``rate`` is as in `mixture.step`."""
-    sequences, _ = state.params.sequences(data, lengths, mask)
-    family = state.params.checked(sequences.values.shape[-1]).family
-    problem, origin = _problem(family, sequences, state.temperature, None, (None, None), parallel)
+    known = {"lengths": lengths, "mask": mask, "covariates": covariates, "labels": labels}
+    problem, origin = _batch(state.params, data, state.temperature, parallel, **known)
     return fitting.step(state, problem, origin, rate)
+
+
+@observed_information.problem_for.register
+def _batch(
+    model: HMM, data: Any, temperature: Any = 1.0, parallel: Any = None, **options: Any
+) -> tuple[ChainProblem, Any]:
+    """The problem of further sequences for a model, and the origin taken from them."""
+    _, _, table, sequences, _ = model._read(data, "step", **options)
+    return _problem(
+        table.family, sequences, temperature, None, (None, None), parallel
+    ), table.origin
 
 
 def _request(
@@ -368,37 +181,52 @@ def _request(
     rules: tuple,
     parallel: Any,
 ) -> FitRequest:
-    (data, lengths, mask), columns = given, None
-    if not is_padded_table(data, lengths):
-        data, family, columns = fitting.matched(data, family, init)
-    width = init.width(data) if isinstance(init, HMM) else None
-    sequences, _ = as_sequences("data", data, lengths, mask, pack=True, width=width)
-    k = inputs.as_count("num_states", k)
-    if any(probs is not None for probs in rules):
-        if init is not None:
-            raise ValueError(
-                "init already has initial and transitions. Change them with `replace`."
-            )
-        (initial, transitions), uniform = rules, np.full((k, k), 1 / k)
-        filled = (
-            uniform[0] if initial is None else initial,
-            uniform if transitions is None else transitions,
-        )
-        rules = tuple(
-            None if a is None else b for a, b in zip(rules, checked_chain(*filled, k), strict=True)
-        )
-    family, start = fitting.family_and_start(
-        family, init, HMM, k, sequences.values, sequences.observed
+    (data, lengths, known), (initial, transitions, fixed) = given, rules
+    k, is_padded = inputs.as_count("num_states", k), is_padded_table(data, lengths)
+    ordered, family = fitting.matched(None if is_padded else data, family, init, known.covariates)
+    data, width = (
+        data if is_padded else ordered,
+        init.width(data) if isinstance(init, HMM) else None,
     )
-    problem, origin = _problem(family, sequences, temperature, k, rules, parallel)
+    sheet, sequences, _ = as_sheet(data, lengths, known, family, pack=True, width=width)
+    start = fitting.checked_start(init, HMM, family, k, sheet.cells.shape[-1])
+    is_tied = asks_for_stationary(initial)
+    rules = _checked_rules(None if is_tied else initial, transitions, k, init)
+    is_tied |= init is not None and init.is_stationary
+    has_value = dict(zip(("initial", "transitions"), (p is not None for p in rules), strict=True))
+    own = ("transitions",) if is_tied else tuple(has_value)
+    fixed = fitting.as_fixed(fixed, family, k, own, lambda name: start or has_value.get(name))
+    table = sheet.read(family, k, purpose="fit")
+    problem = _problem(table.family, sequences.holding(table), temperature, k, rules, parallel)
     # Learnt transitions have a floor, which only a temperature below 1 takes out of range.
     is_warm = isinstance(temperature, (int, float)) and temperature >= 1
     is_safe = is_warm and init is None and rules[1] is None
-    is_constrained = any(
-        is_traced(p) or np.asarray(p).min() < _FORBIDDEN for p in jax.tree.leaves(rules)
+    # Known labels already say which state is which.
+    is_constrained = known.labels is None and any(
+        is_traced(p) or np.asarray(p).min() < FORBIDDEN for p in jax.tree.leaves(rules)
     )
-    problem = problem.replace(can_underflow=not is_safe, is_constrained=is_constrained)
-    return FitRequest(name, problem, origin, k, start, columns)
+    problem = problem.replace(
+        can_underflow=not is_safe,
+        is_constrained=is_constrained,
+        starts_stationary=is_tied,
+        fixed=fixed,
+    )
+    return FitRequest(name, problem, table.origin, k, start, names_of(ordered), table.classes)
+
+
+def _checked_rules(initial: Any, transitions: Any, k: int, init: Any) -> tuple:
+    """The first state's distribution and the transitions of every start, each checked or None."""
+    if initial is None and transitions is None:
+        return None, None
+    if init is not None:
+        raise ValueError("init already has initial and transitions. Change them with `replace`.")
+    uniform = np.full((k, k), 1 / k)
+    first, later = checked_chain(
+        uniform[0] if initial is None else initial,
+        uniform if transitions is None else transitions,
+        k,
+    )
+    return None if initial is None else first, None if transitions is None else later
 
 
 def _problem(
@@ -408,8 +236,8 @@ def _problem(
     k: int | None,
     start: tuple,
     parallel: Any,
-) -> tuple[ChainProblem, Numbers | None]:
-    """The problem, and the origin taken from the data. A later batch has no ``k``."""
+) -> ChainProblem:
+    """A later batch has no ``k``."""
     observed = sequences.observed
     count = observed.sum() if isinstance(observed, np.ndarray) else observed.size
     if k is not None and k > count:
@@ -422,9 +250,8 @@ def _problem(
             f"data has {observed.size:,} steps, with padding, and a fit of {k} states is "
             f"refused above {_LARGEST_PASS:,} steps × states. Pass batches to `hmm.step`."
         )
-    sequences, origin = sequences.centred(family)
     temperature = inputs.as_scalar("temperature", temperature)
-    return _prepared(family, sequences, temperature, start, k is not None, parallel), origin
+    return _prepared(family, sequences, temperature, start, k is not None, parallel)
 
 
 @partial(kernels.jit, static_argnames=("is_first", "parallel"))
@@ -441,6 +268,7 @@ def _prepared(
     total, position = observed.sum().astype(dtype), sequences.position.T
     weights, is_valid = observed / total, is_valid.all() & (total > 0) & (temperature >= 0)
     if is_first:
+        is_valid &= shows_every_column(family, joined(columns), joined(weights))
         family = family.prepare(joined(columns).T, joined(weights))
     family, temperature, (initial, transitions) = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, dtype), (family, temperature, start)

@@ -14,41 +14,38 @@ from fejax._base import inputs, kernels, labels
 from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
 from fejax._base.platform import materialised, on_cpu
+from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh, spread_rows
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import partly_known, probabilities, row_queries, tables
 from fejax.latent._engine.latent_model import (
     LatentModel,
     Statistics,
-    checked_family,
     in_support,
-    without_unused,
 )
 from fejax.latent._engine.probabilities import Factored
+from fejax.latent._engine.tables import Known, Sheet, Table
+from fejax.latent.families.family import checked_family
 from fejax.latent.families.gaussian import Gaussian
-from fejax.latent.hmm import chain
+from fejax.latent.families.hooks import without_unused
+from fejax.latent.hmm import chain, stationary
 from fejax.latent.hmm.chain import Chain, Layout
-from fejax.latent.hmm.inference import (
-    Beliefs,
-    Decoding,
-    Query,
-    Sequences,
-    as_sequences,
-    checked_chain,
-    is_padded_table,
-)
+from fejax.latent.hmm.inference import Beliefs, Decoding, Query, checked_chain
+from fejax.latent.hmm.sequences import Lanes, Sequences, as_sheet, is_padded_table
 
 
 class HMM(LatentModel):
     """A Markov chain of states, each of which emits a row from its own component.
 
-    Methods take ``data``, ``lengths``, ``mask`` and ``parallel`` as `fit` does.
+    Methods take ``data``, ``lengths``, ``mask``, ``covariates``, ``labels`` and ``parallel`` as
+    `fit` does.
 
     Attributes:
-        initial: The distribution of the first state, shape ``(k,)``.
+        initial: The distribution of the first state, shape ``(k,)``, or "stationary".
         transitions: Shape ``(k, k)``; row ``i`` is the distribution of the state after ``i``.
         components: The family's parameters.
         family: A `Family`.
+        is_stationary: Whether a fit ties ``initial`` to the transitions.
 
     Example:
         >>> from fejax.latent import Poisson
@@ -61,6 +58,13 @@ class HMM(LatentModel):
     transitions: Any
     components: Any
     family: Any = dataclasses.field(default=Gaussian())
+    is_stationary: bool = static(default=False, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if asks_for_stationary(self.initial):
+            k = np.shape(self.transitions)[-1]
+            _, transitions = checked_chain(np.full(k, 1 / k), self.transitions)
+            vars(self).update(initial=stationary.distribution(transitions), is_stationary=True)
 
     @property
     def sweep_shape(self) -> tuple[int, ...]:
@@ -69,12 +73,14 @@ class HMM(LatentModel):
     def probabilities(self) -> dict[str, Array]:
         return {"initial": self.initial, "transitions": self.transitions}
 
-    @property
-    @per_member
-    def num_parameters(self) -> Array:
-        model = self.checked()
-        entries = jnp.sum(model.initial > 0) + jnp.sum(model.transitions > 0)
-        return entries - 1 - self.num_components + model.family.num_parameters(model.components)
+    def _learnt_probabilities(self) -> dict[str, Array]:
+        return {"transitions": self.transitions} if self.is_stationary else self.probabilities()
+
+    def constrained(self, old: Self) -> Self:
+        model = LatentModel.constrained(self, old)
+        if not self.is_stationary:
+            return model
+        return model.replace(initial=stationary.distribution(model.transitions))
 
     def checked(self, num_columns: int | None = None) -> Self:
         initial, transitions = checked_chain(self.initial, self.transitions)
@@ -84,10 +90,19 @@ class HMM(LatentModel):
         model = self.replace(initial=initial, transitions=transitions, components=components)
         return LatentModel.checked(model, num_columns)
 
-    def sequences(self, data: Any, lengths: Any, mask: Any) -> tuple[Sequences, bool]:
-        """`as_sequences` of data for this model."""
-        data = data if is_padded_table(data, lengths) else self.matched(data)
-        return as_sequences("data", data, lengths, mask, width=self.width(data))
+    def _read(
+        self, data: Any, purpose: str, lengths: Any = None, **known: Any
+    ) -> tuple[Self, Sheet, Table, Sequences, Lanes]:
+        """The checked model, and data for it."""
+        model = self
+        if not is_padded_table(data, lengths):
+            data = self.matched(data)
+            model = self.for_columns(data)
+        given = data, lengths, Known(**known), checked_family(model.family)
+        sheet, sequences, lanes = as_sheet(*given, width=model.width(data))
+        model = model.checked(sheet.cells.shape[-1])
+        table = sheet.read(model.family, model.num_components, self.classes, purpose=purpose)
+        return model.replace(family=table.family), sheet, table, sequences.holding(table), lanes
 
     def width(self, data: Any) -> int | None:
         """How many columns a step has, if the family says and nested lists leave it in doubt."""
@@ -105,7 +120,12 @@ class HMM(LatentModel):
     def maximise(self, statistics: Statistics) -> Self:
         """The M-step: probabilities in proportion to their counts, and the family's own."""
         probs = jax.tree.map(probabilities.maximise, statistics.latent, self.probabilities())
-        return self.replace(components=self._fitted_components(statistics), **probs)
+        if self.is_stationary:
+            counts = statistics.latent["initial"], statistics.latent["transitions"]
+            is_held = self._is_held("transitions")
+            probs["transitions"] = stationary.improved(self.transitions, *counts, is_held)
+        components = self._fitted_components(statistics)
+        return self.replace(components=components, **probs).constrained(self)
 
     @per_member
     def log_prob(self, data: Any, **options: Any) -> Array:
@@ -128,9 +148,30 @@ class HMM(LatentModel):
         return self._of_sequences(Query.decoded, data, 0.0, **options)
 
     @per_member
-    def sample(self, key: Array, length: int) -> tuple[Array, Array]:
+    def impute(self, data: Any, mask: Any = None, *, parallel: Any = None, **options: Any) -> Any:
+        """The data, in its own form, with each missing cell's mean given its whole sequence.
+
+        A category is filled with the most probable. Without ``mask``, NaN marks what is missing.
+        """
+        if mask is None:
+            ordered = data if is_padded_table(data, options.get("lengths")) else self.matched(data)
+            is_list = isinstance(ordered, (list, tuple)) and np.ndim(ordered[0])
+            mask = (
+                list(map(tables.observed_in, ordered)) if is_list else tables.observed_in(ordered)
+            )
+        model, sheet, table, _, lanes = self._read(data, "impute", mask=mask, **options)
+        shares = self.smooth(data, mask=mask, parallel=parallel, **options).probs
+        shares = shares[None] if lanes.is_single else shares
+        means = row_queries.imputed(model, table.values, table.origin, shares)
+        return lanes.restored(sheet._replace(rows=None).filled(table, means), data)
+
+    @per_member
+    def sample(self, key: Array, length: int, *, covariates: Any = None) -> tuple[Any, Array]:
         """One sequence of shape ``(length, columns)``, and its states."""
-        return _sample(self.checked(), inputs.as_key(key), inputs.as_count("length", length))
+        length, model = inputs.as_count("length", length), self.checked()
+        covariates = tables.as_covariates(covariates, length, model.family)
+        rows, states = _sample(model, inputs.as_key(key), length, covariates)
+        return tables.decoded(model.family, rows), states
 
     def _of_sequences(
         self,
@@ -138,15 +179,22 @@ class HMM(LatentModel):
         data: Any,
         temperature: ArrayLike,
         *,
-        lengths: ArrayLike | None = None,
-        mask: Any = None,
         parallel: bool | None = None,
+        **options: Any,
     ) -> Any:
-        sequences, is_single = self.sequences(data, lengths, mask)
-        model = self.checked(sequences.values.shape[-1])
+        model, _, table, sequences, lanes = self._read(data, "query", **options)
         temperature = inputs.as_scalar("temperature", temperature)
-        settings = ask, is_single, parallel, model.may_vary()
-        return _asked(model, *sequences.centred(model.family), temperature, *settings)
+        settings = ask, lanes.is_single, parallel, model.may_vary()
+        return _asked(model, sequences, table.origin, temperature, *settings)
+
+
+def asks_for_stationary(initial: Any) -> bool:
+    """Whether ``initial`` is the word "stationary"."""
+    if isinstance(initial, str) and initial != "stationary":
+        raise ValueError(
+            f"initial = {initial!r} is not known. Pass 'stationary', or probabilities."
+        )
+    return isinstance(initial, str)
 
 
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
@@ -155,7 +203,7 @@ def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Ar
     sequences = materialised(spread_rows(sequences, sequences.values))
     columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
     is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
-    filled = without_unused(joined(columns), joined(observed))
+    filled = without_unused(joined(columns), joined(observed), partly_known.has_gaps(family))
     return filled.reshape(columns.mT.shape).mT, observed, is_valid
 
 
@@ -181,7 +229,8 @@ def _asked(
     columns, observed, is_valid = time_major(sequences, model.family, dtype)
     layout = Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
     position = layout.fold(sequences.position.T, -1)
-    constant = model.family.constant(len(columns)) * observed.sum(0, dtype)
+    each = model.family._constants(jnp.moveaxis(columns, 0, -1))
+    constant = jnp.sum(each * observed, 0) if each.ndim else each * observed.sum(0, dtype)
     columns, observed, factored = layout.fold(columns), layout.fold(observed, False), None
     path = model.chain(columns, observed, position)
     vanishing = model.family._vanishing(model.components)
@@ -195,7 +244,7 @@ def _asked(
 
 
 @partial(kernels.jit, static_argnames="length")
-def _sample(model: HMM, key: Array, length: int) -> tuple[Array, Array]:
+def _sample(model: HMM, key: Array, length: int, covariates: Array) -> tuple[Array, Array]:
     state_key, data_key = jax.random.split(key)
     uniforms = jax.random.uniform(state_key, (length,))
     # Each step draws a successor for every state, so that the steps are independent.
@@ -205,4 +254,4 @@ def _sample(model: HMM, key: Array, length: int) -> tuple[Array, Array]:
         successors(later).at[0].set(jnp.sum(uniforms[0] >= first[:-1], dtype=jnp.int32))[..., None]
     )
     states = chain.follow(pointers, not on_cpu())[:, 0]
-    return model.family.sample(data_key, model.components, states), states
+    return model.family._sample_given(data_key, model.components, states, covariates), states
