@@ -179,6 +179,7 @@ class MixtureProblem(ModelProblem):
 
     def expect(self, model: Mixture) -> tuple[Array, Statistics]:
         def e_step(model: Mixture, columns: Array, weights: Array) -> tuple[Array, Array, Any]:
+            model = model.replace(family=model.family._for_block(model.components, columns.T, None))
             loss, prior = model.joint_loss(columns)
             q = gibbs(loss, self.temperature, prior, axis=0)
             free_energy, shares = loop.minimum_at(q, loss, self.temperature, prior), q * weights

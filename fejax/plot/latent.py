@@ -24,8 +24,8 @@ def components(
 ) -> Axes:
     """Gaussian components as ellipses of 1 and 2 standard deviations, over the labelled rows.
 
-    For a sweep the rows are grey, and each member has its own colour. Cells that ``mask`` leaves out
-    are drawn at their conditional means.
+    For a sweep the rows are grey, and each member has its own colour. Cells that ``mask`` leaves
+    out are drawn at their conditional means.
     """
     model = model.params if isinstance(model, Fit) else model
     data = in_order("data", data, model.columns)

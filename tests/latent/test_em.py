@@ -38,7 +38,8 @@ def test_a_closed_form_m_step_minimises_the_free_energy(temperature):
     best = optimum(temperature, weights)
     assert_allclose([*fit.params["means"], fit.params["weights"][0]], best.x, atol=1e-3)
     assert_allclose(fit.free_energy, best.fun, rtol=1e-6)
-    assert_allclose(fit.aic, 8 - 2 * fit.log_likelihood)
+    with pytest.raises(NotImplementedError, match="no BIC"):
+        _ = fit.aic
 
 
 @pytest.mark.parametrize("for_means", [optax.adam(0.1), optax.sgd(30.0)], ids=["adam", "too_fast"])

@@ -26,13 +26,18 @@ class Exponential(Family):
         return jax.random.exponential(key, (len(labels), 1)) / rates[labels, None]
 
 
+class CountedExponential(Exponential):
+    def num_parameters(self, rates):
+        return rates.size
+
+
 @pytest.mark.parametrize(
     ("family", "truth", "num_parameters"),
     [
         (Poisson(), np.array([[2.0, 9.0], [7.0, 1.0]]), 4),
         (Bernoulli(), np.array([[0.9] * 5, [0.2] * 5]), 10),
         (Categorical(3), TABLES, 16),
-        (Exponential(), np.array([1.0, 30.0]), 2),
+        (CountedExponential(), np.array([1.0, 30.0]), 2),
     ],
     ids=lambda value: type(value).__name__,
 )

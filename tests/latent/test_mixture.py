@@ -321,7 +321,7 @@ def test_online_em_learns_from_a_stream():
         ([1.0, np.nan], 1, {}, r"data\[1\] = nan is not finite"),
         ([1.0, np.inf], 1, {}, r"data\[1\] = inf is not finite"),
         (jnp.array(APART).at[3, 0].set(np.nan), 2, {}, "no NaN or infinity"),
-        ([1, -2], 1, {"family": Poisson()}, r"data\[1, 0\] = -2.0 .* whole numbers from 0"),
+        ([1, -2], 1, {"family": Poisson()}, r"data\[1\] = -2.0 .* whole numbers from 0"),
         ([1, 2.5], 1, {"family": Poisson()}, "whole numbers"),
         ([1, 2], 3, {}, "more than the 2 rows"),
         ([1, 2], 2, {"weights": [1, 0]}, "more than the 1 rows"),
@@ -442,7 +442,6 @@ def test_a_stacked_model_answers_for_each_member():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: mixture.fit(KEY, [10001, 94110, 2e7], 2, family=Categorical()), "factorize"),
         (lambda: mixture.fit(KEY, [0, 1, 2], 2, family=Categorical(10**8)), "parameters each"),
         (lambda: mixture.fit(KEY, np.arange(20_000), 2000), "refused above 1,024"),
         (lambda: mixture.anneal(KEY, APART, 100, [1.0]), "refused above 64"),

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fejax import plot
-from fejax.latent import Fit, Gaussian, Mixture, Poisson
+from fejax.latent import Fit, Gaussian, Mixture, Poisson, Selection
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +51,12 @@ def test_the_annealing_path_shows_every_mean():
         fit_with(Mixture(np.full((3, 2), 0.5), rates, Poisson()), []), [9, 3, 1]
     )
     assert [line.get_ydata().tolist() for line in ax.lines] == [[2, 1, 0.5], [2, 3, 4]]
+
+
+def test_the_least_bic_is_ringed():
+    bic = np.array([5.0, 9.0, 7.0])
+    ax = plot.selection(
+        Selection((2, 1, 3), (fit_with(None, [0]),) * 3, bic, bic, bic - 1, bic, bic)
+    )
+    assert_array_equal(ax.lines[0].get_xydata(), [[1, 9], [2, 5], [3, 7]])
+    assert_array_equal(ax.collections[0].get_offsets(), [[2, 5]])

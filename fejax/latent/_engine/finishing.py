@@ -66,7 +66,7 @@ class Fit(Solution):
 
     @per_member
     def standard_errors(self, data: Any, **options: Any) -> Any:
-        """The standard error of each parameter, from the observed information, shaped like `params`.
+        """Each parameter's standard error, from the observed information, shaped like `params`.
 
         One that is `on_boundary` has NaN, and the rest treat it as known. One held fixed has 0.
         Gaussian, t and regression components give `GaussianErrors`.

@@ -175,7 +175,7 @@ def checked_start(init: Any, kind: type[AnyModel], family: Family, k: int, d: in
 
 
 def as_fixed(fixed: Any, family: Family, k: int, own: tuple[str, ...], given: Any) -> tuple:
-    """`LatentModel.fixed`. ``own`` are the model's probabilities; ``given`` says what has a value."""
+    """`LatentModel.fixed`. ``own`` names the probabilities; ``given(name)``, if it has a start."""
     names, pairs = [*own, "components", *family._parameter_names()], []
     if not isinstance(fixed, Mapping):
         is_one = not isinstance(fixed, (list, tuple, set)) or fixed in names
@@ -207,8 +207,9 @@ def _report(request: FitRequest, fit: Fit) -> None:
     name, family = request.name, partly_known.plain(request.problem.family)
     message = (
         f"{name} was given values that are not valid, or a start under which the data is "
-        f"impossible. {type(family).__name__} takes {family.support}, with no infinity, or NaN outside `mask=`; "
-        "weights and the temperature must not be negative, and every column needs a row that counts."
+        f"impossible. {type(family).__name__} takes {family.support}, with no NaN or infinity "
+        "unless `mask=` hides it; weights and the temperature must not be negative, and every "
+        "column needs a row that counts."
     )
     report(name, fit, {Status.INVALID: lambda: message})
 

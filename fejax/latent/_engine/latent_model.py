@@ -112,7 +112,7 @@ class LatentModel(Result):
         parts = {name: charts.simplex(p, self._is_held(name)) for name, p in learnt.items()}
         parts["components"] = self.family._chart(self.components, self._held_in_family)
 
-        def at(steps: dict[str, PyTree]) -> Self:
+        def at(steps: dict[str, PyTree]) -> Any:
             moved = {name: part.at(steps[name]) for name, part in parts.items()}
             return self.replace(**moved, fixed=()).constrained(self).replace(fixed=self.fixed)
 
@@ -175,6 +175,8 @@ class LatentModel(Result):
     def block_rows(self, num_columns: int) -> int:
         """How many rows to take at once."""
         width = self.family.scratch(self.num_components, num_columns)
+        if has_gaps(self.family):  # Short blocks, since each pays for its row with the most gaps.
+            return block_rows(max(width // 4, min(width, 128)))
         # Matrix products gain more from long blocks than they lose by leaving the cache.
         return block_rows(min(width, max(128, width // 16)))
 

@@ -75,6 +75,9 @@ class PartlyKnown(Record):
         scratch = self.family._scratch_with_gaps if self.has_gaps else self.family.scratch
         return scratch(num_components, num_columns - self.has_labels)
 
+    def _for_block(self, params: PyTree, data: Array, observed: None) -> Self:
+        return self.replace(family=self.family._for_block(params, *self._cells(data)))
+
     def _constants(self, data: Array) -> Array:
         return self.family._constants(*self._cells(data))
 

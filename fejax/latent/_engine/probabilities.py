@@ -43,7 +43,7 @@ def extrapolate(new: Array, old: Array, factor: Array) -> Array:
 
 
 def kept(new: Array, old: Array, is_held: Any) -> Array:
-    """``old`` where it is held. The others share what that leaves, in the proportions of ``new``."""
+    """``old`` where it is held. The others share what is left, in the proportions of ``new``."""
     left, free = (jnp.where(is_held, 0, p).sum(-1, keepdims=True) for p in (old, new))
     return jnp.where(is_held, old, new * (left / positive_or_one(free)))
 

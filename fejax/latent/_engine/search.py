@@ -270,6 +270,7 @@ def cluster(
     ``num_active``, which may be traced.
     """
     slots, columns = jnp.arange(len(uniforms)), features.T
+    surplus: Any
     size, surplus, has_spares = k, len(slots) - k, len(slots) > k or num_active is not None
     if num_active is not None:
         k, surplus = num_active, jnp.where(num_active > _FEW, jnp.minimum(num_active, surplus), 0)

@@ -222,7 +222,9 @@ def as_cells(name: str, value: Any) -> Any:
         if not _has_text(value):
             raise
     cells = np.array(value if isinstance(value, (list, tuple)) else np.asarray(value), object)
-    is_missing = np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(cells, None)
+    is_missing = (
+        np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(cells, np.array(None))
+    )
     cells[is_missing] = np.nan
     return cells
 
@@ -366,9 +368,9 @@ def _are_numbers(categories: tuple, limit: float = np.inf) -> bool:
 
 
 def _has_text(value: Any) -> bool:
-    if hasattr(value, "dtypes") and hasattr(value, "columns"):
-        if all(getattr(dtype, "kind", "O") in "biuf" for dtype in value.dtypes):
-            return False
+    dtypes = value.dtypes if hasattr(value, "columns") else [None]
+    if all(getattr(dtype, "kind", "O") in "biuf" for dtype in dtypes):
+        return False
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):
@@ -385,7 +387,7 @@ def _columns(data: Any, count: int) -> list:
 
 
 def _declared(column: Any) -> tuple | None:
-    categories = getattr(getattr(column, "dtype", None), "categories", None)
+    categories: Any = getattr(getattr(column, "dtype", None), "categories", None)
     return tuple(categories) if hasattr(categories, "tolist") else None
 
 

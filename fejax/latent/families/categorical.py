@@ -44,7 +44,7 @@ class Categorical(TableFamily):
             size, named = None, size
         if named is None:
             return
-        if isinstance(named, str) or not np.iterable(named) or not len(named):
+        if isinstance(named, str) or not np.iterable(named) or not list(named):
             raise ValueError(f"Categorical({named!r}) is not allowed. Pass a count, or a list.")
         is_nested = all(np.iterable(item) and not isinstance(item, str) for item in named)
         named = tuple(tuple(map(_plain, own)) for own in (named if is_nested else [named]))

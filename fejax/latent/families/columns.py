@@ -49,7 +49,7 @@ class Columns(Family):
         # JAX sorts the keys of a plain dict, which it cannot do for names beside tuples.
         object.__setattr__(self, "families", OrderedDict(self.families))
 
-    def log_prob(self, params: Any, data: Array, observed: Array | None = None) -> Array:
+    def log_prob(self, params: Any, data: Array, observed: Array | None = None) -> Any:
         return -sum(
             part._marginal_loss(params[key], *cells) + part._constants(*cells)[..., None]
             for key, part, cells in self._parts(data, observed)
@@ -65,6 +65,10 @@ class Columns(Family):
             shares = responsibilities * (1 if seen is None else seen[:, : len(own)].any(1)[:, None])
             sums[key] = part._marginal_statistics(params[key], cells, shares, seen), shares.sum(0)
         return sums
+
+    def _for_block(self, params: Any, data: Array, observed: Array | None) -> Self:
+        parts = self._parts(data, observed)
+        return self.replace(families={k: p._for_block(params[k], *cells) for k, p, cells in parts})
 
     def maximise(self, params: Any, statistics: Any, counts: Array) -> Any:
         return self._maximise_holding(params, statistics, counts, {})
@@ -119,7 +123,7 @@ class Columns(Family):
     def _num_free(self, params: Any, held: Held) -> Any:
         return sum(self._all(lambda key, p: p._num_free(params[key], _within(held, key, p))))
 
-    def distance(self, new: Any, old: Any, shares: Array) -> Array:
+    def distance(self, new: Any, old: Any, shares: Array) -> Any:
         return sum(self._all(lambda key, part: part.distance(new[key], old[key], shares)))
 
     def extrapolate(self, new: Any, old: Any, factor: Array) -> Any:

@@ -9,29 +9,35 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base.batching import for_all
 from fejax._base.numerics import matmul
-from fejax.latent.families.components import GaussianComponents
+from fejax._base.platform import materialised
+from fejax.latent.families.components import GaussianComponents, eye
 
 # Up to this many gaps in a row, the loops over them are written out.
 _FEW_GAPS = 4
+# Each is compiled, and costs its cube.
+_WIDTHS = 0, 1, 2, 3, 4, 6, 8, 11, 16, 32, 64, 128
 
 
 def completed(params: GaussianComponents, data: Array, observed: Array) -> tuple[Array, Array]:
     """Deviations ``(k, d, rows)`` with their means in the gaps, and ``½·log det Σ_oo``."""
-    deviation, whitening = jnp.where(observed.T, params.deviation(data), 0), params.whitening
+    # As stored numbers, since XLA does not vectorise a selection that repeats for each component.
+    shown, whitening = materialised(observed.T.astype(data.dtype)), params.whitening
+    deviation = params.deviation(materialised(data.T).T) * shown
     if whitening.ndim == 2 or whitening.shape[-1] == 1:
         logs = jnp.log(whitening.reshape(len(whitening), -1))
-        return deviation, -matmul(logs, observed.T.astype(logs.dtype))
+        return deviation, -matmul(logs, shown)
     units, precision = _unit_precision(whitening)
-    pull = matmul(precision * units[:, None], deviation)
-    fill, log_det = _by_width(_conditional_means, ~observed.T, precision, pull)
-    log_det += matmul(jnp.log(units), ~observed.T * jnp.ones((), units.dtype))
+    missing, shows_any = _partly(observed)
+    deviation, log_det = _by_width(_with_means, missing, precision, units, deviation)
+    log_det += matmul(jnp.log(units), missing.astype(units.dtype))
     whole = jnp.log(whitening.diagonal(0, 1, 2)).sum(1, keepdims=True)
-    return deviation + fill / units[..., None], log_det - whole
+    return deviation, log_det - whole * shows_any
 
 
 def uncertainty(params: GaussianComponents, observed: Array, shares: Array) -> Array:
@@ -40,26 +46,44 @@ def uncertainty(params: GaussianComponents, observed: Array, shares: Array) -> A
     if whitening.ndim == 2 or whitening.shape[-1] == 1:
         return matmul(shares, (~observed).astype(shares.dtype)).reshape(whitening.shape)
     units, precision = _unit_precision(whitening)
-    total = _by_width(_summed_covariances, ~observed.T, precision, shares)
+    missing, shows_any = _partly(observed)
+    total = _by_width(_summed_covariances, missing, precision, shares)
+    of_empty = jnp.sum(shares * ~shows_any, 1)[:, None, None] * eye(whitening)
     scaled = whitening / units[:, None]
-    return matmul(matmul(scaled, total), scaled.mT)
+    return matmul(matmul(scaled, total), scaled.mT) + of_empty
 
 
-def _conditional_means(width: int, missing: Array, precision: Array, pull: Array) -> tuple:
-    ranks, places = _gaps(width, missing)
+def _partly(observed: Array) -> tuple[Array, Array]:
+    """The gaps ``(d, rows)`` of the rows that show anything, and which those are."""
+    shows_any = observed.any(1)
+    return ~observed.T & shows_any, shows_any
+
+
+def _with_means(width: int, missing: Array, precision: Array, units: Array, known: Array) -> tuple:
+    if not width:
+        return known, jnp.zeros_like(known[:, 0])
+    (k, _, rows), (ranks, places) = known.shape, _gaps(width, missing)
     covariance, log_det = _inverse(precision, places)
-    pull = jnp.take_along_axis(pull, places[None], 1, mode="fill", fill_value=0)
-    means = -jnp.sum(covariance * pull[:, None], 2)
+    pull = matmul(precision * units[:, None], known)
+    pull = pull.at[:, places, jnp.arange(rows)].get(mode="fill", fill_value=0)
+    pull = jnp.moveaxis(pull, 0, -1).reshape(width, -1)
+    means: Any = sum(covariance[j] * pull[j] for j in range(width)).reshape(width, rows, k)
+    means = materialised(jnp.moveaxis(-means / jnp.take(units.T, places, 0, mode="clip"), -1, 0))
     if width > _FEW_GAPS:
-        return jnp.take_along_axis(means, ranks[None], 1, mode="clip") * missing, log_det / 2
-    return sum(jnp.where(ranks == j, means[:, j, None], 0) for j in range(width)), log_det / 2
+        gaps: Any = jnp.take_along_axis(means, ranks[None], 1, mode="clip") * missing
+    else:
+        slots = materialised(jax.nn.one_hot(ranks, width, dtype=known.dtype, axis=0))
+        gaps = sum(slots[j] * means[:, j, None] for j in range(width))
+    return known + gaps, log_det.reshape(rows, k).T / 2
 
 
 def _summed_covariances(width: int, missing: Array, precision: Array, shares: Array) -> Array:
+    if not width:
+        return jnp.zeros_like(precision)
     (k, d, _), (_, places) = precision.shape, _gaps(width, missing)
-    terms = _inverse(precision, places)[0] * shares[:, None, None]
+    terms = (_inverse(precision, places)[0] * shares.T.ravel()).reshape(width, width, -1, k)
     total = jnp.zeros((d + 1, d + 1, k), shares.dtype)
-    total = total.at[places[:, None], places].add(jnp.moveaxis(terms, 0, -1), mode="clip")
+    total = total.at[places[:, None], places].add(terms, mode="clip")
     return jnp.moveaxis(total[:d, :d], -1, 0)
 
 
@@ -72,34 +96,39 @@ def _gaps(width: int, missing: Array) -> tuple[Array, Array]:
 
 
 def _inverse(precision: Array, places: Array) -> tuple[Array, Array]:
-    """``P_mm⁻¹`` as ``(k, width, width, rows)``, by the sweep operator, and ``log det P_mm``."""
+    """``P_mm⁻¹`` as ``(width, width, rows·k)``, by the sweep operator, and ``log det P_mm``."""
     (k, d, _), width = precision.shape, len(places)
     identity = jnp.eye(width, dtype=precision.dtype)[..., None]
-    pairs = places[:, None] * d + places
-    is_real = (places[:, None] < d) & (places < d)
-    block = jnp.where(is_real, jnp.take(precision.reshape(k, -1), pairs, 1, mode="clip"), identity)
+    if width == 1:  # The diagonal is 1.
+        ones = jnp.ones(places.size * k, precision.dtype)
+        return ones[None, None], 0 * ones
+    # A row with fewer gaps is padded with further, independent columns.
+    places = jnp.where(places < d, places, d + jnp.arange(width)[:, None])
+    padded = jnp.tile(jnp.eye(d + width, dtype=precision.dtype)[..., None], k)
+    padded = padded.at[:d, :d].set(jnp.moveaxis(precision, 0, -1))
+    block = padded.at[places[:, None], places].get(mode="clip").reshape(width, width, -1)
 
     def sweep(block: Array, i: Array) -> tuple[Array, Array]:
-        pivot = jnp.maximum(block[:, i, i], jnp.finfo(block.dtype).eps)
-        row, unit = block[:, i] - identity[i], identity[i]
-        swept = block - row[:, None] * (row / pivot[:, None])[:, :, None]
-        return swept - 2 * unit * unit[:, None], jnp.log(pivot)
+        pivot = jnp.maximum(block[i, i], jnp.finfo(block.dtype).eps)
+        row, unit = block[i] - identity[i], identity[i]
+        row, scaled, corner = materialised((row, row / pivot, 2 * unit * unit[:, None]))
+        return block - row * scaled[:, None] - corner, jnp.log(pivot)
 
-    block, logs = lax.scan(sweep, block, jnp.arange(width))
+    block, logs = lax.scan(sweep, block, jnp.arange(width), unroll=width <= _FEW_GAPS)
     return -block, logs.sum(0)
 
 
 def _unit_precision(whitening: Array) -> tuple[Array, Array]:
     """The roots of the precision's diagonal, and the precision in those units."""
     largest = jnp.abs(lax.stop_gradient(whitening)).max(1)
-    units = largest * jnp.linalg.norm(lax.stop_gradient(whitening) / largest[:, None], axis=1)
+    units = largest * jnp.linalg.norm(whitening / largest[:, None], axis=1)
     scaled = whitening / units[:, None]
     return units, matmul(scaled.mT, scaled)
 
 
 def _by_width(fn: Callable[..., Any], missing: Array, *args: Array) -> Any:
-    """``fn(width, missing, *args)``, for the least power of 2 that holds every row's gaps."""
-    d, most = len(missing), missing.sum(0).max()
-    widths = [2**i for i in range((d - 1).bit_length()) if d > _FEW_GAPS]
+    """``fn(width, missing, *args)``, for the least width that holds every row's gaps."""
+    largest, most = len(missing) - 1, missing.sum(0).max()
+    widths = [width for width in _WIDTHS if width < largest]
     index = sum((~for_all(most <= width)).astype(int) for width in widths)
-    return lax.switch(index, [partial(fn, width) for width in [*widths, d]], missing, *args)
+    return lax.switch(index, [partial(fn, width) for width in [*widths, largest]], missing, *args)

@@ -51,6 +51,7 @@ class Gaussian(Family):
     ridge: Any = 0.0
     spread: Any = dataclasses.field(default=1.0, repr=False, kw_only=True)
     floor: Any = dataclasses.field(default=0.0, repr=False, kw_only=True)
+    block: Any = dataclasses.field(default=None, repr=False, kw_only=True)
     is_joint: bool = static(default=False, repr=False, kw_only=True)
 
     has_location: ClassVar[bool] = True
@@ -144,6 +145,8 @@ class Gaussian(Family):
 
     def _whitened(self, params: Any, data: Array, observed: Array | None) -> tuple[Array, Array]:
         """``z``, with its mean in each gap, and ``½·log det Σ`` of each row's observed cells."""
+        if self.block is not None:
+            return self.block
         params = self._fixed(params) if self.is_distortion else params
         if observed is None:
             diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
@@ -151,6 +154,11 @@ class Gaussian(Family):
         deviation, log_det = conditioning.completed(params, data, observed)
         product = matmul if self._is_matrix else jnp.multiply
         return product(jnp.atleast_3d(params.whitening), deviation), log_det
+
+    def _for_block(self, params: Any, data: Array, observed: Array | None) -> Self:
+        if observed is None:
+            return self
+        return self.replace(block=self._whitened(params, data, observed))
 
     def impute(self, params: Any, data: Array, responsibilities: Array, observed: Array) -> Array:
         deviation, _ = conditioning.completed(params, data, observed)
@@ -275,7 +283,7 @@ class Gaussian(Family):
     def _parameter_names(self) -> dict[Any, tuple[str, ...]]:
         return {"means": ("means", "remainder"), "covariances": ("whitening",)}
 
-    def _flags(self, held: Held, name: str) -> np.ndarray:
+    def _flags(self, held: Held, name: str) -> Any:
         flags = charts.flags(held, name)
         is_shared = name == "covariances" and self.covariance == "tied"
         return flags.any(keepdims=True) if is_shared else flags
@@ -304,7 +312,7 @@ class Gaussian(Family):
         rows, columns = (
             np.tril_indices(d) if self._is_matrix else [np.arange(stretches.shape[1])] * 2
         )
-        collapsed = False if self.is_distortion else self.collapsed(params)
+        collapsed: Any = False if self.is_distortion else self.collapsed(params)
         kind = jnp.full(params.means.shape, jnp.where(collapsed, charts.STUCK, charts.FREE))
 
         def at(steps: tuple[Array, Array]) -> GaussianComponents:
@@ -336,7 +344,7 @@ class Gaussian(Family):
             )
 
     @property
-    def _components_type(self) -> type:
+    def _components_type(self) -> Any:
         return GaussianComponents
 
     def _columns_in(self, params: GaussianComponents) -> int:

@@ -154,6 +154,10 @@ class FamilyHooks(Record):
         sums = self.statistics(params, without_unused(data.T, observed.all(1)).T, shares)
         return jax.tree.map(lambda leaf: jnp.where(observed.any(), leaf, 0), sums)
 
+    def _for_block(self, params: PyTree, data: Array, observed: Array | None) -> Self:
+        """The family with what `loss` and `statistics` of this one block would both compute."""
+        return self
+
     def _constants(self, data: Array, observed: Array | None = None) -> Array:
         """The `constant` of each row, or of all of them."""
         constant = jnp.asarray(self.constant(data.shape[-1]), data.dtype)

@@ -98,6 +98,9 @@ class Regression(Gaussian):
         weighted = responsibilities.T[:, None] * design
         return matmul(z, weighted.mT), second, matmul(design, weighted.mT)
 
+    def _for_block(self, params: Any, data: Array, observed: Array | None) -> Self:
+        return super()._for_block(params, data, self._of_responses(observed))
+
     def maximise(self, params: Any, statistics: Any, counts: Array) -> Any:
         return self._maximise_holding(params, statistics, counts, {})
 
@@ -170,8 +173,8 @@ class Regression(Gaussian):
         y = super().features(self._of_responses(data), weights)
         x = standard.in_units(data[:, y.shape[1] :] - self.centre, self.units)
         design = jnp.concatenate([jnp.ones_like(y[:, :1]), x], 1)
-        sums = (matmul(a.T * weights, design)[None] for a in (design, y))
-        slopes = _least_squares(*sums, jnp.append(1, self._each(self.is_used))[None] > 0)[0]
+        gram, cross = (matmul(a.T * weights, design)[None] for a in (design, y))
+        slopes = _least_squares(gram, cross, jnp.append(1, self._each(self.is_used))[None] > 0)[0]
         residuals = standard.standardised(y - matmul(design, slopes.T), weights)
         signs = jnp.tanh(x) / max(self.num_covariates, 1) ** 0.25
         return jnp.concatenate([residuals, *(e[:, None] * signs for e in residuals.T), y / 2], 1)

@@ -5,6 +5,7 @@ Its M-step raises ``Σ pairs·log A + Σ firsts·log π(A)``, which has no close
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import kernels
@@ -39,7 +40,7 @@ def distribution(transitions: Array) -> Array:
     return lax.scan(restore, first, (slots[1:], inflows), unroll=_MOST_UNROLLED)[0]
 
 
-def improved(old: Array, firsts: Array, pairs: Array, is_held: Array) -> Array:
+def improved(old: Array, firsts: Array, pairs: Array, is_held: np.ndarray) -> Array:
     """Transitions after one damped step, which is Baum-Welch's own where ``firsts`` is 0."""
 
     def of_firsts(logs: Array) -> Array:
