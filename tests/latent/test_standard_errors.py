@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 from benchmarks.datasets import federal_funds
 from fejax import ConvergenceWarning
@@ -54,10 +55,10 @@ def test_the_federal_funds_rate_is_fitted_as_by_statsmodels(is_lagged):
 
 @pytest.mark.slow
 def test_nominal_intervals_cover_the_truth_in_tables_with_gaps():
-    rng, means = np.random.default_rng(0), np.array([[0.0, 0], [3, 2]])
+    rng, means = np.random.default_rng(0), np.array([[0.0, 0], [4, 2]])
     covariance = np.array([[1, 0.5], [0.5, 1]])
-    data = means[(rng.random((500, 800)) < 0.4).astype(int)]
-    data += rng.multivariate_normal([0, 0], covariance, (500, 800))
+    data = means[(rng.random((500, 3000)) < 0.4).astype(int)]
+    data += rng.multivariate_normal([0, 0], covariance, (500, 3000))
     truth = Mixture(np.array([0.6, 0.4]), Gaussian().components(means, [covariance] * 2))
 
     def reported(model):
@@ -71,3 +72,32 @@ def test_nominal_intervals_cover_the_truth_in_tables_with_gaps():
     masks = rng.random(data.shape) > 0.1
     for covered in jax.jit(jax.vmap(is_covered))(data, masks):
         assert 0.92 <= covered.mean(0).min() <= covered.mean(0).max() <= 0.98
+
+
+@pytest.mark.slow
+def test_errors_with_gaps_are_those_of_a_hessian_in_float64():
+    rng = np.random.default_rng(0)
+    data = rng.normal(size=(800, 2)) @ [[1, 0.5], [0, 1]] + (rng.random((800, 1)) < 0.4) * [3, 2]
+    mask = rng.random(data.shape) > 0.1
+    start = Mixture([0.6, 0.4], Gaussian().components([[0, 0], [3, 2]]))
+    fit = mixture.fit(KEY, data, 2, mask=mask, init=start)
+
+    def flat(model):
+        means, covariances = model.components.means, model.components.covariances
+        parts = model.weights[:1], means, covariances[:, [0, 0, 1], [0, 1, 1]]
+        return np.concatenate([np.ravel(part) for part in parts]).astype(float)
+
+    def loss(values):
+        total = 0
+        for seen in np.array([[1, 1], [1, 0], [0, 1]], bool):
+            rows, means = data[(mask == seen).all(1)][:, seen], values[1:5].reshape(2, 2)[:, seen]
+            covariances = values[5:].reshape(2, 3)[:, [[0, 1], [1, 2]]][:, seen][:, :, seen]
+            a, b = map(stats.multivariate_normal.pdf, [rows] * 2, means, covariances)
+            total -= np.log(values[0] * a + (1 - values[0]) * b).sum()
+        return total
+
+    best, steps = flat(fit.params), 1e-4 * np.eye(11)
+    slopes = [[loss(best + b + a) - loss(best + b - a) for a in steps] for b in (*steps, *-steps)]
+    bends = np.subtract(*np.split(np.array(slopes), 2))
+    expected = np.sqrt(np.linalg.inv(bends / 4e-8).diagonal())
+    assert_allclose(flat(fit.standard_errors(data, mask=mask)), expected, rtol=5e-3)
