@@ -32,10 +32,10 @@ from fejax.latent._engine import (
     observed_information,
     partly_known,
     probabilities,
+    reading,
     row_queries,
     search,
     selection,
-    tables,
 )
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest, OnlineState
@@ -48,8 +48,8 @@ from fejax.latent._engine.latent_model import (
     names_of,
     shows_every_column,
 )
+from fejax.latent._engine.reading import Known, Table
 from fejax.latent._engine.selection import Selection
-from fejax.latent._engine.tables import Known, Table
 from fejax.latent.annealing import Annealing
 from fejax.latent.families.family import Family
 from fejax.latent.families.gaussian import Gaussian
@@ -123,19 +123,19 @@ class Mixture(LatentModel):
             [[2. 1.]]
         """
         ordered = self.matched(data)
-        known["mask"] = tables.observed_in(ordered) if mask is None else mask
+        known["mask"] = reading.observed_in(ordered) if mask is None else mask
         model, sheet, table = self._read(ordered, Known(**known), "impute")
         shares = self.responsibilities(ordered, **known)
         means = row_queries.imputed(model, table.values, table.origin, shares)
-        return tables.like(data, sheet.filled(table, means), names_of(ordered))
+        return reading.like(data, sheet.filled(table, means), names_of(ordered))
 
     @per_member
     def sample(self, key: Array, num_samples: int, *, covariates: Any = None) -> tuple[Any, Array]:
         """Rows of shape ``(num_samples, columns)``, and the label of each."""
         num_samples, model = inputs.as_count("num_samples", num_samples), self.checked()
-        covariates = tables.as_covariates(covariates, num_samples, model.family)
+        covariates = reading.as_covariates(covariates, num_samples, model.family)
         rows, labels = row_queries.sample(model, inputs.as_key(key), num_samples, covariates)
-        return tables.decoded(model.family, rows), labels
+        return reading.decoded(model.family, rows), labels
 
     @property
     def sweep_shape(self) -> tuple[int, ...]:
@@ -153,10 +153,10 @@ class Mixture(LatentModel):
 
     def _read(
         self, data: Any, known: Known, purpose: str, weights: Any = None
-    ) -> tuple[Self, tables.Sheet, Table]:
+    ) -> tuple[Self, reading.Sheet, Table]:
         """The checked model, and data for it whose columns are already `matched`."""
         model = self.for_columns(data)
-        sheet = tables.sheet_of_rows(data, known, model.family, weights)
+        sheet = reading.sheet_of_rows(data, known, model.family, weights)
         model = model.checked(sheet.cells.shape[1])
         table = sheet.read(model.family, model.num_components, self.classes, purpose=purpose)
         return model.replace(family=table.family), sheet, table
@@ -437,7 +437,7 @@ def _request(
     (data, weights, known), k = given, inputs.as_count("num_components", k)
     data, family = fitting.matched(data, family, init, known.covariates)
     weights = labels.on_rows("weights", weights, labels.rows_of(data))
-    sheet = tables.sheet_of_rows(data, known, family, weights)
+    sheet = reading.sheet_of_rows(data, known, family, weights)
     start = fitting.checked_start(init, Mixture, family, k, sheet.cells.shape[1])
     table = sheet.read(family, k, purpose="fit")
     fixed = fitting.as_fixed(fixed, family, k, ("weights",), lambda _: init is not None)

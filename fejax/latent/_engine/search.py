@@ -89,7 +89,7 @@ def require_size(problem: ModelProblem, k: int, num_starts: int, most_components
         raise ValueError(
             f"{num_starts} starts of {size:,} parameters each are refused above "
             f"{_MOST_PARAMETERS:,} in all. Pass fewer starts or components, diagonal covariances, "
-            "or categories that are numbered from 0 with no gaps."
+            "or fewer categories."
         )
 
 

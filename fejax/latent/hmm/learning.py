@@ -17,8 +17,8 @@ from fejax.latent._engine import fitting, observed_information, selection
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest, OnlineState
 from fejax.latent._engine.latent_model import names_of, shows_every_column
+from fejax.latent._engine.reading import Known
 from fejax.latent._engine.selection import Selection
-from fejax.latent._engine.tables import Known
 from fejax.latent.families.family import Family
 from fejax.latent.hmm.baum_welch import FORBIDDEN, ChainProblem
 from fejax.latent.hmm.inference import checked_chain

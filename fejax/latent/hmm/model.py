@@ -17,14 +17,14 @@ from fejax._base.platform import materialised, on_cpu
 from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.sharding import on_any_mesh, spread_rows
-from fejax.latent._engine import partly_known, probabilities, row_queries, tables
+from fejax.latent._engine import partly_known, probabilities, reading, row_queries
 from fejax.latent._engine.latent_model import (
     LatentModel,
     Statistics,
     in_support,
 )
 from fejax.latent._engine.probabilities import Factored
-from fejax.latent._engine.tables import Known, Sheet, Table
+from fejax.latent._engine.reading import Known, Sheet, Table
 from fejax.latent.families.family import checked_family
 from fejax.latent.families.gaussian import Gaussian
 from fejax.latent.families.hooks import without_unused
@@ -157,7 +157,7 @@ class HMM(LatentModel):
             ordered = data if is_padded_table(data, options.get("lengths")) else self.matched(data)
             is_list = isinstance(ordered, (list, tuple)) and np.ndim(ordered[0])
             mask = (
-                list(map(tables.observed_in, ordered)) if is_list else tables.observed_in(ordered)
+                list(map(reading.observed_in, ordered)) if is_list else reading.observed_in(ordered)
             )
         model, sheet, table, _, lanes = self._read(data, "impute", mask=mask, **options)
         shares = self.smooth(data, mask=mask, parallel=parallel, **options).probs
@@ -169,9 +169,9 @@ class HMM(LatentModel):
     def sample(self, key: Array, length: int, *, covariates: Any = None) -> tuple[Any, Array]:
         """One sequence of shape ``(length, columns)``, and its states."""
         length, model = inputs.as_count("length", length), self.checked()
-        covariates = tables.as_covariates(covariates, length, model.family)
+        covariates = reading.as_covariates(covariates, length, model.family)
         rows, states = _sample(model, inputs.as_key(key), length, covariates)
-        return tables.decoded(model.family, rows), states
+        return reading.decoded(model.family, rows), states
 
     def _of_sequences(
         self,

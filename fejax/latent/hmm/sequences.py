@@ -10,9 +10,9 @@ from fejax._base import inputs, labels
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
-from fejax.latent._engine import tables
+from fejax.latent._engine import reading
 from fejax.latent._engine.latent_model import in_order, names_of
-from fejax.latent._engine.tables import Known, Sheet, Table
+from fejax.latent._engine.reading import Known, Sheet, Table
 
 _MOST_PADDED_STEPS = 2**27
 
@@ -82,9 +82,9 @@ class Lanes(NamedTuple):
     def restored(self, cells: Any, source: Any) -> Any:
         """Lanes of cells, which are not packed, in the form of ``source``."""
         if self.index is None:
-            return tables.like(source, cells, names_of(self.data))
+            return reading.like(source, cells, names_of(self.data))
         items = zip(source, cells, self.shape, strict=True)
-        return [tables.like(item, lane[:n], names_of(self.data)) for item, lane, n in items]
+        return [reading.like(item, lane[:n], names_of(self.data)) for item, lane, n in items]
 
 
 def as_sheet(
@@ -97,13 +97,13 @@ def as_sheet(
     width: int | None = None,
 ) -> tuple[Sheet, Sequences, Lanes]:
     """Sequences of data, with their masks, covariates and labels."""
-    sequences, lanes = as_sequences("data", data, lengths, tables.as_cells, pack=pack, width=width)
+    sequences, lanes = as_sequences("data", data, lengths, reading.as_cells, pack=pack, width=width)
     source = lanes.data
     if lanes.index is None:
         if labels.rows_of(lengths) is not None and labels.rows_of(data) is None:
             rows = lengths.index
             known = Known(*(labels.on_rows(n, a, rows) for n, a in known._asdict().items()))
-        first = known = tables.aligned(known, data, family)
+        first = known = reading.aligned(known, data, family)
     else:
         for name, value in known._asdict().items():
             if value is not None and len(value) != len(source):
@@ -113,7 +113,7 @@ def as_sheet(
         orders = names_of(source), family._covariate_names() or names_of(known.covariates), None
         known = Known(*map(_each_aligned, Known._fields, known, [source] * 3, orders))
         source, first = source[0], Known(*(None if a is None else a[0] for a in known))
-    items = zip(Known._fields, known, tables.CONVERTERS, strict=True)
+    items = zip(Known._fields, known, reading.CONVERTERS, strict=True)
     arrays = Known(*(None if item[1] is None else lanes.placed(*item) for item in items))
     source = None if is_padded_table(data, lengths) else source
     sheet = Sheet(sequences.values, arrays, source, first, sequences.observed, sequences._require)
