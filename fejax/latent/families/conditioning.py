@@ -67,7 +67,8 @@ def _with_means(width: int, missing: Array, precision: Array, units: Array, know
     pull = matmul(precision * units[:, None], known)
     pull = pull.at[:, places, jnp.arange(rows)].get(mode="fill", fill_value=0)
     pull = jnp.moveaxis(pull, 0, -1).reshape(width, -1)
-    means: Any = sum(covariance[j] * pull[j] for j in range(width)).reshape(width, rows, k)
+    means: Any = sum(covariance[j] * pull[j] for j in range(width))
+    means = means.reshape(width, rows, k)
     means = materialised(jnp.moveaxis(-means / jnp.take(units.T, places, 0, mode="clip"), -1, 0))
     if width > _FEW_GAPS:
         gaps: Any = jnp.take_along_axis(means, ranks[None], 1, mode="clip") * missing
