@@ -211,6 +211,8 @@ SOLVERS = {
     "mixture.anneal": solver(
         lambda t, x: mixture.anneal(KEY, x, 3, t * jnp.array([4.0, 2, 1])).free_energy, "points"
     ),
+    "mixture.select": solver(lambda t, x: mixture.select(KEY, x, [3], t).bic.sum(), "points"),
+    "hmm.select": solver(lambda t, x: hmm.select(KEY, x, [3], t).bic.sum(), "points"),
     "hmm.fit": solver(lambda t, x: hmm.fit(KEY, x, 3, t).free_energy, "points"),
     "hmm.fit, Bernoulli": solver(
         lambda t, x: hmm.fit(KEY, x, 2, t, family=latent.Bernoulli(), tol=1e-6).free_energy,

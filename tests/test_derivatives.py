@@ -87,7 +87,8 @@ def fields(result, names):
 def of_em(fit):
     # The family holds only the unit in which the solver worked.
     params = fit.params if isinstance(fit.params, jax.Array) else fit.params.replace(family=None)
-    return params, fit.log_likelihood, fit.free_energy, fit.bic
+    bic = None if isinstance(params, jax.Array) else fit.bic
+    return params, fit.log_likelihood, fit.free_energy, bic
 
 
 CASES = {
@@ -138,6 +139,16 @@ CASES = {
         hmm.fit(
             KEY, points(s)[:, 0], 2, 1 + s, family=latent.Gaussian("fixed"), num_starts=1, tol=1e-24
         )
+    ),
+    mixture.select: lambda s: (
+        mixture.select(
+            KEY, points(s)[:, 0], [1, 2], family=latent.Gaussian("fixed"), num_starts=1, tol=1e-24
+        ).bic
+    ),
+    hmm.select: lambda s: (
+        hmm.select(
+            KEY, points(s)[:, 0], [2], family=latent.Gaussian("fixed"), num_starts=1, tol=1e-24
+        ).bic
     ),
     hmm.filter: lambda s: hmm.filter(*chain(s), 1 + s),
     hmm.smooth: lambda s: hmm.smooth(*chain(s), 1 + s),

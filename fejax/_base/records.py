@@ -26,6 +26,12 @@ class Record:
     def __init_subclass__(cls) -> None:
         _register(dataclasses.dataclass(frozen=True, repr=False)(cls))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A field that is newer than the pickle takes its default.
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+        vars(self).update(defaults | state)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
