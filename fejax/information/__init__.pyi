@@ -3,6 +3,7 @@ from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_b
 from .capacity import Capacity, channel_capacity
 from .critic import CriticFit, mine
 from .distortion import RateDistortion, rate_distortion
+from .estimators.columns import ColumnEstimates, estimate_column_information
 from .estimators.entropy import estimate_entropy
 from .estimators.estimate import Estimate, UnreliableEstimateWarning
 from .estimators.kl import estimate_kl
@@ -13,6 +14,7 @@ from .tables import mutual_information
 __all__ = [
     "Bottleneck",
     "Capacity",
+    "ColumnEstimates",
     "CriticFit",
     "Estimate",
     "MovingAverage",
@@ -23,6 +25,7 @@ __all__ = [
     "capacity",
     "channel_capacity",
     "distortion",
+    "estimate_column_information",
     "estimate_entropy",
     "estimate_kl",
     "estimate_mutual_information",

@@ -12,18 +12,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.stats import norm
 
-from fejax._base import inputs, kernels, standard
+from fejax._base import inputs, kernels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax._base.platform import members_in_turn
-from fejax.information.estimators import estimate, linear, nonlinear, samples
+from fejax.information.estimators import (
+    discrete,
+    estimate,
+    folds,
+    linear,
+    marginal,
+    nonlinear,
+    samples,
+)
 from fejax.information.estimators.estimate import Estimate
-from fejax.information.estimators.samples import Views
+from fejax.information.estimators.folds import Split
+from fejax.information.estimators.samples import Sample, Views
 
 _MIXTURE_SIZES = 4, 24
-# Counting distinct rows is accurate while fewer than this share of them occur once.
-_MOST_SINGLES = 0.1
+# In nats, as in `discrete.Counted`: counting beats the models below the first, and fails above the second.
+_MOST_DOUBT = 0.05, 0.1
 # A sample that is this thin in some direction lies in a subspace, as far as float32 can tell.
 _THINNEST = 64
 
@@ -32,73 +41,100 @@ def estimate_entropy(key: Array, x: ArrayLike) -> Estimate:
     """Estimate ``H(X)`` in nats, with nothing to tune.
 
     It is the differential entropy of continuous columns, in their units, and the Shannon entropy
-    of columns of whole numbers. Each column's own entropy comes from the gaps between its sorted
-    values. Several models of the dependence among columns are fitted, and the lowest total wins.
-    What they all miss makes it too high.
+    of labels and whole numbers. Each column's own entropy comes from its counts, or from the gaps
+    between its sorted values. Several models of the dependence among columns are fitted, and the
+    lowest total wins. What they all miss makes it too high.
 
     Args:
         key: A PRNG key.
-        x: Independent draws, shape ``(rows, columns)`` or ``(rows,)``.
+        x: Shape ``(rows, columns)`` or ``(rows,)``.
     """
     key, (x,) = inputs.as_key(key), undifferentiated("estimate_entropy", samples.as_samples(x=x))
-    plain, log_spread = standard.by_median(x)
-    normal = samples.normal_scores(x)
-    views = Views(jnp.asarray(plain, normal.dtype), normal)
-    result = _estimate(key, views, log_spread.sum(), samples.surprisals_by_gap(x))
+    result = _estimate(key, samples.prepared(x))
     reason = "some column is a function of the others, and the entropy may be minus infinity"
     return estimate.announced("estimate_entropy", result, reason)
 
 
 @kernels.jit
 @members_in_turn
-def _estimate(key: Array, x: Views, log_spread: Array, columns: tuple) -> Estimate:
-    if x.normal.shape[1] == 1:
-        own = columns[0][:, 0].astype(x.normal.dtype)
-        return estimate.concluded(own.mean(), estimate.standard_error(own), True, x.normal)
-    x, (marginals, is_cell, log_widths) = estimate.shuffled(key, (x, columns))
-    dtype = x.normal.dtype
-    terms, singles = samples.surprisals_by_count(samples.hashed(x.normal).sum(1), dtype)
+def _estimate(key: Array, sample: Sample) -> Estimate:
+    keys = jax.random.split(key)
+    split = folds.split(keys[0], sample)
+    x, weights = split(sample.views), split.is_original.astype(sample.gaps.dtype)
+    columns = marginal.marginals(sample._replace(views=x), weights)
+    own, doubt = columns.terms.sum(1), jnp.linalg.norm(columns.doubt)
+    found = own.mean(), jnp.hypot(split.standard_error(own), doubt), doubt < _MOST_DOUBT[1]
+    if x.codes.shape[1] > 1:
+        rows = discrete.surprisals_by_count(samples.row_codes(x.codes), weights)
 
-    def counted() -> tuple[Array, Array, Array]:
-        total = terms + log_widths.sum(1).astype(dtype)
-        return total.mean(), estimate.standard_error(total), jnp.array(True)
+        def counted() -> tuple[Array, Array, Array]:
+            total = rows.terms + columns.log_widths.sum(1)
+            return total.mean(), jnp.hypot(split.standard_error(total), rows.doubt), jnp.array(True)
 
-    def fitted() -> tuple[Array, Array, Array]:
-        has_cells = is_cell.mean(0).max() > 0.05
-        own = marginals.sum(1).astype(dtype)
-        return _fitted(jax.random.fold_in(key, 1), x, log_spread.astype(dtype), own, has_cells)
+        def fitted() -> tuple[Array, Array, Array]:
+            has_cells = columns.is_cell.mean(0).max() > 0.05
+            ordered, overfit, has_rows = _with_labels_ordered(x, weights)
+            log_spread = sample.log_spread.sum()
+            value, error, is_full = _fitted(keys[1], split, ordered, log_spread, own, has_cells)
+            error = jnp.sqrt(error**2 + doubt**2 + overfit**2 / 4)
+            # Rows that recur far more often than the models expect show what those have missed.
+            is_consistent = ~is_discrete | (value < rows.terms.mean() + 2 * rows.doubt + 0.1)
+            return value + overfit, error, is_full & has_rows & is_consistent & found[2]
 
-    is_counted = (singles < _MOST_SINGLES) & (is_cell.mean() > 0.5)
-    return estimate.concluded(*lax.cond(is_counted, counted, fitted), x.normal)
+        is_discrete = sample.is_whole.all()
+        is_counted = (rows.doubt < _MOST_DOUBT[0]) & (columns.is_cell.mean() > 0.5)
+        found = lax.cond(is_counted, counted, fitted)
+    value, error, is_supported = found
+    is_supported &= ~split.is_slow.any() & ~split.is_ambiguous
+    return estimate.concluded(value, error, is_supported, (x.normal, weights))
+
+
+def _with_labels_ordered(x: Views, weights: Array) -> tuple[Views, Array, Array]:
+    """Each column of labels in the order of its effect on the other columns.
+
+    Also the nats that this choice gains by chance, and whether the labels have enough rows for it.
+    """
+
+    def reorder(normal: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        column = jax.tree.map(lambda a: a[:, j, None], x)
+        others = normal * (jnp.arange(normal.shape[1]) != j)
+        new = discrete.recoded(column, others, weights, len(weights))
+        return normal.at[:, j].set(new.views.normal[:, 0]), (new.num_labels, new.is_supported)
+
+    normal, (num_labels, has_rows) = lax.scan(reorder, x.normal, jnp.arange(x.normal.shape[1]))
+    return x._replace(normal=normal), num_labels.sum() / (2 * weights.sum()), has_rows.all()
 
 
 def _fitted(
-    key: Array, x: Views, log_spread: Array, own: Array, has_cells: Array
+    key: Array, split: Split, x: Views, log_spread: Array, own: Array, has_cells: Array
 ) -> tuple[Array, Array, Array]:
     """The best model's entropy, its error, and whether the sample fills its space.
 
     ``own`` is each row's ``−log p`` if the columns are independent.
     """
+    weights = split.is_original.astype(own.dtype)
     # Breaking ties at random spreads each repeated value evenly over its cell.
     order = jnp.lexsort((jax.random.uniform(key, x.normal.shape, own.dtype), x.normal), 0)
-    untied = samples.from_ranks(jnp.argsort(order, 0).astype(own.dtype) + 1)
+    untied = samples.from_ranks(jnp.argsort(order, 0).astype(own.dtype) + 1, len(own))
     unmixing = linear.sharpened(x.plain, linear.unmixing(x.plain))
     sources = matmul(x.plain, unmixing)
     of_sources = (
-        samples.surprisals_by_gap(sources)[0].sum(1) + log_spread - linear.log_determinant(unmixing)
+        marginal.surprisals_by_gap(sources, weights)[0].sum(1)
+        + log_spread
+        - linear.log_determinant(unmixing)
     )
     frames = jnp.stack([untied, samples.normal_scores(sources), x.plain], 1)
-    scores, thickness = estimate.cross_fit(_log_densities, frames)
-    logs, shortfalls = estimate.joined(scores, len(own))
+    scores, thickness = folds.cross_fit(_log_densities, frames)
+    logs, shortfalls = folds.joined(scores, len(own))
     # In each frame, −log p(x) is its base less the log density of its coordinates.
     bases = jnp.stack([own, of_sources]) + norm.logpdf(frames[:, :2]).sum(2).T
     bases, kept = jnp.pad(bases, ((0, 1), (0, 0)), constant_values=log_spread), logs.shape[-1]
     # Each frame also has a model that needs no held-out rows.
-    whole = jnp.stack([own, of_sources, _elliptical(x.plain) + log_spread])
+    whole = jnp.stack([own, of_sources, _elliptical(x.plain, weights) + log_spread])
     terms = jnp.hstack([whole[:, None, :kept], bases[:, None, :kept] - logs])
     # A density in any frame but the first could pile up on the repeated values.
     terms = terms.at[1:].set(jnp.where(has_cells, jnp.nan, terms[1:]))
-    values, errors = terms.mean(-1).ravel(), estimate.standard_error(terms).ravel()
+    values, errors = terms.mean(-1).ravel(), split.standard_error(terms).ravel()
     chosen = estimate.best(-values - errors)
     shortfall = jnp.pad(shortfalls, ((0, 0), (1, 0))).ravel()[chosen]
     is_thin = thickness.max(0) < _THINNEST * jnp.finfo(own.dtype).eps
@@ -120,10 +156,10 @@ def _log_densities(train: Array, test: Array) -> tuple[Array, Array]:
     return lax.map(of_frame, jnp.arange(train.shape[1]))
 
 
-def _elliptical(data: Array) -> Array:
+def _elliptical(data: Array, weights: Array) -> Array:
     """``−log p`` if the density depends only on a Mahalanobis radius, with tails of any weight."""
     size, (centre, white) = data.shape[1], linear.robust_whitening(data)
     log_radius = jnp.log(jnp.linalg.norm(matmul(data - centre, white), axis=1))
     log_area = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2)
-    radial = samples.surprisals_by_gap(log_radius[:, None])[0][:, 0]
+    radial = marginal.surprisals_by_gap(log_radius[:, None], weights)[0][:, 0]
     return radial + size * log_radius + log_area - linear.log_determinant(white)

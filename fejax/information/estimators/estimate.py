@@ -1,7 +1,7 @@
-"""What the estimators share: cross-fitting, the Donsker-Varadhan value, and the verdict.
+"""What the estimators share: the Donsker-Varadhan value, the choice of a model, and the verdict.
 
-Each estimator fits several models on three folds of its rows, scores the fourth, and keeps the
-model that does best there. `bridged_bound` turns the scores of a fitted log ratio into nats.
+Each estimator fits several models, and keeps the one that does best on held-out rows.
+`bridged_bound` turns the scores of a fitted log ratio into nats.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs
@@ -26,11 +27,6 @@ _PRIOR_SCALE = 0.1
 LEAST_OVERLAP = 5.0
 _LEAST_ROWS_PER_COLUMN = 20
 _HALVINGS = 22
-NUM_FOLDS = 4
-# Iterative fits see no more rows than this. Every row is still scored.
-MOST_FITTED_ROWS = 32_768
-# How many of its own training rows a model scores, to show how far it overfits.
-_MOST_SEEN_ROWS = 8192
 
 
 class UnreliableEstimateWarning(UserWarning):
@@ -95,64 +91,6 @@ def bridged_bound(scores_p: Array, scores_q: Array, cap: float) -> Bridge:
     return Bridge(value, noise / slope, jnp.minimum(of_q.sum(), weight * of_p.sum()))
 
 
-class HeldOut(NamedTuple):
-    """The scores of cross-fitted models.
-
-    Attributes:
-        scores: One for each row, along the last axis.
-        shortfall: Half of what a row gains, on average, when its model has seen it. The noise of
-            a fit lowers held-out scores as much as it raises seen ones, so a fit to unlimited rows
-            would score about this much more.
-    """
-
-    scores: Array
-    shortfall: Array
-
-
-def shuffled(key: Array, data: PyTree) -> PyTree:
-    """The rows in a random order, the same for every leaf."""
-    order = jax.random.permutation(key, len(jax.tree.leaves(data)[0]))
-    return jax.tree.map(lambda a: a[order], data)
-
-
-def cross_fit(score: Callable[[PyTree, PyTree], PyTree], data: PyTree) -> PyTree:
-    """``score(train, rows)`` for each fold, stacked.
-
-    ``rows`` is the held-out fold, followed by some rows of ``train``, which show the overfitting.
-    """
-
-    def of_fold(fold: Array) -> PyTree:
-        turned = jax.tree.map(lambda a: jnp.roll(a, -fold * (len(a) // NUM_FOLDS), 0), data)
-        train = jax.tree.map(lambda a: a[len(a) // NUM_FOLDS :], turned)
-        return score(train, jax.tree.map(lambda a: a[: _num_scored(len(a))], turned))
-
-    return lax.map(of_fold, jnp.arange(NUM_FOLDS))
-
-
-def _num_scored(num_rows: int) -> int:
-    """How many rows each fold's model scores."""
-    return num_rows // NUM_FOLDS + min(num_rows // NUM_FOLDS, _MOST_SEEN_ROWS)
-
-
-def joined(scores: Array, num_rows: int) -> HeldOut:
-    """Gather scores from `cross_fit`, shape ``(folds, ..., rows)``, of a sample of this size."""
-    unseen, seen = scored_twice(scores, num_rows)
-    return HeldOut(
-        _end_to_end(scores[..., : num_rows // NUM_FOLDS]), jnp.mean(seen - unseen, -1) / 2
-    )
-
-
-def scored_twice(scores: Array, num_rows: int) -> Array:
-    """Some rows' scores from `cross_fit`: by a model that has not seen them, then one that has."""
-    seen = scores[..., num_rows // NUM_FOLDS :]
-    unseen = jnp.roll(scores[..., : seen.shape[-1]], -1, 0)
-    return _end_to_end(jnp.stack([unseen, seen], 1))
-
-
-def _end_to_end(scores: Array) -> Array:
-    return jnp.moveaxis(scores, 0, -2).reshape(*scores.shape[1:-1], -1)
-
-
 def map_pair(fn: Callable[[PyTree], PyTree], first: PyTree, second: PyTree) -> list[PyTree]:
     """``fn`` of each. It is compiled only once if their shapes agree."""
     if jax.tree.map(jnp.shape, first) != jax.tree.map(jnp.shape, second):
@@ -161,36 +99,39 @@ def map_pair(fn: Callable[[PyTree], PyTree], first: PyTree, second: PyTree) -> l
     return [jax.tree.map(itemgetter(index), results) for index in (0, 1)]
 
 
-def concluded(value: Array, error: Array, is_supported: Any, *samples: Array) -> Estimate:
-    """The estimate from these samples: NaN if they are not finite, unreliable if they are short."""
-    is_valid = jnp.isfinite(sum(sample.sum() for sample in samples))
-    has_rows = all(len(sample) >= _LEAST_ROWS_PER_COLUMN * sample.shape[1] for sample in samples)
+def concluded(
+    value: Array, error: Array, is_supported: Any, *samples: tuple[Array, Array]
+) -> Estimate:
+    """The estimate from samples, each given as its normal scores and its weights.
+
+    It is NaN if they are not finite, and unreliable if they are short.
+    """
+    is_valid = jnp.isfinite(sum(normal.sum() for normal, _ in samples))
+    for normal, weights in samples:
+        is_supported &= weights.sum() >= _LEAST_ROWS_PER_COLUMN * normal.shape[1]
+        # A model that finds nothing has terms that are all 0, but the sample is still finite.
+        error = jnp.hypot(error, 1 / weights.sum())
     factor = nan_unless(is_valid, value.dtype)
-    # A model that finds nothing has terms that are all 0, but the sample is still finite.
-    error = jnp.hypot(error, 1 / min(map(len, samples)))
-    return Estimate(value * factor, error * factor, is_valid & is_supported & has_rows)
+    return Estimate(value * factor, error * factor, is_valid & is_supported)
 
 
-def announced(name: str, estimate: Estimate, reason: str) -> Estimate:
+def announced(name: str, estimate: Estimate, reason: str, subject: str = "") -> Any:
     """Outside ``jit`` and ``vmap``, raise if there is no estimate and warn if it is unreliable."""
     if is_traced(estimate):
         return estimate
-    if jnp.isnan(estimate.value):
+    if np.isnan(estimate.value).any():
         raise ValueError(
             f"{name} was given values that are not finite. Drop or fill in those rows."
         )
-    if not estimate.is_reliable:
+    if not np.all(estimate.is_reliable):
         message = (
-            f"The sample cannot support {name}: {reason}, or it has fewer than "
-            f"{_LEAST_ROWS_PER_COLUMN} rows for each column. Treat the value as a guess."
+            f"The sample cannot support {name}{subject}. Either {reason}; or its labels hardly "
+            "repeat, as identifiers do; or its rows are a series that changes too slowly; or it "
+            f"has fewer than {_LEAST_ROWS_PER_COLUMN} distinct rows for each column. Treat the "
+            "value as a guess."
         )
         inputs.warn(message, UnreliableEstimateWarning)
     return estimate
-
-
-def standard_error(terms: Array) -> Array:
-    """The standard error of the mean along the last axis."""
-    return terms.std(-1) / (terms.shape[-1] - 1) ** 0.5
 
 
 def best(merits: Array) -> Array:

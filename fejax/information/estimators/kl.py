@@ -5,23 +5,25 @@
 
 import math
 from functools import partial
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import ndtr
+from jax.scipy.special import digamma, ndtr
 
 from fejax._base import inputs, kernels, labels, linalg
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul
+from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.platform import members_in_turn
 from fejax._base.solver import is_traced
 from fejax.core.gaussian import FullGaussian
-from fejax.information.estimators import estimate, linear, nonlinear, samples
+from fejax.information.estimators import discrete, estimate, folds, linear, nonlinear, samples
 from fejax.information.estimators.estimate import Estimate
-from fejax.information.estimators.samples import Views
+from fejax.information.estimators.folds import Split
+from fejax.information.estimators.samples import Sample, Views
 
 _MIXTURE_SIZES = 4, 16
 # A higher cap trusts the fitted ratio less, and is noisier.
@@ -32,6 +34,8 @@ _KNOTS = 96, 32
 _RIDGES = (0.5, 1e5), (40.0, 40.0), (2.0, 2.0)
 # In median absolute deviations: no outlier may set a feature's scale.
 _FARTHEST = 30.0
+# Counting is preferred to the models while unseen values could shift it by less than this.
+_MOST_DOUBT = 0.06
 
 
 def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estimate:
@@ -39,11 +43,12 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
 
     Several models of ``log(p/q)`` are fitted: Gaussians, logistic regressions on radii and on
     splines, and Gaussian mixtures. The one that best tells held-out rows apart gives the value.
+    Discrete rows that repeat often enough are simply counted.
 
     Args:
         key: A PRNG key.
-        samples_p: Independent draws from ``p``, shape ``(n, columns)`` or ``(n,)``.
-        samples_q: Independent draws from ``q``, shape ``(m, columns)`` or ``(m,)``.
+        samples_p: Draws from ``p``, shape ``(n, columns)`` or ``(n,)``.
+        samples_q: Draws from ``q``, shape ``(m, columns)`` or ``(m,)``.
     """
     key, columns = inputs.as_key(key), labels.columns_of(samples_p)
     if labels.columns_of(samples_q):
@@ -58,57 +63,115 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
         )
     stays_on_device = is_traced((p, q)) or not (inputs.on_host(p) or inputs.on_host(q))
     pooled = jnp.vstack([p, q]) if stays_on_device else np.vstack([p, q])
-    result = _estimate(key, *_parted(samples.views(pooled), len(p)))
+    result = _estimate(key, samples.prepared(pooled), len(p))
     reason = "samples_p lies where samples_q hardly reaches, and the divergence may be infinite"
     return estimate.announced("estimate_kl", result, reason)
 
 
 @partial(kernels.jit, static_argnames="num_p")
-def _parted(pooled: Views, num_p: int) -> list[Array]:
-    """Each sample with shape ``(rows, 2, columns)``: its plain values, and its normal scores."""
-    return jnp.split(jnp.stack([pooled.plain, pooled.normal], 1), [num_p])
+def _estimate(key: Array, pooled: Sample, num_p: int) -> Estimate:
+    return members_in_turn(partial(_of_pooled, num_p=num_p))(key, pooled)
 
 
-@kernels.jit
-@members_in_turn
-def _estimate(key: Array, p: Array, q: Array) -> Estimate:
-    shuffled = estimate.map_pair(
-        lambda a: estimate.shuffled(*a), *zip(jax.random.split(key), (p, q), strict=True)
+def _of_pooled(key: Array, pooled: Sample, num_p: int) -> Estimate:
+    parts = [jax.tree.map(itemgetter(s), pooled.views) for s in (slice(num_p), slice(num_p, None))]
+    splits = estimate.map_pair(
+        lambda a: folds.split(a[0], pooled._replace(views=a[1])),
+        *zip(jax.random.split(key), parts, strict=True),
     )
-    scores = estimate.cross_fit(_scores, tuple(shuffled))
-    (of_p, _), (of_q, _) = map(estimate.joined, scores, (len(p), len(q)))
-    chosen = _simplest_good(jax.nn.log_sigmoid(of_p), jax.nn.log_sigmoid(-of_q))
+    p, q = (split(part) for split, part in zip(splits, parts, strict=True))
+    weights = [split.is_original.astype(pooled.gaps.dtype) for split in splits]
+    counted, doubt = _counted(splits, p.codes, q.codes, weights)
+
+    def fitted() -> tuple[Array, Array, Array]:
+        value, error, is_supported = _fitted(splits, (p, weights[0]), (q, weights[1]))
+        # Labels that are too rare to measure a divergence can still show that the models missed one.
+        is_missed = pooled.is_whole.all() & (counted[0] - 2 * counted[1] > value + 0.05)
+        return value, error, is_supported & ~is_missed
+
+    value, error, is_supported = lax.cond(doubt < _MOST_DOUBT, lambda: counted, fitted)
+    for split in splits:
+        is_supported &= ~split.is_slow.any() & ~split.is_ambiguous
+    in_order = pooled._replace(views=jax.tree.map(lambda *a: jnp.vstack(a), p, q))
+    is_supported &= ~discrete.is_identifier(in_order, jnp.hstack(weights)).any()
+    sides = (p.normal, weights[0]), (q.normal, weights[1])
+    return estimate.concluded(jnp.maximum(value, 0), error, is_supported, *sides)
+
+
+def _counted(splits: list[Split], p: Array, q: Array, weights: list[Array]) -> tuple[tuple, Array]:
+    """Like `_fitted`, from counts (Zhang and Grabchak 2014); then the `discrete.Counted` doubt."""
+    codes = samples.row_codes(jnp.vstack([p, q]))
+    p, q = jnp.split(codes, [len(p)])
+    in_p, in_q = (
+        jax.ops.segment_sum(w, side, len(codes)) for w, side in zip(weights, (p, q), strict=True)
+    )
+    num_p, num_q = in_p.sum(), in_q.sum()
+    own, cross = (
+        discrete.for_unseen(in_p[p] - 1, weights[0]),
+        discrete.for_unseen(in_q[p], weights[0]),
+    )
+    terms = digamma(in_p[p]) - digamma(num_p) - digamma(in_q[p] + 1) + digamma(num_q + 1)
+    terms += cross.terms - own.terms
+    ratios, doubt = in_p[q] / num_p * num_q / in_q[q], jnp.hypot(own.doubt, cross.doubt)
+    errors = splits[0].standard_error(terms), splits[1].standard_error(ratios), doubt
+    # A value that is common under p, and that q never shows, may be impossible under q.
+    is_supported = jnp.max(in_p * (in_q == 0)) < 10 * jnp.maximum(num_p / num_q, 1)
+    error = jnp.linalg.norm(jnp.stack(errors)).astype(terms.dtype)
+    return (terms.mean(), error, is_supported), doubt
+
+
+def _fitted(splits: list[Split], p: tuple, q: tuple) -> tuple[Array, Array, Array]:
+    """The best model's value, its error and its support. Each sample is its views and weights."""
+    lengths = len(p[1]), len(q[1])
+    scores, has_rows = folds.cross_fit(partial(_of_fold, length=sum(lengths)), (p, q))
+    (of_p, _), (of_q, _) = map(folds.joined, scores, lengths)
+    chosen = _simplest_good(splits, jax.nn.log_sigmoid(of_p), jax.nn.log_sigmoid(-of_q))
     of_p, of_q = of_p[chosen], of_q[chosen]
     bound = estimate.bridged_bound(of_p, of_q, _CAP)
+    # Rows of q that are not independent make its side noisier by this factor.
+    inflation = jnp.maximum(
+        splits[1].standard_error(of_q) ** 2 / positive_or_one(of_q.var()) * len(of_q), 1
+    )
     # The ratio was fitted to both samples, so the noise of each reaches its mean.
-    error = estimate.standard_error(of_p) * math.sqrt(1 + len(of_p) / len(of_q))
+    variance = splits[0].standard_error(of_p) ** 2 + inflation * (
+        of_p.var() / len(of_q) + bound.error**2
+    )
     # Rows of p beyond every row of q have a ratio that is only extrapolated.
     beyond = jnp.mean(jnp.maximum(of_p - of_q.max(), 0))
     unseen, seen = lax.map(
         lambda pair: estimate.bridged_bound(pair[0], pair[1], _CAP).value,
-        [estimate.scored_twice(s[:, chosen], len(a)) for s, a in zip(scores, (p, q), strict=True)],
+        [folds.scored_twice(s[:, chosen], n) for s, n in zip(scores, lengths, strict=True)],
     )
-    # The shortfall of `estimate.HeldOut`, for the whole bound: its second term overfits too.
+    # The shortfall of `folds.HeldOut`, for the whole bound: its second term overfits too.
     shortfall = (seen - unseen) / 2
-    value = jnp.maximum(bound.value + shortfall, 0)
-    is_supported = (bound.overlap * _CAP >= estimate.LEAST_OVERLAP) & (beyond < 1)
-    error = jnp.sqrt(error**2 + bound.error**2 + shortfall**2)
-    return estimate.concluded(value, error, is_supported, p[:, 1], q[:, 1])
+    is_supported = (bound.overlap * _CAP >= estimate.LEAST_OVERLAP) & (beyond < 1) & has_rows.all()
+    return bound.value + shortfall, jnp.sqrt(variance + shortfall**2), is_supported
 
 
-def _simplest_good(fits_p: Array, fits_q: Array) -> Array:
+def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
+    """`_scores` once labels have useful codes, and whether they had enough rows for that."""
+    parts, weights = zip(*train, *test, strict=True)
+    sizes = list(map(len, weights))
+    is_p = (jnp.arange(sizes[0] + sizes[1]) < sizes[0]).astype(weights[0].dtype)
+    pooled: Views = jax.tree.map(lambda *a: jnp.vstack(a), *parts)
+    new = discrete.recoded(pooled, is_p[:, None], jnp.hstack(weights[:2]), length)
+    p, q, test_p, test_q = jnp.split(jnp.stack(new.views[:2], 1), np.cumsum(sizes[:-1]))
+    return _scores((p, q), (test_p, test_q)), new.is_supported
+
+
+def _simplest_good(splits: list[Split], fits_p: Array, fits_q: Array) -> Array:
     """The first model that classifies as well as the best, within the noise of the difference."""
     best = estimate.best(fits_p.mean(1) + fits_q.mean(1))
     short_p, short_q = fits_p[best] - fits_p, fits_q[best] - fits_q
     deficit = short_p.mean(1) + short_q.mean(1)
-    noise = jnp.hypot(estimate.standard_error(short_p), estimate.standard_error(short_q))
+    noise = jnp.hypot(splits[0].standard_error(short_p), splits[1].standard_error(short_q))
     # One wild score makes the noise as large as the deficit, so the best's own noise caps it.
-    return jnp.argmax(deficit <= jnp.minimum(noise, estimate.standard_error(fits_p[best])))
+    return jnp.argmax(deficit <= jnp.minimum(noise, splits[0].standard_error(fits_p[best])))
 
 
 def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
     """The models' scores of each sample's test rows, simplest first."""
-    p, q = (side[: estimate.MOST_FITTED_ROWS] for side in train)
+    p, q = (side[: folds.MOST_FITTED_ROWS] for side in train)
     num_fitted, num_least = len(p) + len(q), min(len(p), len(q))
     rows = jnp.vstack([p, q, *test])
 

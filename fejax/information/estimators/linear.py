@@ -10,7 +10,7 @@ from fejax._base import linalg, triangular
 from fejax._base.numerics import einsum, matmul, positive_or_one
 from fejax._base.records import Record
 from fejax.core.gaussian import FullGaussian
-from fejax.information.estimators.estimate import MOST_FITTED_ROWS
+from fejax.information.estimators.folds import MOST_FITTED_ROWS
 
 # The widths of the edges that `sharpened` looks for, in standard deviations.
 _EDGES = 0.27, 0.09, 0.03

@@ -1,26 +1,36 @@
 """Mutual information from samples, by the Donsker-Varadhan bound on ``KL(p(x, y)‖p(x)·p(y))``.
 
 ``I(X; Y) ≥ E[f(x, y)] − log E[exp f(x, y′)]`` for any critic ``f``, with ``y′`` from another row.
+Conditional information follows by the chain rule, ``I(X; Y | Z) = I(X, Z; Y) − I(Z; Y)``.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtr, ndtri
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs, kernels, labels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import matmul
 from fejax._base.platform import members_in_turn
-from fejax.information.estimators import estimate, linear, nonlinear, samples
+from fejax.information.estimators import (
+    candidates,
+    discrete,
+    estimate,
+    folds,
+    linear,
+    nonlinear,
+    samples,
+)
+from fejax.information.estimators.candidates import Candidate, candidate
 from fejax.information.estimators.estimate import Estimate
-from fejax.information.estimators.samples import Views
+from fejax.information.estimators.folds import Split
+from fejax.information.estimators.samples import Sample, Views
 
 # The place of the plain values in `_frames`.
 _PLAIN = 2
@@ -33,21 +43,13 @@ _SHIFTS = 2, 16
 _UNMIXING_MARGIN = 0.05
 # Ranks that differ by fewer places than this lie on a lattice, which a mixture would fit.
 _LEAST_RANK_NOISE = 10
-# Counting distinct rows is accurate while fewer than this share of them occur once.
-_MOST_SINGLES = 0.03
+TOO_STRONG = "the dependence is too strong to check, and may be infinite"
 
 
-class _Candidates(NamedTuple):
-    """Held-out values, with their shortfalls as in `estimate.HeldOut`."""
-
-    value: Array
-    shortfall: Array
-    error: Array
-    is_supported: Array
-
-
-def estimate_mutual_information(key: Array, x: ArrayLike, y: ArrayLike) -> Estimate:
-    """Estimate ``I(X; Y)`` in nats, with nothing to tune.
+def estimate_mutual_information(
+    key: Array, x: ArrayLike, y: ArrayLike, given: ArrayLike | None = None
+) -> Estimate:
+    """Estimate ``I(X; Y)``, or ``I(X; Y | Z)``, in nats, with nothing to tune.
 
     Several critics are fitted: Gaussian, Gaussian mixtures, a network and a smooth curve. Each is
     scored on rows that it has not seen, and the best gives the value. What they all miss makes it
@@ -55,90 +57,133 @@ def estimate_mutual_information(key: Array, x: ArrayLike, y: ArrayLike) -> Estim
 
     Args:
         key: A PRNG key.
-        x: Independent draws, shape ``(rows, columns)`` or ``(rows,)``. Columns may be discrete.
-        y: The same rows of the other variable.
+        x: Shape ``(rows, columns)`` or ``(rows,)``. Columns may hold measurements, counts or labels
+            of any type. Rows may be repeated, or be a series in its own order.
+        y: The same rows of the other variable. With ``given``, it is the one that is predicted.
+        given: The same rows of ``Z``. The value is then what ``x`` tells about ``y`` beyond this.
     """
-    key = inputs.as_key(key)
-    x, y = undifferentiated("estimate_mutual_information", samples.as_paired(x, y))
-    result = _estimate(key, samples.views(x), samples.views(y))
-    reason = "the dependence is too strong to check, and may be infinite"
-    return estimate.announced("estimate_mutual_information", result, reason)
+    key, tables = inputs.as_key(key), samples.as_paired(x, y)
+    if given is not None:
+        index = labels.rows_of(y if labels.rows_of(x) is None else x)
+        tables += samples.as_samples(given=labels.on_rows("given", given, index))
+        if len(tables[2]) != len(tables[0]):
+            raise ValueError(
+                f"x has {len(tables[0])} rows and given has {len(tables[2])}. Pass one row of each "
+                "per example."
+            )
+    tables = undifferentiated("estimate_mutual_information", tables)
+    result = _estimate(key, *map(samples.prepared, tables))
+    return estimate.announced("estimate_mutual_information", result, TOO_STRONG)
 
 
 @kernels.jit
 @members_in_turn
-def _estimate(key: Array, x: Views, y: Views) -> Estimate:
-    dtype, normal = inputs.float_dtype(x.normal, y.normal), jnp.hstack([x.normal, y.normal])
-    of_x, of_y = (part.sum(1) for part in jnp.split(samples.hashed(normal), [x.normal.shape[1]], 1))
-    labels = jnp.stack([of_x, of_y, of_x + of_y])
-    surprisals, singles = lax.map(partial(samples.surprisals_by_count, dtype=dtype), labels)
+def _estimate(key: Array, x: Sample, y: Sample, *given: Sample) -> Estimate:
+    whole, num_x, num_y = samples.side_by_side(x, *given, y), len(x.is_whole), len(y.is_whole)
+    split = folds.split(key, whole)
+    weights = split.is_original.astype(whole.gaps.dtype)
+    whole = whole._replace(views=split(whole.views))
+    sources = jax.tree.map(lambda a: a[:, :-num_y], whole.views)
+    target = jax.tree.map(lambda a: a[:, -num_y:], whole.views)
+    if given:
+        found = _conditional(split, sources, target, weights, num_x)
+    else:
+        found = information(split, sources, target, weights)
+    is_slow = split.is_slow[:num_x].any() & split.is_slow[-num_y:].any()
+    is_supported = found.is_supported & ~is_slow & ~discrete.is_identifier(whole, weights).any()
+    is_supported &= ~split.is_ambiguous
+    error = jnp.hypot(split.standard_error(found.terms), found.error)
+    value = jnp.maximum(found.value, 0)
+    return estimate.concluded(value, error, is_supported, (whole.views.normal, weights))
 
-    def counted() -> tuple[Array, Array, Array]:
-        terms = surprisals[0] + surprisals[1] - surprisals[2]
-        return terms.mean(), estimate.standard_error(terms), jnp.array(True)
 
-    def fitted() -> tuple[Array, Array, Array]:
-        candidates = _candidates(key, x, y)
-        chosen = estimate.best(candidates.value - candidates.error)
-        value, shortfall, error, is_supported = (field[chosen] for field in candidates)
-        return value + shortfall, jnp.hypot(error, shortfall), is_supported
+def _conditional(split: Split, sources: Views, y: Views, weights: Array, num_x: int) -> Candidate:
+    """What the first columns add. Both values use the same folds, so most of their noise cancels."""
 
-    value, error, is_supported = lax.cond(singles[2] < _MOST_SINGLES, counted, fitted)
-    return estimate.concluded(jnp.maximum(value, 0), error, is_supported, normal)
+    def of_columns(is_kept: Array) -> Candidate:
+        return information(split, jax.tree.map(lambda a: a * is_kept, sources), y, weights)
 
-
-def _candidates(key: Array, x: Views, y: Views) -> _Candidates:
-    dtype, num_rows = inputs.float_dtype(x.normal, y.normal), len(x.normal)
-    data = tuple(estimate.map_pair(partial(_frames, dtype=dtype), *estimate.shuffled(key, (x, y))))
-    pairs, terms, columns = estimate.cross_fit(_scores, data)
-    network = estimate.joined(terms[:, None], num_rows)
-    pair = jnp.stack(
-        [side[:, _PLAIN, column[0]] for side, column in zip(data, columns, strict=True)]
+    columns = jnp.arange(sources.codes.shape[1])
+    terms, shortfall, error, is_supported = lax.map(
+        of_columns, jnp.stack([columns >= 0, columns >= num_x])
     )
-    curve = lax.map(lambda pair: nonlinear.curve_terms(*pair), jnp.stack([pair, pair[::-1]]))
-    parts = (
+    gain = Candidate(
+        terms[0] - terms[1], shortfall[0] - shortfall[1], error.max(), is_supported.all()
+    )
+    # More columns cannot tell less, unless the models have failed on them.
+    is_ordered = gain.value > -3 * split.standard_error(gain.terms) - candidates.tolerance(0.0) / 2
+    return gain._replace(is_supported=gain.is_supported & is_ordered)
+
+
+def information(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
+    """The best candidate for ``I(X; Y)``, from rows in the order of ``split``."""
+    return candidates.counted_or(lambda: _fitted(split, x, y, weights), x.codes, y.codes, weights)
+
+
+def _fitted(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
+    num_rows = len(weights)
+    data = (x, y), estimate.map_pair(_sources, x, y), weights
+    (pairs, terms, columns), has_rows = folds.cross_fit(partial(_of_fold, length=num_rows), data)
+    terms, shortfall = folds.joined(terms[:, None], num_rows)
+    ceiling = nonlinear.network_ceiling(num_rows // folds.NUM_FOLDS) - 1
+    best_x, best_y = (
+        jax.tree.map(lambda a, j=column[0]: a[:, j], side)
+        for side, column in zip((x, y), columns, strict=True)
+    )
+    of_x, of_y = estimate.map_pair(
+        lambda codes: samples.row_codes(codes * discrete.repeats(codes, weights)), x.codes, y.codes
+    )
+    labelled = jnp.stack([of_x, of_x, of_y]), jnp.stack([of_y, best_y.codes, best_x.codes])
+    best = candidates.chosen(
+        split,
         _of_ratios(pairs, num_rows),
-        _of_bound(*network, nonlinear.network_ceiling(num_rows // estimate.NUM_FOLDS) - 1),
-        # Far inside the gaps between rows, noise cannot be told from a curve's misfit.
-        _of_bound(
-            curve, jnp.full(2, nonlinear.curve_shortfall(num_rows), dtype), math.log(num_rows) + 1
-        ),
+        candidate(terms, shortfall, 0, terms.mean(1) <= ceiling),
+        candidates.along_curves(split, best_x.plain, best_y.plain, weights),
+        by_rank=candidates.by_rank(split, *labelled, weights),
     )
-    return jax.tree.map(lambda *fields: jnp.concatenate(fields), *parts)
+    return best._replace(is_supported=best.is_supported & has_rows.all())
 
 
-def _of_ratios(pairs: Array, num_rows: int) -> _Candidates:
+def _of_ratios(pairs: Array, num_rows: int) -> Candidate:
     """The bounds of log density ratios with shape ``(folds, critics, shifts, rows)``."""
-    matched, shortfall = estimate.joined(pairs[:, :, 0], num_rows)
+    matched, shortfall = folds.joined(pairs[:, :, 0], num_rows)
     mismatched = jnp.moveaxis(pairs[:, :, 1:], 1, 0)
     cap = 4 * mismatched.size / matched.size
     bound = lax.map(lambda s: estimate.bridged_bound(s[0], s[1], cap), (matched, mismatched))
-    error = jnp.hypot(estimate.standard_error(matched), bound.error)
-    return _Candidates(bound.value, shortfall, error, bound.overlap >= estimate.LEAST_OVERLAP)
+    terms = matched + (bound.value - matched.mean(1))[:, None]
+    return candidate(terms, shortfall, bound.error, bound.overlap >= estimate.LEAST_OVERLAP)
 
 
-def _of_bound(terms: Array, shortfall: Array, ceiling: float) -> _Candidates:
-    """The means of terms that are normalised already. They saturate at ``ceiling``."""
-    value = terms.mean(1)
-    return _Candidates(value, shortfall, estimate.standard_error(terms), value <= ceiling)
+def _sources(side: Views) -> Array:
+    """The normal scores of independent components. All rows can be used: they ignore the other side."""
+    if side.plain.shape[1] == 1:
+        return side.normal
+    return samples.normal_scores(matmul(side.plain, linear.unmixing(side.plain)))
 
 
-def _frames(side: Views, dtype: Any) -> Array:
+def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
+    """`_scores` once labels have useful codes, and whether they had enough rows for that."""
+    (x, y), sources = jax.tree.map(lambda *parts: jnp.vstack(parts), train[:2], test[:2])
+    num_fitted = len(train[2])
+    sides = discrete.recoded_pair(x, y, train[2], length)
+    frames = [_frames(*pair, length) for pair in zip(sides, sources, strict=True)]
+    scores = _scores([a[:num_fitted] for a in frames], [a[num_fitted:] for a in frames])
+    return scores, sides[0].is_supported & sides[1].is_supported
+
+
+def _frames(side: discrete.Recoded, sources: Array, num_rows: int) -> Array:
     """Four transforms of a variable, shape ``(rows, 4, columns)``.
 
     They are its normal scores, those of its independent components, its plain values, and the
     normal scores of its magnitudes, which show a scale that the variables share.
-    None of them looks at the other variable, so all rows can be used to find them.
     """
-    normal, plain = side.normal.astype(dtype), side.plain.astype(dtype)
-    magnitudes = ndtri(jnp.clip(2 * ndtr(-abs(normal)), max=1 - 1 / len(normal)))
-    sources = normal
-    if plain.shape[1] > 1:
-        sources = samples.normal_scores(matmul(plain, linear.unmixing(plain)))
+    plain, normal, _ = side.views
+    magnitudes = ndtri(jnp.clip(2 * ndtr(-abs(normal)), max=1 - 1 / num_rows))
+    sources = jnp.where(side.num_labels.any(), normal, sources)
     return jnp.stack([normal, sources, plain, magnitudes], 1)
 
 
-def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
+def _scores(train: list[Array], test: list[Array]) -> tuple:
     """Log density ratios, the network's terms, and the column of each side that matters most."""
 
     def of_frame(frame: Array) -> tuple[Array, linear.Canonical]:

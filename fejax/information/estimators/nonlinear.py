@@ -25,9 +25,9 @@ from fejax._base.rows import map_batches
 from fejax.core.bounds import dv_bound
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.gaussian import FullGaussian
-from fejax.information.estimators.estimate import MOST_FITTED_ROWS
+from fejax.information.estimators.folds import MOST_FITTED_ROWS
 from fejax.information.estimators.linear import Canonical
-from fejax.information.estimators.samples import surprisals_by_gap
+from fejax.information.estimators.marginal import surprisals_by_gap
 from fejax.latent import Gaussian, GaussianComponents, Mixture
 from fejax.latent._engine import loop
 
@@ -252,19 +252,24 @@ def _reach(num_rows: int) -> int:
     return min(max(round(num_rows**0.5 / 3), _REACH[0]), _REACH[1])
 
 
-def curve_terms(x: Array, y: Array) -> Array:
+def curve_terms(x: Array, y: Array, weights: Array) -> Array:
     """``log q(y | x) − log p(y)`` of each row, where ``q`` is fitted to its neighbours in ``x``.
 
-    The mean is a lower bound on ``I(X; Y)``. It is NaN if ``y`` is not continuous.
+    The mean is a lower bound on ``I(X; Y)``. It is NaN if ``y`` is not continuous. Rows whose
+    ``weights`` are 0 are copies: they are no row's neighbours, and their own terms mean nothing.
     """
-    x, y = lax.sort((x, y), num_keys=1)
+    marginal, is_cell = surprisals_by_gap(y[:, None], weights)
+    order = jnp.argsort(jnp.where(weights > 0, x, jnp.inf))
+    x, y, num_rows = x[order], y[order], jnp.sum(weights > 0)
     reach = _reach(len(x))
     dof = 2 * reach - _DEGREE - 1
     log_constant = math.lgamma((dof + 1) / 2) - math.lgamma(dof / 2) - math.log(math.pi) / 2
 
     def log_density(rows: Array) -> Array:
         """Student's predictive density, after least squares by Gram-Schmidt."""
-        others = jnp.clip(rows - reach, 0, len(x) - 2 * reach - 1) + jnp.arange(2 * reach)[:, None]
+        others = (
+            jnp.clip(rows - reach, 0, num_rows - 2 * reach - 1) + jnp.arange(2 * reach)[:, None]
+        )
         # The row itself comes first. It is predicted, but not fitted.
         window = jnp.vstack([rows, others + (others >= rows)])
         t = x[window] - x[rows]
@@ -284,6 +289,6 @@ def curve_terms(x: Array, y: Array) -> Array:
         misfit = (dof + 1) * jnp.log1p(columns[-1, 0] ** 2 / square)
         return log_constant - (jnp.log(square) + misfit) / 2
 
-    marginal, is_cell, _ = surprisals_by_gap(y[:, None])
     conditional = map_batches(log_density, jnp.arange(len(x)), block_rows(8 * reach))
+    conditional = jnp.zeros_like(conditional).at[order].set(conditional)
     return jnp.where(is_cell.mean() <= _MOST_REPEATED, conditional + marginal[:, 0], jnp.nan)

@@ -1,41 +1,51 @@
-"""Samples: their checks, their ranks, and the entropies that need no model.
+"""Samples: their checks, and the forms in which the models read them."""
 
-``−log p`` comes from counts where values repeat, and from the gaps between sorted values where
-they do not (Vasicek 1976).
-"""
-
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
-import scipy.stats
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from fejax._base import inputs, kernels, labels, standard
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.records import Record
 
 _LEAST_ROWS = 20
 _MOST_COLUMNS = 1024
-# Neighbours on each side. More would lower the noise a little, and bias the tails.
-_REACH = 3
-# A value that is this many times as frequent as its neighbours is a point mass.
-_SPIKE = 10
+MANY_VALUES = 32
+"""A column with more distinct values than this may be a measurement."""
 
 
-class Views(Record):
-    """Two forms of a sample.
+class Views(NamedTuple):
+    """Three forms of a sample, each of shape ``(rows, columns)``.
 
     Attributes:
         plain: Each column, less its median and over its spread. Linear relations survive.
         normal: Each column's normal scores. Heavy tails and monotone distortions do not.
+        codes: Each value's place among its column's distinct values, from 0.
     """
 
     plain: Array
     normal: Array
+    codes: Array
+
+
+class Sample(NamedTuple):
+    """A sample's rows, and where its columns' values lie.
+
+    Attributes:
+        views: The rows.
+        gaps: From the value of each code to the next, in the column's units. Then zeros.
+        log_spread: The logarithm of each column's unit in ``views.plain``.
+        is_whole: Whether each column holds only whole numbers.
+    """
+
+    views: Views
+    gaps: Array
+    log_spread: Array
+    is_whole: Array
 
 
 def as_samples(*, is_wide_allowed: bool = False, **values: ArrayLike) -> list[Numbers]:
@@ -70,98 +80,108 @@ def as_paired(x: ArrayLike, y: ArrayLike, *, is_wide_allowed: bool = False) -> l
     return [x, y]
 
 
+def prepared(data: Numbers) -> Sample:
+    """Host data is centred and sorted at its full width, before it is cut to float32."""
+    plain, log_spread = standard.by_median(data)
+    places = _places(np, data.astype(np.float64)) if inputs.on_host(data) else places_of(data)
+    with np.errstate(over="ignore"):
+        return _prepared(plain, log_spread, *places)
+
+
+@kernels.jit
+def _prepared(
+    plain: Array, log_spread: Array, codes: Array, gaps: Array, is_whole: Array
+) -> Sample:
+    valid = inputs.nan_unless(jnp.isfinite(plain.sum(0) + gaps.sum(0)), plain.dtype)
+    # Labels that were numbered as they first appeared would show the order of the rows.
+    steps = jnp.diff(lax.cummax(codes), axis=0, prepend=-1)
+    is_numbered = (steps.max(0) == 1) & (codes.max(0) > MANY_VALUES) & is_whole
+    is_numbered &= (jnp.diff(codes, axis=0) < 0).any(0)
+    scrambled = ndtri(((hashed(codes) >> 9) + 0.5).astype(plain.dtype) / 2**23)
+    normal = jnp.where(is_numbered, scrambled, _scores_of_codes(codes, plain.dtype)) * valid
+    views = Views(jnp.where(is_numbered, scrambled, plain), normal, codes)
+    return Sample(views, gaps, log_spread, is_whole)
+
+
+def side_by_side(*parts: Sample) -> Sample:
+    """The columns of samples with the same rows."""
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
+
+
+@kernels.jit
+def places_of(data: Array) -> tuple[Array, Array, Array]:
+    """Returns ``(codes, gaps, is_whole)``, as in `Sample`."""
+    return _places(jnp, lax.stop_gradient(data).astype(int if data.dtype == bool else data.dtype))
+
+
+def _places(xp: Any, data: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+    order, columns = xp.argsort(data, 0), xp.arange(data.shape[1])
+    values = data[order, columns]
+    steps = xp.diff(values, axis=0, append=values[-1:])
+    if jnp.issubdtype(data.dtype, jnp.integer):
+        # Unsigned, since a difference may overflow.
+        steps, is_whole = steps.astype(f"u{steps.dtype.itemsize}"), xp.ones(len(columns), bool)
+    else:
+        # Past this size every float is whole.
+        is_whole = ((values % 1 == 0) & (abs(values) <= 2 / jnp.finfo(data.dtype).eps)).all(0)
+    ranks = xp.cumsum(steps != 0, 0, np.int32) - (steps != 0)
+    if xp is jnp:
+        gaps = jnp.zeros(data.shape, inputs.float_dtype(data))
+        gaps = gaps.at[ranks, columns].add(steps.astype(gaps.dtype))
+        return jnp.zeros_like(ranks).at[order, columns].set(ranks), gaps, is_whole
+    codes, gaps = np.empty_like(ranks), np.zeros_like(steps)
+    # The last of equal values is written last, and it holds the step.
+    codes[order, columns], gaps[ranks, columns] = ranks, steps
+    return codes, gaps, is_whole
+
+
+def tallies(codes: Array, weights: Any = 1, length: int | None = None) -> Array:
+    """The total weight of the rows with each code, in each column."""
+    weights = jnp.broadcast_to(weights, len(codes))
+    totals = jnp.zeros((length or len(codes), codes.shape[1]), jnp.result_type(weights, np.int32))
+    return totals.at[codes, jnp.arange(codes.shape[1])].add(weights[:, None].astype(totals.dtype))
+
+
 def normal_scores(data: Numbers) -> Array:
     """The normal quantile of each value's rank in its column. Ties stay tied."""
     if inputs.on_host(data):
-        return from_ranks(scipy.stats.rankdata(data, axis=0))
-    return _normal_scores(data)
+        return prepared(data).views.normal
+    dtype = inputs.float_dtype(data)
+    valid = inputs.nan_unless(jnp.isfinite(data).all(), dtype)
+    return _scores_of_codes(places_of(data)[0], dtype) * valid
 
 
-@kernels.jit
-def _normal_scores(data: Array) -> Array:
-    def of_column(column: Array) -> Array:
-        return (jnp.add(*_places(column)) + 1).astype(inputs.float_dtype(data)) / 2
-
-    ranks = jax.vmap(of_column, 1, 1)(lax.stop_gradient(data))
-    scores = from_ranks(ranks)
-    return scores * inputs.nan_unless(jnp.isfinite(data).all(), scores.dtype)
+@partial(kernels.jit, static_argnames="dtype")
+def _scores_of_codes(codes: Array, dtype: Any) -> Array:
+    counts = tallies(codes)
+    ranks = (2 * jnp.cumsum(counts, 0) - counts + 1).astype(dtype) / 2
+    return from_ranks(jnp.take_along_axis(ranks, codes, 0), len(codes))
 
 
-@kernels.jit
-def from_ranks(ranks: Array) -> Array:
+def from_ranks(ranks: Array, num_rows: Any) -> Array:
     """`normal_scores` of ranks that start at 1."""
-    return ndtri(jnp.minimum((ranks - 0.5) / len(ranks), 1 - jnp.finfo(ranks.dtype).epsneg))
+    least = jnp.finfo(ranks.dtype).epsneg
+    return ndtri(jnp.clip((ranks - 0.5) / num_rows, least, 1 - least))
 
 
-def views(data: Numbers) -> Views:
-    """Both forms. Host data is centred and ranked at its full width."""
-    normal = normal_scores(data)
-    return Views(jnp.asarray(standard.by_median(data)[0], normal.dtype), normal)
+def hashed(codes: Array) -> Array:
+    """32 scrambled bits for each entry, by MurmurHash3's last step. Each column has its own."""
+    salts = np.random.default_rng(0).integers(2**32, size=codes.shape[1], dtype=np.uint32)
+    bits = codes.astype(np.uint32) + salts
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
 
 
-def hashed(normal: Array) -> Array:
-    """An integer for each entry of some normal scores. Their sums tell distinct rows apart."""
-    multipliers = np.random.default_rng(0).integers(2**31, size=normal.shape[1], dtype=np.int32)
-    return (normal * 2**20).astype(jnp.int32) * (multipliers | 1)
+def row_codes(codes: Array) -> Array:
+    """One code for each distinct row."""
+    if codes.shape[1] == 1:
+        return codes[:, 0]
+    return places_of(hashed(codes).sum(1, np.uint32)[:, None])[0][:, 0]
 
 
-def _places(values: Array) -> tuple[Array, Array]:
-    """How many of the values are below each, and how many are at most it."""
-    ordered = jnp.sort(values)
-    return jnp.searchsorted(ordered, values), jnp.searchsorted(ordered, values, "right")
-
-
-def surprisals_by_count(labels: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """``−log p`` of each label, and the share that occur once, which bounds the bias."""
-    first, end = _places(labels)
-    counts = end - first
-    terms = float(scipy.special.digamma(len(labels))) - jax.scipy.special.digamma(
-        counts.astype(dtype)
-    )
-    return terms, jnp.mean(counts == 1)
-
-
-def surprisals_by_gap(data: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    """Returns ``(−log p, is_cell, log_width)`` for each entry, from its own column's density.
-
-    A value that is often repeated stands for a cell, over which its probability is spread.
-    A cell has width 1 in a column of whole numbers, and at a point mass. Other repeated values are
-    taken to be rounded, and their cell reaches halfway to the nearest other value.
-    """
-    if inputs.on_host(data):
-        return _by_gap(np, scipy.special.digamma, data.astype(np.float64))
-    return _by_gap_on_device(data)
-
-
-@kernels.jit
-def _by_gap_on_device(data: Array) -> tuple[Numbers, Numbers, Numbers]:
-    data = lax.stop_gradient(data)
-    return _by_gap(jnp, jax.scipy.special.digamma, data.astype(inputs.float_dtype(data)))
-
-
-def _by_gap(xp: Any, digamma: Any, data: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    n, order = len(data), xp.argsort(data, 0)
-    values, index = xp.take_along_axis(data, order, 0), xp.arange(n)[:, None]
-
-    def at(array: Numbers, rows: Numbers) -> Numbers:
-        return xp.take_along_axis(array, xp.clip(rows, 0, n - 1), 0)
-
-    # The first and last place of each run of equal values.
-    running_max = np.maximum.accumulate if xp is np else lax.cummax
-    first = running_max(xp.where(values != xp.roll(values, 1, 0), index, 0))
-    last = -running_max(xp.where(values != xp.roll(values, -1, 0), -index, 1 - n)[::-1])[::-1]
-    count = last - first + 1
-    below = xp.where(first > 0, values - at(values, first - 1), xp.inf)
-    above = xp.where(last < n - 1, at(values, last + 1) - values, xp.inf)
-    neighbours = xp.where(below < above, at(count, first - 1), at(count, last + 1))
-    is_spike = (neighbours <= _REACH) & (count >= _SPIKE * _REACH)
-    is_unit = (values % 1 == 0).all(0) | (count == n)
-    log_width = xp.log(xp.where(is_unit | is_spike, 1, xp.minimum(below, above)))
-    is_cell = count > _REACH
-    low, high = xp.maximum(index - _REACH, 0), xp.minimum(index + _REACH, n - 1)
-    span = xp.where(is_cell, 1, at(values, high) - at(values, low))
-    enclosed = xp.where(is_cell, count, high - low).astype(data.dtype)
-    log_share = digamma(enclosed) - float(scipy.special.digamma(n + 1))
-    terms = xp.where(is_cell, log_width, xp.log(span)) - log_share
-    back = xp.argsort(order, 0)
-    return at(terms, back), at(is_cell, back), at(log_width, back)
+def is_irregular(gaps: Array) -> Array:
+    """Whether each column's values lie on no lattice, as they would if they had been rounded."""
+    is_gap = gaps > 0
+    least = jnp.min(gaps, 0, where=is_gap, initial=jnp.inf)
+    return 4 * jnp.sum(is_gap & (gaps < 1.5 * least), 0) < is_gap.sum(0)

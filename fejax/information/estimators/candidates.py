@@ -1,0 +1,122 @@
+"""Rival values of ``I(X; Y)``, each a mean over rows, and the choice among them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax.information.estimators import discrete, estimate, folds, nonlinear, samples
+from fejax.information.estimators.folds import Split
+
+# Counting is preferred to every model while unseen values could shift it by less than this.
+_MOST_DOUBT = 0.025
+# An error below this many nats, or below a twentieth of the value, is no ground for a flag.
+_TOLERANCE = 0.1
+
+
+class Candidate(NamedTuple):
+    """A value of the information. Several are stacked along a first axis.
+
+    Attributes:
+        terms: Each row's share, whose mean is at most the information, but for noise.
+        shortfall: How far below the information that mean is expected to be.
+        error: The part of the standard error that the terms' spread does not show.
+        is_supported: Whether the sample can check this value.
+    """
+
+    terms: Array
+    shortfall: Array
+    error: Array
+    is_supported: Array
+
+    @property
+    def value(self) -> Array:
+        """In nats."""
+        return self.terms.mean(-1) + self.shortfall
+
+
+def candidate(terms: Array, shortfall: Any, error: Any, is_supported: Any) -> Candidate:
+    """A `Candidate` with full shapes, and with only the rows that some fold holds out."""
+    fields = (jnp.asarray(a, terms.dtype) for a in (shortfall, error))
+    kept = terms.shape[-1] // folds.NUM_FOLDS * folds.NUM_FOLDS
+    full = (jnp.broadcast_to(a, terms.shape[:-1]) for a in (*fields, is_supported))
+    return Candidate(terms[..., :kept], *full)
+
+
+def tolerance(value: Array) -> Array:
+    """The largest doubt that a reliable value may have."""
+    return jnp.maximum(_TOLERANCE, value / 20)
+
+
+def only_if(is_needed: Array, build: Callable[[], Candidate]) -> Candidate:
+    """The candidates; or, at no cost, ones that are never chosen."""
+    build = jax.jit(build)
+
+    def absent() -> Candidate:
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(build))
+        return blank._replace(terms=blank.terms + jnp.nan)
+
+    return lax.cond(is_needed, build, absent)
+
+
+def chosen(split: Split, *groups: Candidate, by_rank: Candidate) -> Candidate:
+    """The candidate whose held-out mean is highest, less its standard error."""
+    rivals = jax.tree.map(lambda *fields: jnp.concatenate(fields), *groups, by_rank)
+    errors = jnp.hypot(split.standard_error(rivals.terms), rivals.error)
+    index = estimate.best(rivals.terms.mean(1) - errors)
+    best = jax.tree.map(lambda field: field[index], rivals)
+    # Labels that are too rare to measure a dependence can still show that the models missed one.
+    missed = by_rank.value - 3 * split.standard_error(by_rank.terms) - best.value
+    return best._replace(
+        error=jnp.hypot(best.error, best.shortfall),
+        is_supported=best.is_supported & ~jnp.any(missed > tolerance(best.value) / 2),
+    )
+
+
+def counted_or(fitted: Callable[[], Candidate], x: Array, y: Array, weights: Array) -> Candidate:
+    """``H(X) + H(Y) − H(X, Y)`` from the counts of these codes, if their rows recur enough."""
+
+    def counted() -> Candidate:
+        parts = jnp.hstack([x, y])
+        is_x = jnp.arange(parts.shape[1]) < x.shape[1]
+        terms, doubts = lax.map(
+            lambda kept: discrete.surprisals_by_count(samples.row_codes(parts * kept), weights),
+            jnp.stack([is_x, ~is_x, is_x | ~is_x]),
+        )
+        doubt = doubts.max()
+        return candidate(terms[0] + terms[1] - terms[2], 0, doubt, doubt < _MOST_DOUBT)
+
+    singles = jnp.sum(samples.tallies(jnp.hstack([x, y]), weights) == 1, 0)
+    counts = only_if(singles.max() < weights.sum() / 2, counted)
+    return lax.cond(counts.is_supported, lambda: counts, fitted)
+
+
+def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candidate:
+    """One candidate for each row of ``labels``, against that row of ``values``."""
+
+    def of_pair(labels: Array, values: Array) -> Candidate:
+        terms, rarity = discrete.ratios_by_rank(labels, values, weights)
+        # Gaps blur a sharp dependence, and more so if each label has few rows.
+        doubt = rarity * abs(terms.mean() * (1 + terms.mean())) / 2
+        # It is no lower bound, so it must win by more than its bias and its own noise.
+        margin = doubt + 0.5 / jnp.sqrt(weights.sum())
+        is_supported = doubt < tolerance(terms.mean())
+        return candidate(terms[split.original] - margin, margin, 0, is_supported)
+
+    def if_labelled(pair: tuple[Array, Array]) -> Candidate:
+        return only_if(discrete.repeats(pair[0][:, None], weights)[0], lambda: of_pair(*pair))
+
+    return lax.map(if_labelled, (labels, values))
+
+
+def along_curves(split: Split, x: Array, y: Array, weights: Array) -> Candidate:
+    """Each of two columns as a smooth function of the other, plus noise."""
+    pair = jnp.stack([x, y])
+    terms = lax.map(lambda p: nonlinear.curve_terms(*p, weights), jnp.stack([pair, pair[::-1]]))
+    terms = terms[:, split.original]
+    # Far inside the gaps between rows, noise cannot be told from a curve's misfit.
+    is_supported = terms.mean(1) <= math.log(len(x)) + 1
+    return candidate(terms, nonlinear.curve_shortfall(len(x)), 0, is_supported)

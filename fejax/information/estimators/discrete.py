@@ -1,0 +1,201 @@
+"""Labels, identifiers and counts, whose codes may mean nothing.
+
+Counting follows Chao, Wang and Jost (2013), who infer what the sample has missed from how many
+values it holds once and twice. Against a measurement, labels are compared by the gaps between their
+own rows' ranks (as in Ross 2014), or put in an order that smooth models can use.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array, lax
+from jax.scipy.special import digamma
+
+from fejax._base.numerics import matmul, positive_or_one
+from fejax.information.estimators import linear, samples
+from fejax.information.estimators.samples import Sample, Views
+
+# With more labels than this for each row, a label's effect cannot be told from its rows' noise.
+_MOST_LABELS = 0.2
+
+
+class Counted(NamedTuple):
+    """The result of `surprisals_by_count`.
+
+    Attributes:
+        terms: Each row's ``−log p``.
+        doubt: How far their mean may be off, in nats, because of values that were never seen.
+    """
+
+    terms: Array
+    doubt: Array
+
+
+def surprisals_by_count(codes: Array, weights: Array) -> Counted:
+    """``−log p`` of each row's label. ``weights`` is 1, or 0 for a copy of another row."""
+    counts, total = samples.tallies(codes[:, None], weights)[:, 0], weights.sum()
+    own = jnp.maximum(counts[codes], 1)
+    unseen = for_unseen(own - 1, weights)
+    return Counted(digamma(total) - digamma(own) + unseen.terms, unseen.doubt)
+
+
+def for_unseen(matches: Array, weights: Array) -> Counted:
+    """What ``−digamma(matches + 1)`` lacks of ``−log`` of each row's expected number of matches."""
+    none, one, two = (matmul(weights, (matches == k).astype(weights.dtype)) for k in range(3))
+    # Two estimates of that number for rare values, which agree if those are all equally likely.
+    rates = jnp.stack([(one + 2) / (none + 1), 2 * (two + 3) / (one + 2)])
+    grid = np.geomspace(1e-9, 100, 256)
+    table = jnp.asarray([np.log(grid), np.exp(grid) * scipy.special.exp1(grid)], weights.dtype)
+    missed, other = jnp.interp(jnp.log(rates), *table)
+    noise = jnp.minimum(missed, 1) / jnp.sqrt(one / 2 + 1)
+    return Counted((matches == 0) * missed, none / weights.sum() * jnp.hypot(missed - other, noise))
+
+
+def neighbours(sample: Sample, counts: Array) -> tuple[Array, Array]:
+    """How many pairs of rows are equal in each column, and how many differ by 1.
+
+    In a count with a smooth distribution the second is twice the first. Not so in a label's code.
+    """
+    adjacent = counts * jnp.roll(counts, -1, 0) * (sample.gaps == 1)
+    return jnp.sum(counts * (counts - 1), 0) / 2, adjacent.sum(0)
+
+
+def is_identifier(sample: Sample, weights: Array) -> Array:
+    """Whether each column numbers labels, most of which occur once."""
+    counts = samples.tallies(sample.views.codes, weights)
+    num_values = jnp.sum(counts > 0, 0)
+    is_consecutive = jnp.sum(sample.gaps == 1, 0) > 0.9 * (num_values - 1)
+    return sample.is_whole & is_consecutive & (jnp.sum(counts == 1, 0) > 0.5 * weights.sum())
+
+
+def repeats(codes: Array, weights: Array) -> Array:
+    """Whether each column varies, and a fair share of its rows have a value that recurs."""
+    counts = samples.tallies(codes, weights, len(codes))
+    return (jnp.sum(counts == 1, 0) < 0.8 * weights.sum()) & (jnp.sum(counts > 0, 0) > 1)
+
+
+def ratios_by_rank(labels: Array, values: Array, weights: Array) -> tuple[Array, Array]:
+    """Each row's ``log p(value | label)/p(value)``, and the number of labels for each row.
+
+    The mean is unbiased under independence, however rare the labels are. The rows are in a random order, which breaks ties.
+    """
+    index, is_copy = jnp.arange(len(labels)), weights == 0
+    by_value = jnp.argsort(jnp.where(is_copy, len(labels), values))
+    ordered, ranks = lax.sort(
+        (jnp.where(is_copy, len(labels), labels)[by_value], index), num_keys=1
+    )
+    has_lower, has_upper = (ordered == jnp.roll(ordered, s) for s in (1, -1))
+    has_lower, has_upper = has_lower & (index > 0), has_upper & (index < len(index) - 1)
+    span, enclosed = ranks[index + has_upper] - ranks[index - has_lower], 1 * has_lower + has_upper
+    counts, total = samples.tallies(labels[:, None], weights)[:, 0], weights.sum()
+    within = digamma(enclosed.astype(weights.dtype)) - digamma(counts[ordered] + 1)
+    terms = within - digamma(span.astype(weights.dtype)) + digamma(total + 1)
+    is_known = (enclosed > 0) & (ordered < len(labels))
+    terms = jnp.where(is_known, terms, jnp.sum(terms, where=is_known) / (is_known.sum() + 1))
+    return jnp.zeros_like(terms).at[by_value[ranks]].set(terms), jnp.sum(counts > 0) / total
+
+
+class Recoded(NamedTuple):
+    """The result of `recoded`.
+
+    Attributes:
+        views: The rows, with new values in some columns.
+        num_labels: How many labels each column has if it is one of those; otherwise 0.
+        is_supported: Whether those labels have enough rows.
+    """
+
+    views: Views
+    num_labels: Array
+    is_supported: Array
+
+
+def recoded(views: Views, targets: Array, weights: Array, length: int) -> Recoded:
+    """Replace labels by their effects on ``targets``, where the codes' own order hides those.
+
+    The effects are fitted together, by backfitting, to the first rows, which have ``targets`` and
+    ``weights``. Every code is below ``length``.
+    """
+    num_fitted, num_columns = len(targets), views.codes.shape[1]
+    counts = samples.tallies(views.codes[:num_fitted], weights, length)
+    num_labels, total = jnp.sum(counts > 0, 0), weights.sum()
+    is_eligible = (num_labels > 2) & (jnp.sum(counts == 1, 0) < 0.8 * total)
+
+    def backfitted() -> tuple[Views, Array]:
+        x, y = (a - a.mean(0) for a in (views.normal[:num_fitted], targets))
+        white = linear.whitening(x)
+        slopes = matmul(white, matmul(matmul(x, white).T, y)) / num_fitted
+
+        def refit(j: Array, state: tuple) -> tuple:
+            residuals, effects, directions, is_label = state
+            own = residuals + effects[j, :num_fitted, None] * directions[j]
+            effect, direction, is_rough = _effects(views.codes[:, j], own, weights, counts[:, j])
+            is_rough |= is_label[j]
+            effects = effects.at[j].set(jnp.where(is_rough, effect, effects[j]))
+            directions = directions.at[j].set(jnp.where(is_rough, direction, directions[j]))
+            residuals = own - effects[j, :num_fitted, None] * directions[j]
+            return residuals, effects, directions, is_label.at[j].set(is_rough)
+
+        def step(count: Array, state: tuple) -> tuple:
+            j = count % num_columns
+            return lax.cond(is_eligible[j], refit, lambda _, state: state, j, state)
+
+        start = y - matmul(x, slopes), views.normal.T, slopes, jnp.zeros(num_columns, bool)
+        sweeps = 1 if num_columns == 1 else 3
+        _, effects, _, is_label = lax.fori_loop(0, sweeps * num_columns, step, start)
+
+        def replaced() -> Views:
+            plain = (effects - effects.mean(1, keepdims=True)).T / positive_or_one(effects.std(1))
+            new = Views(plain, samples.normal_scores(plain), views.codes)
+            return jax.tree.map(lambda new, old: jnp.where(is_label, new, old), new, views)
+
+        return lax.cond(is_label.any(), replaced, lambda: views), is_label
+
+    unchanged = views, jnp.zeros(num_columns, bool)
+    new, is_label = lax.cond(is_eligible.any(), backfitted, lambda: unchanged)
+    num_labels *= is_label
+    return Recoded(new, num_labels, num_labels.sum() <= _MOST_LABELS * total)
+
+
+def recoded_pair(x: Views, y: Views, weights: Array, length: int) -> tuple[Recoded, Recoded]:
+    """Each variable `recoded` for the other. The first rows have ``weights``."""
+    of_x = recoded(x, y.normal[: len(weights)], weights, length)
+    return of_x, recoded(y, of_x.views.normal[: len(weights)], weights, length)
+
+
+def _effects(codes: Array, targets: Array, weights: Array, counts: Array) -> tuple[Array, ...]:
+    """Each row's label's mean along the direction in which labels differ most, and that direction.
+
+    Then whether the means of consecutive codes are too unlike for a smooth function of the code.
+    """
+    total, fitted = weights.sum(), codes[: len(targets)]
+    targets -= matmul(weights, targets) / total
+    sums = jax.ops.segment_sum(targets * weights[:, None], fitted, len(counts))
+    means = sums / positive_or_one(counts)[:, None]
+    between, direction = matmul(means.T, sums), jnp.ones_like(targets[0])
+    if targets.shape[1] > 1:
+        scale = positive_or_one(matmul(weights, targets**2))
+
+        def power_step(_: Any, direction: Array) -> Array:
+            direction = matmul(between, direction) / scale
+            return direction / positive_or_one(jnp.linalg.norm(direction))
+
+        first = jax.nn.one_hot(jnp.argmax(jnp.diagonal(between) / scale), len(scale))
+        direction = lax.fori_loop(0, 4, power_step, first.astype(scale.dtype))
+    means, num_labels = matmul(means, direction), jnp.sum(counts > 0)
+    residuals = matmul(targets, direction) - means[fitted]
+    noise = matmul(weights, residuals**2) / jnp.maximum(total - num_labels, 1)
+    signal = jnp.maximum(matmul(counts, means**2) - (num_labels - 1) * noise, 0) / total
+    # Each code that the fitted rows hold, against the one before it.
+    index = jnp.arange(len(counts))
+    before = jnp.roll(lax.cummax(jnp.where(counts > 0, index, -1)), 1).at[0].set(-1)
+    pooled = counts * counts[before] / positive_or_one(counts + counts[before]) * (before >= 0)
+    excess = matmul(pooled, (means - means[before]) ** 2) - (num_labels - 1) * noise
+    # A smooth function's steps are small beside its range. Those of shuffled means are not.
+    is_rough = (excess > noise * (10 + 4 * jnp.sqrt(3 * num_labels * len(direction)))) & (
+        excess > 0.7 * signal * pooled.sum()
+    )
+    shrunk = means * counts * signal / positive_or_one(counts * signal + noise)
+    return shrunk[codes], direction, is_rough

@@ -1,0 +1,193 @@
+"""Cross-fitting on rows that need not be independent.
+
+Each model is fitted to three folds and scores the fourth. A held-out score is honest only if the
+training rows tell nothing about the held-out ones, so copies of a row stay together, and a series
+is cut into blocks (Burman, Chow and Nolan 1994). Standard errors treat each such group as one draw.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fejax._base.inputs import PyTree
+from fejax._base.numerics import positive_or_one
+from fejax.information.estimators import samples
+from fejax.information.estimators.samples import MANY_VALUES, Sample
+
+NUM_FOLDS = 4
+# Iterative fits see no more rows than this. Every row is still scored.
+MOST_FITTED_ROWS = 32_768
+# How many of its own training rows a model scores, to show how far it overfits.
+_MOST_SEEN_ROWS = 8192
+_NUM_BLOCKS = 32
+# In a bootstrap sample, a row's value is present twice on average.
+_MOST_RESAMPLED = 2.4
+
+
+class Split(NamedTuple):
+    """The rows, ordered so that each quarter is a fold. The other fields follow that order.
+
+    Attributes:
+        order: Each row's place in the sample.
+        original: The row of which it is a copy, or itself.
+        groups: Rows with different numbers here are independent.
+        is_slow: Whether each column changes too slowly for its blocks to be independent.
+        is_ambiguous: Whether the rows taken for copies could as well be labels that recur.
+    """
+
+    order: Array
+    original: Array
+    groups: Array
+    is_slow: Array
+    is_ambiguous: Array
+
+    @property
+    def is_original(self) -> Array:
+        """True for one of each row's copies."""
+        return self.original == jnp.arange(len(self.original))
+
+    def __call__(self, data: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: a[self.order], data)
+
+    def standard_error(self, terms: Array) -> Array:
+        """Of the mean along the last axis, which holds the first rows."""
+        groups, centred = self.groups[: terms.shape[-1]], terms - terms.mean(-1, keepdims=True)
+        totals = jax.ops.segment_sum(jnp.moveaxis(centred, -1, 0), groups, len(self.groups))
+        count = jnp.zeros_like(self.groups, terms.dtype).at[groups].set(1).sum()
+        return jnp.sqrt(jnp.sum(totals**2, 0) * count / jnp.maximum(count - 1, 1)) / len(groups)
+
+
+def split(key: Array, sample: Sample) -> Split:
+    """Random folds, which keep copies together, and neighbours too if they are alike."""
+    num_rows = len(sample.views.codes)
+    index, (original, is_ambiguous) = jnp.arange(num_rows), _originals(sample)
+    is_series, is_slow = _persistence(sample)
+    blocks = (original * (min(_NUM_BLOCKS, num_rows) / num_rows)).astype(original.dtype)
+    draws = jax.random.bits(key, (2, num_rows), jnp.uint32) >> 2
+    in_turn = blocks.astype(jnp.uint32) % NUM_FOLDS
+    order = jnp.argsort(jnp.where(is_series, in_turn, draws[0, original]))
+    # Each fold is shuffled too, since models take neighbouring rows as mismatched pairs.
+    fold = jnp.minimum(index // (num_rows // NUM_FOLDS), NUM_FOLDS - 1).astype(jnp.uint32)
+    order = order[jnp.argsort(fold << 30 | draws[1])]
+    back = jnp.zeros_like(order).at[order].set(index.astype(order.dtype))
+    groups = jnp.where(is_series, blocks, original)
+    return Split(order, back[original[order]], groups[order], is_slow, is_ambiguous)
+
+
+def _originals(sample: Sample) -> tuple[Array, Array]:
+    """The first copy of each row, and `Split.is_ambiguous`.
+
+    Equal rows that chance explains, as among a few labels, are no copies.
+    """
+    codes = sample.views.codes
+    (num_rows, num_columns), dtype = codes.shape, sample.gaps.dtype
+    index = jnp.arange(num_rows)
+    ordered, order = lax.sort((samples.hashed(codes).sum(1, jnp.uint32), index), num_keys=1)
+    is_start = (ordered != jnp.roll(ordered, 1)) | (index == 0)
+    start, num_distinct = lax.cummax(index * is_start), is_start.sum()
+    counts = jnp.zeros_like(start).at[start].add(1)[start]
+    # A few very frequent rows are point masses, such as zeros.
+    is_mass = (counts >= 16) & (counts > jnp.sum(counts > 1) // 8)
+    ties = samples.tallies(codes).astype(dtype)
+    num_values = jnp.sum(ties > 0, 0)
+    has_many = num_values > MANY_VALUES
+
+    # A real measurement does not come up twice. Alone, one that often does is a label.
+    is_real = has_many & ~sample.is_whole & samples.is_irregular(sample.gaps)
+    is_measured = jnp.any(is_real & (num_values > 0.9 * num_distinct))
+    is_measured &= (num_columns > 1) | (num_rows < _MOST_RESAMPLED * num_distinct)
+    # A bootstrap repeats rows a little, and far more than their columns' own ties explain.
+    by_chance = num_rows * jnp.prod(jnp.sum(ties * (ties - 1), 0) / float(num_rows) ** 2)
+    repeats = counts.astype(dtype).mean()
+    is_resampled = has_many.any() & (repeats < _MOST_RESAMPLED) & (repeats - 1 > 3 * by_chance)
+    is_resampled &= repeats > 1.2
+    # A join repeats every row equally. So does a balanced design, but more often.
+    divisor = counts.min()
+    is_joined = (num_distinct > MANY_VALUES) & jnp.all(counts % divisor == 0)
+    is_joined &= (divisor <= 4) | (counts.max() > divisor)
+
+    is_copied = (is_measured | is_resampled) & ~is_mass
+    copies = jnp.where(is_copied, counts, jnp.where(is_joined, divisor, 1))
+    first = jnp.zeros_like(order).at[order].set(order[index - (index - start) % copies])
+    is_plain = jnp.any(has_many & ~sample.is_whole) | is_joined
+    is_plain |= (num_columns > 2) & (repeats - 1 > 100 * by_chance)
+    return first, is_resampled & ~is_plain
+
+
+def _persistence(sample: Sample) -> tuple[Array, Array]:
+    """Whether neighbouring rows are alike, and `Split.is_slow`."""
+    _, normal, codes = sample.views
+    length = max(len(normal) // _NUM_BLOCKS, 1)
+    # Magnitudes show volatility that persists.
+    z = jnp.stack([normal, abs(normal)], 1)
+    z -= z.mean(0)
+    variance = positive_or_one(jnp.mean(z**2, 0) * (z.max(0) - z.min(0) > 1e-3))
+    lagged = jnp.mean(z[1:] * z[:-1], 0) / variance
+    blocks = z[: len(z) // length * length].reshape(-1, length, *z.shape[1:])
+    between = jnp.mean(blocks.mean(1) ** 2, 0) / variance
+    # Independent rows pass either limit about once in 10⁵ samples.
+    is_alike = (abs(lagged) > 4.5 / len(z) ** 0.5) | (between > 2.5 / length)
+    # Rows that were sorted or grouped by a column are alike for that reason. An index is no such
+    # column, and nor is any other that counts time.
+    steps, num_values = jnp.diff(codes, axis=0), jnp.sum(samples.tallies(codes) > 0, 0)
+    is_monotone = (steps >= 0).all(0) | (steps <= 0).all(0)
+    is_grouped = (jnp.sum(steps != 0, 0) == num_values - 1) & (2 * num_values <= len(z))
+    is_counter = sample.is_whole | ~samples.is_irregular(sample.gaps)
+    is_sorted = jnp.any((is_grouped | (is_monotone & ~is_counter)) & (num_values > 1))
+    is_alike &= ~is_sorted
+    return is_alike.any(), jnp.any(is_alike & (between > 1 / 4), 0)
+
+
+class HeldOut(NamedTuple):
+    """The scores of cross-fitted models.
+
+    Attributes:
+        scores: One for each row, along the last axis.
+        shortfall: Half of what a row gains, on average, when its model has seen it. The noise of
+            a fit lowers held-out scores as much as it raises seen ones, so a fit to unlimited rows
+            would score about this much more.
+    """
+
+    scores: Array
+    shortfall: Array
+
+
+def cross_fit(score: Callable[[PyTree, PyTree], PyTree], data: PyTree) -> PyTree:
+    """``score(train, rows)`` for each fold, stacked.
+
+    ``rows`` is the held-out fold, followed by some rows of ``train``, which show the overfitting.
+    """
+
+    def of_fold(fold: Array) -> PyTree:
+        turned = jax.tree.map(lambda a: jnp.roll(a, -fold * (len(a) // NUM_FOLDS), 0), data)
+        train = jax.tree.map(lambda a: a[len(a) // NUM_FOLDS :], turned)
+        return score(train, jax.tree.map(lambda a: a[: _num_scored(len(a))], turned))
+
+    return lax.map(of_fold, jnp.arange(NUM_FOLDS))
+
+
+def _num_scored(num_rows: int) -> int:
+    """How many rows each fold's model scores."""
+    return num_rows // NUM_FOLDS + min(num_rows // NUM_FOLDS, _MOST_SEEN_ROWS)
+
+
+def joined(scores: Array, num_rows: int) -> HeldOut:
+    """Gather scores from `cross_fit`, shape ``(folds, ..., rows)``, of a sample of this size."""
+    unseen, seen = scored_twice(scores, num_rows)
+    return HeldOut(
+        _end_to_end(scores[..., : num_rows // NUM_FOLDS]), jnp.mean(seen - unseen, -1) / 2
+    )
+
+
+def scored_twice(scores: Array, num_rows: int) -> Array:
+    """Some rows' scores from `cross_fit`: by a model that has not seen them, then one that has."""
+    seen = scores[..., num_rows // NUM_FOLDS :]
+    unseen = jnp.roll(scores[..., : seen.shape[-1]], -1, 0)
+    return _end_to_end(jnp.stack([unseen, seen], 1))
+
+
+def _end_to_end(scores: Array) -> Array:
+    return jnp.moveaxis(scores, 0, -2).reshape(*scores.shape[1:-1], -1)
