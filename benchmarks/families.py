@@ -98,9 +98,8 @@ def channel(count, kept):
 
 
 def copula(correlation):
-    return regression(normal(1), lambda x: correlation * x[0], np.sqrt(1 - correlation**2))[
-        0
-    ], gaussian_information(correlation)
+    draw, _ = regression(normal(1), lambda x: correlation * x[0], np.sqrt(1 - correlation**2))
+    return draw, gaussian_information(correlation)
 
 
 def at_once(*tasks):

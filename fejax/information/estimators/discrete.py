@@ -5,6 +5,7 @@ values it holds once and twice. Against a measurement, labels are compared by th
 own rows' ranks (as in Ross 2014), or put in an order that smooth models can use.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax import Array, lax
-from jax.scipy.special import digamma
+from jax.scipy.special import digamma, xlogy
 
 from fejax._base.numerics import matmul, positive_or_one
 from fejax.information.estimators import linear, samples
@@ -20,6 +21,8 @@ from fejax.information.estimators.samples import Sample, Views
 
 # With more labels than this for each row, a label's effect cannot be told from its rows' noise.
 _MOST_LABELS = 0.2
+_TABLE_SIZE = 64
+_MOST_TABLED = 16
 
 
 class Counted(NamedTuple):
@@ -80,7 +83,8 @@ def repeats(codes: Array, weights: Array) -> Array:
 def ratios_by_rank(labels: Array, values: Array, weights: Array) -> tuple[Array, Array]:
     """Each row's ``log p(value | label)/p(value)``, and the number of labels for each row.
 
-    The mean is unbiased under independence, however rare the labels are. The rows are in a random order, which breaks ties.
+    The mean is unbiased under independence, however rare the labels are. The rows are in a random
+    order, which breaks ties.
     """
     index, is_copy = jnp.arange(len(labels)), weights == 0
     by_value = jnp.argsort(jnp.where(is_copy, len(labels), values))
@@ -96,6 +100,50 @@ def ratios_by_rank(labels: Array, values: Array, weights: Array) -> tuple[Array,
     is_known = (enclosed > 0) & (ordered < len(labels))
     terms = jnp.where(is_known, terms, jnp.sum(terms, where=is_known) / (is_known.sum() + 1))
     return jnp.zeros_like(terms).at[by_value[ranks]].set(terms), jnp.sum(counts > 0) / total
+
+
+def is_tabled(codes: Array) -> Array:
+    """Whether each column varies, and has few enough values for `paired_tables`."""
+    return (codes.max(0) > 0) & (codes.max(0) < _TABLE_SIZE)
+
+
+def paired_tables(x: Array, y: Array, weights: Array) -> Callable[[Array, Array], Array]:
+    """A log ratio for several relations at once: a sum over disjoint pairs of columns of codes.
+
+    The most dependent pair is taken first. It is fitted to the first rows, which have ``weights``.
+    """
+    x, y = (side * is_tabled(side) for side in (x, y))
+    is_x, is_y, size = is_tabled(x), is_tabled(y), _TABLE_SIZE
+
+    def counted(i: Array, j: Array) -> tuple[Array, Array]:
+        cells = (x[:, i] * size + y[:, j])[: len(weights)]
+        counts = jax.ops.segment_sum(weights, cells, size**2).reshape(size, size)
+        return counts, counts.sum(1, keepdims=True) * counts.sum(0) / weights.sum()
+
+    def merit(pair: Array) -> Array:
+        """Akaike's: the gain in log likelihood, less the number of parameters."""
+        counts, expected = counted(*pair)
+        rows, columns = (jnp.sum(counts.sum(axis) > 0) - 1 for axis in (1, 0))
+        return xlogy(counts, counts / positive_or_one(expected)).sum() - rows * columns
+
+    def take(merits: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
+        i, j = jnp.unravel_index(jnp.argmax(merits), merits.shape)
+        counts, expected = counted(i, j)
+        table = jnp.log((counts + 0.5) / (expected + 0.5)) * (merits[i, j] > 0)
+        return merits.at[i].set(0).at[:, j].set(0), (i, j, table)
+
+    # Wide tables are cut, since every pair of their columns is counted.
+    first_x, first_y = (jnp.argsort(~mask)[:_MOST_TABLED] for mask in (is_x, is_y))
+    x, y = x[:, first_x], y[:, first_y]
+    pairs = jnp.indices((len(first_x), len(first_y))).reshape(2, -1).T
+    merits = lax.map(merit, pairs).reshape(len(first_x), -1)
+    i, j, tables = lax.scan(take, merits, length=min(merits.shape))[1]
+
+    def log_ratio(x: Array, y: Array) -> Array:
+        cells = jnp.arange(len(tables)), x[:, first_x[i]], y[:, first_y[j]]
+        return tables.at[cells].get(mode="clip").sum(1)
+
+    return log_ratio
 
 
 class Recoded(NamedTuple):

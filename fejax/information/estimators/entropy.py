@@ -31,7 +31,7 @@ from fejax.information.estimators.folds import Split
 from fejax.information.estimators.samples import Sample, Views
 
 _MIXTURE_SIZES = 4, 24
-# In nats, as in `discrete.Counted`: counting beats the models below the first, and fails above the second.
+# Of a count, in nats: below the first it beats the models, and above the second it is unreliable.
 _MOST_DOUBT = 0.05, 0.1
 # A sample that is this thin in some direction lies in a subspace, as far as float32 can tell.
 _THINNEST = 64

@@ -118,25 +118,34 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
 
 
 def _persistence(sample: Sample) -> tuple[Array, Array]:
-    """Whether neighbouring rows are alike, and `Split.is_slow`."""
+    """Whether neighbouring rows are alike, other than by having been sorted; and `Split.is_slow`."""
     _, normal, codes = sample.views
-    length = max(len(normal) // _NUM_BLOCKS, 1)
+    num_rows, length = len(normal), max(len(normal) // _NUM_BLOCKS, 1)
     # Magnitudes show volatility that persists.
     z = jnp.stack([normal, abs(normal)], 1)
-    z -= z.mean(0)
-    variance = positive_or_one(jnp.mean(z**2, 0) * (z.max(0) - z.min(0) > 1e-3))
-    lagged = jnp.mean(z[1:] * z[:-1], 0) / variance
-    blocks = z[: len(z) // length * length].reshape(-1, length, *z.shape[1:])
-    between = jnp.mean(blocks.mean(1) ** 2, 0) / variance
+    z = (z - z.mean(0)) * (z.max(0) - z.min(0) > 1e-3)
+
+    def share(products: Array, z: Array) -> Array:
+        return products.mean(0) / positive_or_one(jnp.mean(z**2, 0))
+
+    blocks = z[: num_rows // length * length].reshape(-1, length, *z.shape[1:])
+    between = share(blocks.mean(1) ** 2, z)
     # Independent rows pass either limit about once in 10⁵ samples.
-    is_alike = (abs(lagged) > 4.5 / len(z) ** 0.5) | (between > 2.5 / length)
-    # Rows that were sorted or grouped by a column are alike for that reason. An index is no such
-    # column, and nor is any other that counts time.
+    limit = 4.5 / num_rows**0.5
+    is_alike = (abs(share(z[1:] * z[:-1], z)) > limit) | (between > 2.5 / length)
+
+    # Sorting by a measurement explains any likeness. A clock or an index is no measurement.
     steps, num_values = jnp.diff(codes, axis=0), jnp.sum(samples.tallies(codes) > 0, 0)
     is_monotone = (steps >= 0).all(0) | (steps <= 0).all(0)
-    is_grouped = (jnp.sum(steps != 0, 0) == num_values - 1) & (2 * num_values <= len(z))
-    is_counter = sample.is_whole | ~samples.is_irregular(sample.gaps)
-    is_sorted = jnp.any((is_grouped | (is_monotone & ~is_counter)) & (num_values > 1))
+    is_sorted = jnp.any(is_monotone & ~sample.is_whole & samples.is_irregular(sample.gaps))
+    # So does grouping by a label, unless a measurement also persists within the groups.
+    is_label = (jnp.sum(steps != 0, 0) == num_values - 1) & (2 * num_values <= num_rows)
+    is_label &= num_values > 1
+    groups = codes[:, jnp.argmax(num_values * is_label)]
+    sizes = positive_or_one(jnp.bincount(groups, length=num_rows).astype(z.dtype))
+    within = z[:, 0] - (jax.ops.segment_sum(z[:, 0], groups, num_rows) / sizes[:, None])[groups]
+    persists = share(within[1:] * within[:-1], within) > limit
+    is_sorted |= is_label.any() & ~jnp.any(persists & ~is_label & (num_values > MANY_VALUES))
     is_alike &= ~is_sorted
     return is_alike.any(), jnp.any(is_alike & (between > 1 / 4), 0)
 

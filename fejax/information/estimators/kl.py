@@ -85,7 +85,7 @@ def _of_pooled(key: Array, pooled: Sample, num_p: int) -> Estimate:
 
     def fitted() -> tuple[Array, Array, Array]:
         value, error, is_supported = _fitted(splits, (p, weights[0]), (q, weights[1]))
-        # Labels that are too rare to measure a divergence can still show that the models missed one.
+        # Labels too rare to measure a divergence can still show that the models missed one.
         is_missed = pooled.is_whole.all() & (counted[0] - 2 * counted[1] > value + 0.05)
         return value, error, is_supported & ~is_missed
 

@@ -98,7 +98,7 @@ def _estimate(key: Array, x: Sample, y: Sample, *given: Sample) -> Estimate:
 
 
 def _conditional(split: Split, sources: Views, y: Views, weights: Array, num_x: int) -> Candidate:
-    """What the first columns add. Both values use the same folds, so most of their noise cancels."""
+    """What the first columns add. Both values use the same rows, so their noise partly cancels."""
 
     def of_columns(is_kept: Array) -> Candidate:
         return information(split, jax.tree.map(lambda a: a * is_kept, sources), y, weights)
@@ -155,7 +155,7 @@ def _of_ratios(pairs: Array, num_rows: int) -> Candidate:
 
 
 def _sources(side: Views) -> Array:
-    """The normal scores of independent components. All rows can be used: they ignore the other side."""
+    """Normal scores of independent components. They ignore the other side, so need no folds."""
     if side.plain.shape[1] == 1:
         return side.normal
     return samples.normal_scores(matmul(side.plain, linear.unmixing(side.plain)))
@@ -167,8 +167,16 @@ def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
     num_fitted = len(train[2])
     sides = discrete.recoded_pair(x, y, train[2], length)
     frames = [_frames(*pair, length) for pair in zip(sides, sources, strict=True)]
-    scores = _scores([a[:num_fitted] for a in frames], [a[num_fitted:] for a in frames])
-    return scores, sides[0].is_supported & sides[1].is_supported
+    pairs, *others = _scores([a[:num_fitted] for a in frames], [a[num_fitted:] for a in frames])
+
+    def of_tables() -> Array:
+        log_ratio = discrete.paired_tables(x.codes, y.codes, train[2])
+        return _pairs(log_ratio, x.codes[num_fitted:], y.codes[num_fitted:])
+
+    if min(x.codes.shape[1], y.codes.shape[1]) > 1:
+        has_tables = discrete.is_tabled(x.codes).any() & discrete.is_tabled(y.codes).any()
+        pairs = jnp.vstack([pairs, lax.cond(has_tables, of_tables, lambda: 0 * pairs[0])[None]])
+    return (pairs, *others), sides[0].is_supported & sides[1].is_supported
 
 
 def _frames(side: discrete.Recoded, sources: Array, num_rows: int) -> Array:

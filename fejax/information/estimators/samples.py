@@ -122,8 +122,9 @@ def _places(xp: Any, data: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         # Unsigned, since a difference may overflow.
         steps, is_whole = steps.astype(f"u{steps.dtype.itemsize}"), xp.ones(len(columns), bool)
     else:
-        # Past this size every float is whole.
-        is_whole = ((values % 1 == 0) & (abs(values) <= 2 / jnp.finfo(data.dtype).eps)).all(0)
+        # Past 2²⁴ every float32 is whole. A float64 may have been any 64-bit identifier.
+        largest = 2.0**64 if data.dtype == np.float64 else 2 / jnp.finfo(data.dtype).eps
+        is_whole = ((values % 1 == 0) & (abs(values) <= largest)).all(0)
     ranks = xp.cumsum(steps != 0, 0, np.int32) - (steps != 0)
     if xp is jnp:
         gaps = jnp.zeros(data.shape, inputs.float_dtype(data))
