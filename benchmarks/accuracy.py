@@ -5,12 +5,14 @@ import argparse
 import jax
 import numpy as np
 
-from benchmarks import dependence, distributions
+from benchmarks import dependence, distributions, families
 from fejax import information
 
 GROUPS = {
     "beyond-normal": (information.estimate_mutual_information, dependence.beyond_normal),
     "other-families": (information.estimate_mutual_information, dependence.other_families),
+    "design": (information.estimate_mutual_information, families.for_design),
+    "report": (information.estimate_mutual_information, families.for_report),
     "kl": (information.estimate_kl, distributions.divergences),
     "entropy": (information.estimate_entropy, distributions.entropies),
 }
@@ -39,7 +41,8 @@ def main():
         errors.extend(abs(error))
         covered.extend(hits := abs(error) <= 2 * bar)
         figures = f"{nats:.3f} | {error.mean():+.3f} | {bar.mean():.3f} | {hits.sum()}/{len(hits)}"
-        print(f"| {name} | {figures} |", flush=True)
+        flag = "" if all(result.is_reliable for result in results) else " (unreliable)"
+        print(f"| {name}{flag} | {figures} |", flush=True)
     print(
         f"\nOf {len(errors)} estimates, {np.sum(np.less_equal(errors, 0.1))} are within 0.1 and "
         f"{sum(covered)} within two standard errors. Mean absolute error: {np.mean(errors):.3f}."

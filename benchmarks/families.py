@@ -153,6 +153,51 @@ def for_design():
     }
 
 
+def for_report():
+    """Twenty more, of the same shapes."""
+    step = regression(uniform(1), lambda x: np.floor(3 * x[0]), 0.35)
+    bump = regression(normal(1), lambda x: np.exp(-(x[0] ** 2)), 0.06)
+    chirp = regression(uniform(1), lambda x: np.sin(3 * (x[0] + 1) ** 2), 0.25)
+    visits = counts(normal(1), lambda x: np.exp(1 + 0.7 * x[0]))
+    shops = regression(symbols(30), lambda x: effect(x[0], 3), 0.6)
+    nothing = copula(0.0)
+    table = joined(symbols(120), symbols(3), symbols(12), uniform(2), normal(3))
+    return {
+        "chirp": chirp,
+        "square root, fine noise": regression(uniform(1), lambda x: np.sqrt(abs(x[0])), 0.005),
+        "two branches": swapped(regression(normal(1), lambda x: np.cosh(x[0] / 2), 0.03)),
+        "500 labels, three classes": classes(
+            symbols(500), lambda x: [1.5 * effect(x[0], 4), 1.5 * effect(x[0], 5)]
+        ),
+        "150 labels, counts": counts(symbols(150), lambda x: np.exp(1.5 + effect(x[0], 6) / 2)),
+        "noisy channel of 40 labels": channel(40, 0.4),
+        "rare class": classes(normal(1), lambda x: [2 * x[0] - 5]),
+        "steps and a bump": at_once(step, bump, nothing),
+        "steps, a bump and a chirp": at_once(step, bump, chirp),
+        "labels, counts and a line": at_once(shops, visits, copula(0.7)),
+        "two channels and noise": at_once(channel(4, 0.8), channel(15, 0.6), nothing),
+        "three counts": at_once(visits, swapped(visits), visits),
+        "three weak relations": at_once(
+            copula(0.2), scales(uniform(1), lambda x: x[0] / 3), copula(-0.3)
+        ),
+        "sum of 2 digits in 8, modulo 3": classes(
+            symbols(3, 8), lambda x: [3.0 * ((x[2] + x[5]) % 3 == k) - 1 for k in (0, 1)]
+        ),
+        "checkerboard in 2 columns of 8": classes(
+            uniform(8), lambda x: [5 * np.sin(np.pi * x[0]) * np.sin(np.pi * x[7])]
+        ),
+        "largest of 3 columns in 8": regression(normal(8), lambda x: x[2:5].max(0), 0.3),
+        "a gap sets the scale, 2 in 8": scales(uniform(8), lambda x: 1.5 * abs(x[1] - x[6])),
+        "a label picks the column": regression(
+            table, lambda x: np.choose(x[1].astype(int), x[5:8]), 0.5
+        ),
+        "counts from a mixed table": counts(
+            table, lambda x: np.exp(1 + effect(x[0], 7) / 2 + effect(x[2], 8) / 3 + x[3] / 2)
+        ),
+        "nothing in a mixed table": regression(table, lambda x: 0 * x[0], 1.0),
+    }
+
+
 def mixed_table(rng, n):
     """Fifty columns, a Gaussian target, and each column's information about it."""
     y, columns, nats = rng.normal(size=n), [], []

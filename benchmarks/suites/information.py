@@ -4,14 +4,16 @@ import os
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import digamma
+from sklearn.feature_selection import mutual_info_regression
 
-from benchmarks import dependence
+from benchmarks import dependence, families
 from benchmarks.harness import Case, Contender, installed
 from fejax import information
 
@@ -103,6 +105,28 @@ def bottleneck_case():
     )
 
 
+def columns_case():
+    x, y, nats = families.mixed_table(np.random.default_rng(0), 10_000)
+    # The peer is told which columns are discrete.
+    options = {"discrete_features": (x % 1 == 0).all(0), "random_state": 0}
+    peer = partial(mutual_info_regression, **options)
+
+    def ours(x, y):
+        return information.estimate_column_information(KEY, x, y).value
+
+    def error(values):
+        return np.mean(abs(np.asarray(values) - nats))
+
+    return Case(
+        "Information of each column, 10,000 × 50",
+        Contender("fejax", ours, (x, y), jittable=False),
+        [Contender("scikit-learn", peer, (x, y), jittable=False)],
+        floor=1,
+        check=lambda ours, theirs: np.testing.assert_array_less(error(ours), error(theirs) / 2),
+        describe=lambda values: f"mean error {error(values):.4f}",
+    )
+
+
 def scaling_case(rows):
     draw, nats = dependence.beyond_normal()["sparse 5, spiral"]
     return Case(
@@ -114,6 +138,7 @@ def scaling_case(rows):
 
 def cases():
     yield bottleneck_case()
+    yield columns_case()
     yield estimate_case("KSG", [("KSG, SciPy's k-d tree", with_cpu_time(ksg))])
     if python := os.environ.get("BMI_PYTHON"):
         command = [python, Path(__file__).parent.parent / "bmi_peer.py"]

@@ -1,15 +1,38 @@
-"""Views of a critic's training, and of curves from Blahut-Arimoto."""
+"""Views of columns' information, of a critic's training, and of curves from Blahut-Arimoto."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from fejax._base.inputs import ArrayLike
-from fejax.plot._axes import axes_or_new, coloured, with_legend
+from fejax._base.inputs import ArrayLike, as_count
+from fejax.plot._axes import axes_or_new, coloured, shades, with_legend
 
 if TYPE_CHECKING:
-    from fejax.information import Bottleneck, CriticFit, RateDistortion
+    from fejax.information import Bottleneck, ColumnEstimates, CriticFit, RateDistortion
+
+
+def column_information(result: "ColumnEstimates", *, top: int = 30, ax: Axes | None = None) -> Axes:
+    """The ``top`` columns of `information.estimate_column_information`, ±2 standard errors.
+
+    Unreliable values are hatched. A sweep has a bar for each member, in the order of their means.
+    """
+    fields = result.value, result.standard_error, result.is_reliable
+    values, errors, is_reliable = (np.reshape(a, (-1, len(result.columns))) for a in fields)
+    order = np.argsort(-values.mean(0), kind="stable")[: as_count("top", top)]
+    ax, height = axes_or_new(ax, (6.0, 1.2 + 0.22 * len(order))), 0.8 / len(values)
+    for i, colour in enumerate(shades(len(values)) if len(values) > 1 else ["C0"]):
+        places = np.arange(len(order)) - 0.4 + (i + 0.5) * height
+        bars = ax.barh(places, values[i, order], height, xerr=2 * errors[i, order], color=colour)
+        for bar in np.array(bars.patches)[~is_reliable[i, order]]:
+            bar.set(hatch="//", alpha=0.4)
+    names = [
+        f"{result.columns[j]}{'' if is_reliable[:, j].all() else ' (unreliable)'}" for j in order
+    ]
+    ax.set_yticks(np.arange(len(order)), names)
+    ax.set(xlabel="information about the target (nats)", ylim=(len(order) - 0.5, -0.5))
+    ax.set_xlim(left=0)
+    return ax
 
 
 def critic_training(

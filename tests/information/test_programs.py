@@ -13,6 +13,7 @@ from fejax import information
 KEY = jax.random.key(0)
 ESTIMATORS = {
     "information": lambda x: information.estimate_mutual_information(KEY, x[:, :2], x[:, 2:]),
+    "columns": lambda x: information.estimate_column_information(KEY, x[:, 1:], x[:, 0]),
     "kl": lambda x: information.estimate_kl(KEY, x, x + 1),
     "entropy": lambda x: information.estimate_entropy(KEY, x),
 }
@@ -59,10 +60,10 @@ def test_float64_is_kept(name):
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_an_estimate_refuses_to_be_differentiated(name):
     with pytest.raises(TypeError, match=r"estimate_\w+ has no derivative"):
-        jax.grad(lambda x: ESTIMATORS[name](x).value)(jnp.zeros((600, 4)))
+        jax.grad(lambda x: ESTIMATORS[name](x).value.sum())(jnp.zeros((600, 4)))
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", ["information", "kl", "entropy"])
 def test_rbg_keys_work_and_no_key_is_used_twice(name):
     estimator = getattr(information, f"estimate_{name.replace('info', 'mutual_info')}")
     samples = [jnp.zeros((600, 2))] * (1 if name == "entropy" else 2)

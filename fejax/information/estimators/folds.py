@@ -118,7 +118,7 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
 
 
 def _persistence(sample: Sample) -> tuple[Array, Array]:
-    """Whether neighbouring rows are alike, other than by having been sorted; and `Split.is_slow`."""
+    """Whether neighbouring rows are alike, and not merely sorted; and `Split.is_slow`."""
     _, normal, codes = sample.views
     num_rows, length = len(normal), max(len(normal) // _NUM_BLOCKS, 1)
     # Magnitudes show volatility that persists.

@@ -6,17 +6,14 @@ Conditional information follows by the chain rule, ``I(X; Y | Z) = I(X, Z; Y) âˆ
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import ndtr, ndtri
 
 from fejax._base import inputs, kernels, labels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul
 from fejax._base.platform import members_in_turn
 from fejax.information.estimators import (
     candidates,
@@ -32,15 +29,11 @@ from fejax.information.estimators.estimate import Estimate
 from fejax.information.estimators.folds import Split
 from fejax.information.estimators.samples import Sample, Views
 
-# The place of the plain values in `_frames`.
-_PLAIN = 2
 _NUM_COMPONENTS = 32
 _MIXTURE_COLUMNS = 3
 # Mismatched pairs: about this many in a fold, and within these limits for each row.
 _NUM_PAIRS = 40_000
 _SHIFTS = 2, 16
-# How many more nats of linear dependence the independent components must show to be preferred.
-_UNMIXING_MARGIN = 0.05
 # Ranks that differ by fewer places than this lie on a lattice, which a mixture would fit.
 _LEAST_RANK_NOISE = 10
 TOO_STRONG = "the dependence is too strong to check, and may be infinite"
@@ -122,7 +115,7 @@ def information(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
 
 def _fitted(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
     num_rows = len(weights)
-    data = (x, y), estimate.map_pair(_sources, x, y), weights
+    data = x, y, weights
     (pairs, terms, columns), has_rows = folds.cross_fit(partial(_of_fold, length=num_rows), data)
     terms, shortfall = folds.joined(terms[:, None], num_rows)
     ceiling = nonlinear.network_ceiling(num_rows // folds.NUM_FOLDS) - 1
@@ -154,19 +147,12 @@ def _of_ratios(pairs: Array, num_rows: int) -> Candidate:
     return candidate(terms, shortfall, bound.error, bound.overlap >= estimate.LEAST_OVERLAP)
 
 
-def _sources(side: Views) -> Array:
-    """Normal scores of independent components. They ignore the other side, so need no folds."""
-    if side.plain.shape[1] == 1:
-        return side.normal
-    return samples.normal_scores(matmul(side.plain, linear.unmixing(side.plain)))
-
-
 def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
     """`_scores` once labels have useful codes, and whether they had enough rows for that."""
-    (x, y), sources = jax.tree.map(lambda *parts: jnp.vstack(parts), train[:2], test[:2])
+    x, y = jax.tree.map(lambda *parts: jnp.vstack(parts), train[:2], test[:2])
     num_fitted = len(train[2])
     sides = discrete.recoded_pair(x, y, train[2], length)
-    frames = [_frames(*pair, length) for pair in zip(sides, sources, strict=True)]
+    frames = [jnp.stack([side.views.normal, side.views.plain], 1) for side in sides]
     pairs, *others = _scores([a[:num_fitted] for a in frames], [a[num_fitted:] for a in frames])
 
     def of_tables() -> Array:
@@ -179,59 +165,31 @@ def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
     return (pairs, *others), sides[0].is_supported & sides[1].is_supported
 
 
-def _frames(side: discrete.Recoded, sources: Array, num_rows: int) -> Array:
-    """Four transforms of a variable, shape ``(rows, 4, columns)``.
-
-    They are its normal scores, those of its independent components, its plain values, and the
-    normal scores of its magnitudes, which show a scale that the variables share.
-    """
-    plain, normal, _ = side.views
-    magnitudes = ndtri(jnp.clip(2 * ndtr(-abs(normal)), max=1 - 1 / num_rows))
-    sources = jnp.where(side.num_labels.any(), normal, sources)
-    return jnp.stack([normal, sources, plain, magnitudes], 1)
-
-
 def _scores(train: list[Array], test: list[Array]) -> tuple:
-    """Log density ratios, the network's terms, and the column of each side that matters most."""
+    """Log density ratios, the network's terms, and the column of each side that matters most.
+
+    Each side has shape ``(rows, 2, columns)``: its normal scores, and its plain values.
+    """
 
     def of_frame(frame: Array) -> tuple[Array, linear.Canonical]:
         fit = linear.canonical(train[0][:, frame], train[1][:, frame])
         return _pairs(fit.log_ratio, fit.of_x(test[0][:, frame]), fit.of_y(test[1][:, frame])), fit
 
-    scores, fits = lax.map(of_frame, jnp.arange(train[0].shape[1]))
-    # Ranks that agree in every place show only that the noise is too fine for them.
-    is_resolved = (fits.slack.min(1) > 1 / len(train[0]) ** 2) | (jnp.arange(len(scores)) == _PLAIN)
-    scores = jnp.where(is_resolved[:, None, None], scores, 0)
-    information = -jnp.log(fits.slack * (2 - fits.slack)).sum(1) / 2
-    frame = jnp.int32(information[1] > information[0] + _UNMIXING_MARGIN)
-    fit = jax.tree.map(lambda a: a[frame], fits)
-    x, y, test_x, test_y = (side[:, frame] for side in (*train, *test))
-    terms, usage = nonlinear.network_terms(fit, (x, y), (test_x, test_y))
-    pick_x = _Picker.of(usage[0], fit.of_x.matrix * (1 - fit.slack))
-    pick_y = _Picker.of(usage[1], fit.of_y.matrix * (1 - fit.slack))
-    picked = jnp.hstack([pick_x(x), pick_y(y)])
+    scores, fits = lax.map(of_frame, jnp.arange(2))
+    fit = jax.tree.map(lambda a: a[0], fits)
+    x, y, test_x, test_y = (side[:, 0] for side in (*train, *test))
+    # Ranks that nearly agree show only that the noise is too fine for them.
+    rank_noise = jnp.sqrt(fit.slack.min()) * len(x)
+    scores = scores.at[0].set(jnp.where(rank_noise > 1, scores[0], 0))
+    terms, usage = nonlinear.network_terms((x, y), (test_x, test_y))
+    of_x, of_y = (lax.top_k(used, min(len(used), _MIXTURE_COLUMNS))[1] for used in usage)
+    picked = jnp.hstack([x[:, of_x], y[:, of_y]])
     for size in nonlinear.mixture_sizes((_NUM_COMPONENTS,), *picked.shape):
         model = nonlinear.mixture(picked, linear.gaussian(picked), size)
-        is_smooth = fit.slack.min() > (_LEAST_RANK_NOISE / len(x)) ** 2
-        of_mixture = _mixture_pairs(model, pick_x(test_x), pick_y(test_y))
+        of_mixture = _mixture_pairs(model, test_x[:, of_x], test_y[:, of_y])
+        is_smooth = rank_noise > _LEAST_RANK_NOISE
         scores = jnp.vstack([scores, jnp.where(is_smooth, of_mixture, 0)[None]])
-    return scores, terms, (pick_x.columns[0], pick_y.columns[0])
-
-
-class _Picker(NamedTuple):
-    """Keeps the few columns that matter most, and zeroes those of them that hardly do."""
-
-    columns: Array
-    is_kept: Array
-
-    @classmethod
-    def of(cls, usage: Array, loadings: Array) -> "_Picker":
-        relevance = usage + jnp.linalg.norm(loadings, axis=1)
-        kept, columns = lax.top_k(relevance, min(len(usage), _MIXTURE_COLUMNS))
-        return cls(columns, kept >= kept[0] / 10)
-
-    def __call__(self, data: Array) -> Array:
-        return data[:, self.columns] * self.is_kept
+    return scores, terms, (of_x[0], of_y[0])
 
 
 def _shifts(num_rows: int) -> Array:

@@ -26,7 +26,6 @@ from fejax.core.bounds import dv_bound
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.gaussian import FullGaussian
 from fejax.information.estimators.folds import MOST_FITTED_ROWS
-from fejax.information.estimators.linear import Canonical
 from fejax.information.estimators.marginal import surprisals_by_gap
 from fejax.latent import Gaussian, GaussianComponents, Mixture
 from fejax.latent._engine import loop
@@ -143,27 +142,14 @@ def network_ceiling(num_rows: int) -> float:
 
 
 def network_terms(
-    linear: Canonical, train: tuple[Array, Array], test: tuple[Array, Array]
+    train: tuple[Array, Array], test: tuple[Array, Array]
 ) -> tuple[Array, list[Array]]:
     """Each test row's term of the InfoNCE bound, and how much the critic uses each column."""
-    # Without the networks, these inputs give the Gaussian critic of `linear`.
-    correlation = jnp.minimum(1 - linear.slack, 0.995)
-    gain = jnp.sqrt(correlation / (1 - correlation**2))
-
-    def prepared(x: Array, y: Array) -> PyTree:
-        u, v = linear.of_x(x), linear.of_y(y)
-        bias = matmul(v**2, correlation / (1 + correlation)) / 2
-        return _features(x), _features(y), gain * u, gain * v, bias
-
-    # One call, so that both parts have their radius on the same scale.
-    data = prepared(*map(jnp.vstack, zip(train, test, strict=True)))
-    num_rows = len(train[0])
-    seen, scored = [a[:num_rows] for a in data], [a[num_rows:] for a in data]
+    seen, scored, num_rows = list(map(_features, train)), list(map(_features, test)), len(train[0])
     # The rows are already in a random order, and random numbers take seconds to compile.
     rng = np.random.default_rng(0)
-    size = max(_EMBEDDING, len(gain))
     # One vector, since each leaf of the optimiser's state takes long to compile.
-    start, unravel = ravel_pytree([_tower(rng, side, size + 1) for side in seen[:2]])
+    start, unravel = ravel_pytree([_tower(rng, side) for side in seen])
 
     def loss(flat: Array, carry: None, key: Array, batch: PyTree) -> tuple[Array, tuple]:
         params = unravel(flat)
@@ -183,7 +169,7 @@ def network_terms(
     state = training.init(jax.random.key(0), start, optimizer)
     params = unravel(lax.scan(step, state, _batches(rng, num_rows, num_steps))[0].params)
     usage = [
-        jnp.linalg.norm(_usage(tower)[:-1].reshape(-1, side.shape[1]), axis=0)
+        jnp.linalg.norm(_usage(tower).reshape(-1, side.shape[1]), axis=0)
         for tower, side in zip(params, train, strict=True)
     ]
     # Two blocks at least, so that held-out rows are compared with each other.
@@ -192,15 +178,11 @@ def network_terms(
 
 
 def _features(normal: Array) -> Array:
-    """Normal scores, their radius, and cosines of their ranks, which set discrete values apart."""
+    """Of each column: its normal score, the square of that, and cosines of its rank."""
     num_columns = normal.shape[1]
-    radius = jnp.mean(normal**2, 1, keepdims=True) ** (1 / 3)
-    # Wilson and Hilferty: this is nearly standard normal if the columns are independent.
-    variance = 2 / (9 * num_columns)
-    radius = (radius - 1 + variance) / jnp.sqrt(variance + radius.var()) * 2**0.5
     frequencies = jnp.arange(1, _WAVES // num_columns + 1, dtype=normal.dtype)[:, None]
     waves = jnp.cos(jnp.pi * frequencies * ndtr(normal)[:, None]) / jnp.sqrt(frequencies)
-    return jnp.hstack([normal, waves.reshape(len(normal), -1), radius])
+    return jnp.hstack([normal, (normal**2 - 1) / 2**0.5, waves.reshape(len(normal), -1)])
 
 
 def _batches(rng: np.random.Generator, num_rows: int, num_steps: int) -> Array:
@@ -210,8 +192,8 @@ def _batches(rng: np.random.Generator, num_rows: int, num_steps: int) -> Array:
     return jnp.asarray(np.array(rows, np.int32))
 
 
-def _tower(rng: np.random.Generator, example: Array, size: int) -> PyTree:
-    shapes = (example.shape[1], 2 * _WIDTH), (_WIDTH, 2 * _WIDTH), (_WIDTH, size)
+def _tower(rng: np.random.Generator, example: Array) -> PyTree:
+    shapes = (example.shape[1], 2 * _WIDTH), (_WIDTH, 2 * _WIDTH), (_WIDTH, _EMBEDDING + 1)
     layers = [
         (rng.normal(0, scale / shape[0] ** 0.5, shape), np.zeros(shape[1]))
         for shape, scale in zip(shapes, (1, 1, 0.3), strict=True)
@@ -223,21 +205,19 @@ def _usage(tower: PyTree) -> Array:
     return jnp.sqrt(jnp.sum(tower[0][0] ** 2, 1) + 1e-8)
 
 
-def _embed(tower: PyTree, inputs: Array, start: Array) -> tuple[Array, Array]:
+def _embed(tower: PyTree, inputs: Array) -> tuple[Array, Array]:
     for weights, bias in tower[:-1]:
         # Gates make products of inputs easy to learn.
         value, gate = jnp.split(matmul(inputs, weights) + bias, 2, -1)
         inputs = value * (1 + jnp.tanh(gate))
     output = matmul(inputs, tower[-1][0]) + tower[-1][1]
-    start = jnp.pad(start, ((0, 0), (0, output.shape[1] - 1 - start.shape[1])))
-    return output[:, 1:] + start, output[:, 0]
+    return output[:, 1:], output[:, 0]
 
 
 def _infonce_terms(params: PyTree, batch: PyTree) -> Array:
-    x, y, u, v, bias = batch
-    (f, _), (g, learnt) = _embed(params[0], x, u), _embed(params[1], y, v)
+    (f, _), (g, bias) = map(_embed, params, batch)
     # −½‖f − g‖², without the part in x alone, which InfoNCE ignores.
-    bias += learnt - jnp.sum(g**2, 1) / 2
+    bias -= jnp.sum(g**2, 1) / 2
     # A row's term is the Donsker-Varadhan bound of its own pair against all of its pairs.
     return dv_bound((jnp.sum(f * g, 1) + bias)[:, None], matmul(f, g.T) + bias)
 
