@@ -200,7 +200,7 @@ def test_float64_resolves_a_column_that_float32_would_round():
 
 
 def test_the_rows_of_labelled_samples_are_paired_by_label():
-    x = pd.Series(np.arange(2000) % 4)
+    x = pd.Series(np.arange(ROWS) % 4)
     estimate = estimate_mutual_information(KEY, x, (x // 2).sample(frac=1, random_state=0))
     assert estimate.value == pytest.approx(np.log(2), abs=0.01)
     with pytest.raises(ValueError, match="y has the row labels"):

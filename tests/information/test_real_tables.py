@@ -126,6 +126,12 @@ def test_copies_share_a_fold(rng):
     assert [len(set(fold)) for fold in rows[split.order].reshape(4, -1)] == [25] * 4
 
 
+def test_whole_numbers_that_may_be_a_bootstrap_or_dependent_labels_are_flagged(rng):
+    x, y = rng.integers(200, size=(2, ROWS))[:, rng.integers(ROWS, size=ROWS)]
+    with pytest.warns(UnreliableEstimateWarning):
+        estimate_mutual_information(KEY, x, y)
+
+
 def test_a_series_has_an_error_bar_to_match_and_a_slow_one_is_flagged(rng):
     x = series(rng, 0.8)
     result = estimate_mutual_information(KEY, x, 0.8 * x + 0.6 * series(rng, 0.8))

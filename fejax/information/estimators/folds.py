@@ -103,7 +103,10 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
     by_chance = num_rows * jnp.prod(jnp.sum(ties * (ties - 1), 0) / float(num_rows) ** 2)
     repeats = counts.astype(dtype).mean()
     is_resampled = has_many.any() & (repeats < _MOST_RESAMPLED) & (repeats - 1 > 3 * by_chance)
-    is_resampled &= repeats > 1.2
+    # Whole numbers that depend on each other do so too, but some rows far more than others.
+    has_fractions = jnp.any(has_many & ~sample.is_whole)
+    is_even = (repeats > 1.6) & (counts.astype(dtype).var() < 2 * (repeats - 1))
+    is_resampled &= (repeats > 1.2) & (has_fractions | is_even)
     # A join repeats every row equally. So does a balanced design, but more often.
     divisor = counts.min()
     is_joined = (num_distinct > MANY_VALUES) & jnp.all(counts % divisor == 0)
@@ -112,7 +115,7 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
     is_copied = (is_measured | is_resampled) & ~is_mass
     copies = jnp.where(is_copied, counts, jnp.where(is_joined, divisor, 1))
     first = jnp.zeros_like(order).at[order].set(order[index - (index - start) % copies])
-    is_plain = jnp.any(has_many & ~sample.is_whole) | is_joined
+    is_plain = has_fractions | (is_joined & (divisor > 1))
     is_plain |= (num_columns > 2) & (repeats - 1 > 100 * by_chance)
     return first, is_resampled & ~is_plain
 

@@ -115,7 +115,7 @@ def _counted(splits: list[Split], p: Array, q: Array, weights: list[Array]) -> t
     ratios, doubt = in_p[q] / num_p * num_q / in_q[q], jnp.hypot(own.doubt, cross.doubt)
     errors = splits[0].standard_error(terms), splits[1].standard_error(ratios), doubt
     # A value that is common under p, and that q never shows, may be impossible under q.
-    is_supported = jnp.max(in_p * (in_q == 0)) < 10 * jnp.maximum(num_p / num_q, 1)
+    is_supported = jnp.max(in_p * (in_q == 0)) / num_p < 0.005 + 10 / jnp.minimum(num_p, num_q)
     error = jnp.linalg.norm(jnp.stack(errors)).astype(terms.dtype)
     return (terms.mean(), error, is_supported), doubt
 
