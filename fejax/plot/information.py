@@ -31,7 +31,7 @@ def column_information(result: "ColumnEstimates", *, top: int = 30, ax: Axes | N
     ]
     ax.set_yticks(np.arange(len(order)), names)
     ax.set(xlabel="information about the target (nats)", ylim=(len(order) - 0.5, -0.5))
-    ax.set_xlim(left=0)
+    ax.set_xlim(left=0, auto=None)
     return ax
 
 
