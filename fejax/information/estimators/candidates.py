@@ -46,7 +46,7 @@ def candidate(terms: Array, shortfall: Any, error: Any, is_supported: Any) -> Ca
     return Candidate(terms[..., :kept], *full)
 
 
-def tolerance(value: Array) -> Array:
+def tolerance(value: Array | float) -> Array:
     """The largest doubt that a reliable value may have."""
     return jnp.maximum(_TOLERANCE, value / 20)
 
@@ -115,7 +115,9 @@ def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candi
 def along_curves(split: Split, x: Array, y: Array, weights: Array) -> Candidate:
     """Each of two columns as a smooth function of the other, plus noise."""
     pair = jnp.stack([x, y])
-    terms = lax.map(lambda p: nonlinear.curve_terms(*p, weights), jnp.stack([pair, pair[::-1]]))
+    terms = lax.map(
+        lambda p: nonlinear.curve_terms(p[0], p[1], weights), jnp.stack([pair, pair[::-1]])
+    )
     terms = terms[:, split.original]
     # Far inside the gaps between rows, noise cannot be told from a curve's misfit.
     is_supported = terms.mean(1) <= math.log(len(x)) + 1

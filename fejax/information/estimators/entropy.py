@@ -95,7 +95,7 @@ def _with_labels_ordered(x: Views, weights: Array) -> tuple[Views, Array, Array]
     Also the nats that this choice gains by chance, and whether the labels have enough rows for it.
     """
 
-    def reorder(normal: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+    def reorder(normal: Array, j: Array) -> tuple:
         column = jax.tree.map(lambda a: a[:, j, None], x)
         others = normal * (jnp.arange(normal.shape[1]) != j)
         new = discrete.recoded(column, others, weights, len(weights))
