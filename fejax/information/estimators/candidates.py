@@ -114,7 +114,7 @@ def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candi
 
 def along_curves(split: Split, x: Array, y: Array, weights: Array) -> Candidate:
     """Each of two columns as a smooth function of the other, plus noise."""
-    pair = jnp.stack([x, y])
+    pairs = jnp.stack([x, y]), jnp.stack([y, x])
     terms = lax.map(
         lambda p: nonlinear.curve_terms(p[0], p[1], weights), jnp.stack([pair, pair[::-1]])
     )

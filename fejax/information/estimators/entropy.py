@@ -101,7 +101,8 @@ def _with_labels_ordered(x: Views, weights: Array) -> tuple[Views, Array, Array]
         new = discrete.recoded(column, others, weights, len(weights))
         return normal.at[:, j].set(new.views.normal[:, 0]), (new.num_labels, new.is_supported)
 
-    normal, (num_labels, has_rows) = lax.scan(reorder, x.normal, jnp.arange(x.normal.shape[1]))
+    found: tuple[Array, tuple] = lax.scan(reorder, x.normal, jnp.arange(x.normal.shape[1]))
+    normal, (num_labels, has_rows) = found
     return x._replace(normal=normal), num_labels.sum() / (2 * weights.sum()), has_rows.all()
 
 
