@@ -115,9 +115,7 @@ def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candi
 def along_curves(split: Split, x: Array, y: Array, weights: Array) -> Candidate:
     """Each of two columns as a smooth function of the other, plus noise."""
     pairs = jnp.stack([x, y]), jnp.stack([y, x])
-    terms = lax.map(
-        lambda p: nonlinear.curve_terms(p[0], p[1], weights), jnp.stack([pair, pair[::-1]])
-    )
+    terms = lax.map(lambda pair: nonlinear.curve_terms(pair[0], pair[1], weights), pairs)
     terms = terms[:, split.original]
     # Far inside the gaps between rows, noise cannot be told from a curve's misfit.
     is_supported = terms.mean(1) <= math.log(len(x)) + 1
