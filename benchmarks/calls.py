@@ -275,6 +275,9 @@ SOLVERS = {
         lambda t, x, y: information.estimate_mutual_information(KEY, x, x + y).value,
         "points points",
     ),
+    "estimate_column_information": estimator(
+        lambda t, x, y: information.estimate_column_information(KEY, x, y).value, "points codes"
+    ),
     "estimate_kl": estimator(
         lambda t, x, y: information.estimate_kl(KEY, x, y + 0.5).value, "points points"
     ),

@@ -192,6 +192,9 @@ WITHOUT_DERIVATIVES = {
     vae.fit: lambda s: vae.fit(KEY, points(0), 1, 1 + s),
     information.vib.fit: lambda s: information.vib.fit(KEY, points(s), CLASSES, 1),
     information.mine: lambda s: information.mine(KEY, points(s), points(0)),
+    information.estimate_column_information: lambda s: information.estimate_column_information(
+        KEY, points(s), CLASSES
+    ),
     information.estimate_entropy: lambda s: information.estimate_entropy(KEY, points(s)),
     information.estimate_kl: lambda s: information.estimate_kl(KEY, points(s), points(0)),
     information.estimate_mutual_information: lambda s: information.estimate_mutual_information(

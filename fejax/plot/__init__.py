@@ -1,7 +1,12 @@
 """Matplotlib views of results. Needs the ``plot`` extra."""
 
 from fejax.plot.core import thermodynamics
-from fejax.plot.information import critic_training, information_plane, rate_distortion
+from fejax.plot.information import (
+    column_information,
+    critic_training,
+    information_plane,
+    rate_distortion,
+)
 from fejax.plot.latent import annealing_path, components, free_energy_trace, states
 from fejax.plot.maxent import balance, weights
 from fejax.plot.pac_bayes import risk_bounds
@@ -9,6 +14,7 @@ from fejax.plot.pac_bayes import risk_bounds
 __all__ = [
     "annealing_path",
     "balance",
+    "column_information",
     "components",
     "critic_training",
     "free_energy_trace",
