@@ -1,7 +1,7 @@
 """The sampler beside BlackJAX's SMC, a nested sampler and NUTS, and MBAR beside pymbar.
 
 BlackJAX takes its mass matrix from the particles at each stage, and has the cheapest settings on a
-grid whose root-mean-square error in log Z over eight keys is at most 0.05; fejax's is under 0.02.
+grid whose root-mean-square error in log Z over eight keys is at most 0.02, as fejax's is.
 dynesty keeps 500 live points, at which its error is 0.2. NUTS has a dense mass matrix and 500
 warm-up steps, and is given as many draws as it needs to match fejax's effective sample size.
 Searches are not timed, and each JAX peer is inside one `jit`.
@@ -64,10 +64,10 @@ def blackjax_evidence(blackjax, count, num_moves, num_leaps, key):
 
 
 def tuned_blackjax(blackjax):
-    grid = itertools.product((4096, 8192, 16384), (1, 2), (3,))
+    grid = itertools.product((4096, 8192, 16384, 32768, 65536), (1, 2), (3,))
     for settings in sorted(grid, key=np.prod):
         run = jax.jit(functools.partial(blackjax_evidence, blackjax, *settings))
-        if np.mean([(run(key) - LOG_Z) ** 2 for key in jax.random.split(KEY, 8)]) <= 0.05**2:
+        if np.mean([(run(key) - LOG_Z) ** 2 for key in jax.random.split(KEY, 8)]) <= 0.02**2:
             break
     return Contender(f"BlackJAX, {settings[0]:,} particles", run, (KEY,))
 
@@ -100,7 +100,7 @@ def nuts(loss, size, num_draws, key):
     return jax.lax.scan(lambda s, _: (s := step(s), s.z), state, length=500 + num_draws)[1][500:]
 
 
-def draws_case(name, loss, size):
+def draws_case(name, loss, size, *, from_fit=False):
     from numpyro.diagnostics import effective_sample_size
 
     def effective(chains):
@@ -110,7 +110,8 @@ def draws_case(name, loss, size):
         return min(effective_sample_size(both).min(), both[..., 0].size)
 
     def ours(key):
-        return sampling.sample(key, loss, np.zeros(size))
+        start = variational.fit(key, loss, np.zeros(size)) if from_fit else None
+        return sampling.sample(key, loss, np.zeros(size), start=start)
 
     pilot = jax.jit(functools.partial(nuts, loss, size, 4000))(KEY)
     num_draws = int(4000 * ours(KEY).effective_sample_size / effective(pilot[None]))
@@ -153,10 +154,10 @@ def cases():
     if installed("numpyro"):
         yield draws_case("hierarchical", *hierarchical())
         yield draws_case("diabetes", *linear_regression())
+        yield draws_case("diabetes, start=fit", *linear_regression(), from_fit=True)
         yield draws_case("breast cancer", *breast_cancer())
-    yield Case(
-        "Ising, 32 × 32", Contender("fejax", ising, (), False), describe="off by {:.2f}".format
-    )
+    alone = Contender("fejax", ising, (), False)
+    yield Case("Ising, 32 × 32", alone, describe="off by {:.2f}".format)
     logging.getLogger("pymbar").setLevel(logging.ERROR)
     if pymbar := installed("pymbar"):
         yield mbar_case(pymbar)
