@@ -73,6 +73,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def awaited(value: Any) -> np.ndarray:
+    """The value on the host. Ctrl-C can end this wait, and not that of `np.asarray` alone."""
+    return np.asarray(value.block_until_ready() if isinstance(value, Array) else value)
+
+
 def first_status(*cases: tuple[Any, Status], default: Any = Status.RUNNING) -> Array:
     """The status of the first case whose condition holds."""
     status = jnp.asarray(default, jnp.int32)
@@ -116,7 +121,7 @@ def pursue(
             state = advance(state, block.stop)
             if is_traced(state):
                 break
-            if block.stop == max_steps or not np.any(np.asarray(state.status) == Status.MAX_STEPS):
+            if block.stop == max_steps or not np.any(awaited(state.status) == Status.MAX_STEPS):
                 return state
     return advance(state, max_steps)
 
@@ -138,7 +143,7 @@ def report(
     """
     if isinstance(result.status, jax.core.Tracer):
         return result
-    worst = Status(np.asarray(result.status).max(initial=0))
+    worst = Status(awaited(result.status).max(initial=0))
     if worst in _ADVICE:
         message = explain[worst]() if explain and worst in explain else f"{solver} {_ADVICE[worst]}"
         if worst >= Status.INVALID:

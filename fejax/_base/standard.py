@@ -86,6 +86,13 @@ def remoteness(data: Array, weights: Array) -> Array:
     return squares / positive_or_one(matmul(squares, weights))
 
 
+def middle_row(data: np.ndarray) -> np.ndarray:
+    """Each column's rough median in float32: a quick origin, where no row is far from the rest."""
+    rows = some_rows(data, _SORTED_ROWS)
+    middle = np.partition(rows, len(rows) // 2, 0)[len(rows) // 2].astype(np.float32)
+    return np.where(np.isfinite(middle), middle, 0)
+
+
 def origins(columns: np.ndarray) -> np.ndarray:
     """What to take from float64 columns ``(d, rows)``, NaN in gaps, before the cut to float32."""
     # This origin makes no value larger, but one stray 0 among timestamps pins it there.

@@ -3,7 +3,7 @@ from .bounds import MovingAverage, infonce_bound, mine_bound, nwj_bound, smile_b
 from .capacity import Capacity, channel_capacity
 from .critic import CriticFit, mine
 from .distortion import RateDistortion, rate_distortion
-from .estimators.columns import ColumnEstimates, estimate_column_information
+from .estimators.each_column import ColumnEstimates, estimate_column_information
 from .estimators.entropy import estimate_entropy
 from .estimators.estimate import Estimate, UnreliableEstimateWarning
 from .estimators.kl import estimate_kl

@@ -22,7 +22,7 @@ from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.platform import block_rows, kept_in_loop, on_cpu, transposed
 from fejax._base.records import Record, static
-from fejax._base.standard import origins, some_rows
+from fejax._base.standard import middle_row
 
 # A matrix of up to this many entries is worth a centred, transposed copy, which stays in cache.
 _LARGEST_COPY = 2**20
@@ -242,9 +242,7 @@ def as_features(features: Any) -> tuple[Features, Any]:
     values = inputs.as_columns("features", features, check_finite=False)
     if not inputs.is_narrowed(values):
         return Features(values), None
-    with np.errstate(all="ignore"):
-        origin = origins(some_rows(values, _SAMPLE_ROWS).T)
-    origin = np.where(np.isfinite(origin), origin, 0)
+    origin = middle_row(values)
     centred = np.empty(values.shape, np.float32)
     return Features(np.subtract(values, origin.astype(np.float64), out=centred)), origin
 

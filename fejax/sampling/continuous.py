@@ -16,10 +16,10 @@ from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status
 from fejax.core.gaussian import Gaussian
-from fejax.sampling import review, samples, tempering
+from fejax.sampling import review, tempering, verdict
 from fejax.sampling.parameters import ParameterWalk, Start
-from fejax.sampling.samples import Samples
 from fejax.sampling.tempering import TemperingState
+from fejax.sampling.verdict import Samples
 from fejax.variational.checks import rounding_error
 from fejax.variational.target import Target, explain_invalid, pose
 
@@ -104,7 +104,7 @@ def result(state: TemperingState, target: Target, num_samples: int | None = None
             "prior, or remove those that the loss ignores. If the loss is a log density, negate it."
         ),
     }
-    return samples.announced("sample", outcome, passes, explain)
+    return verdict.announced("sample", outcome, passes, explain)
 
 
 def _init(
@@ -140,6 +140,6 @@ def _conclude(state: TemperingState, walk: ParameterWalk, num_samples: int) -> t
     blur = jnp.finfo(point.dtype).eps * jnp.abs(energy(point))
     blur = jnp.fmax(blur, rounding_error(energy, point) if fixed.has_gradient() else 0)
     checks = {"modes": start.has_looked, "agreement": review.agree(state)}
-    return samples.conclude(
+    return verdict.conclude(
         state, walk, num_samples, blur, start.is_prior, state.tuning.bridged, checks
     )

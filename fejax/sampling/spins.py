@@ -19,8 +19,8 @@ from fejax._base.inputs import ArrayLike
 from fejax._base.platform import materialised
 from fejax._base.solver import is_traced
 from fejax.sampling import tempering, user_moves
-from fejax.sampling.samples import Samples
 from fejax.sampling.tempering import Cloud, Turn, Walk
+from fejax.sampling.verdict import Samples
 from fejax.variational.pairwise import PairwiseModel, checked_model
 from fejax.variational.target import as_temperature
 

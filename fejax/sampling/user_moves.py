@@ -16,9 +16,9 @@ from fejax._base.platform import block_rows
 from fejax._base.rows import map_rows
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status
-from fejax.sampling import samples, tempering
-from fejax.sampling.samples import Samples
+from fejax.sampling import tempering, verdict
 from fejax.sampling.tempering import Cloud, TemperingState, Turn, Walk
+from fejax.sampling.verdict import Samples
 from fejax.variational.target import as_temperature
 
 # The loss is evaluated, and the mixing checked, after this many of the user's moves.
@@ -70,14 +70,14 @@ def solve(name: str, key: Array, walk: Walk, *sizes: int) -> Samples:
     state = tempering.run(name, walk, tempering.begin(key, walk, *sizes))
     invalid = f"{name} needs a temperature above 0, and a finite loss at some of its first draws."
     result, passes = _conclude(state, walk, sizes[1])
-    return samples.announced(name, result, passes, {Status.INVALID: lambda: invalid})
+    return verdict.announced(name, result, passes, {Status.INVALID: lambda: invalid})
 
 
 @partial(callables.jit, static_argnames="num_samples")
 def _conclude(state: TemperingState, walk: Walk, num_samples: int) -> tuple[Samples, dict]:
     remaining = state.cloud.remaining(lax.stop_gradient(walk.temperature()))
     blur = jnp.finfo(remaining.dtype).eps * jnp.abs(remaining.min())
-    return samples.conclude(state, walk, num_samples, blur, ~state.cloud.log_ratio.any())
+    return verdict.conclude(state, walk, num_samples, blur, ~state.cloud.log_ratio.any())
 
 
 class _UserWalk(Walk):

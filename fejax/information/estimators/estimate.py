@@ -18,7 +18,7 @@ from fejax._base import inputs
 from fejax._base.inputs import PyTree, nan_unless
 from fejax._base.results import Result
 from fejax._base.roots import find_root
-from fejax._base.solver import is_traced
+from fejax._base.solver import awaited, is_traced
 from fejax.core.bounds import dv_bound
 
 # A fitted density ratio is taken to be normalised to about this, until the samples say otherwise.
@@ -67,6 +67,9 @@ def bridged_bound(scores_p: Array, scores_q: Array, cap: float) -> Bridge:
 
     The second term is found by bridge sampling (Meng and Wong 1996). Where ``exp f`` is well below
     ``cap`` it is the plain mean. Above, samples of ``q`` are too rare, and those of ``p`` stand in.
+
+    This is `sampling.mbar` of two states, with a prior that uses ``f`` being nearly normalised.
+    Without it the error is nats once the samples cease to overlap.
     """
     weight = scores_q.size / (scores_p.size * cap)
 
@@ -119,7 +122,7 @@ def announced(name: str, estimate: Estimate, reason: str, subject: str = "") -> 
     """Outside ``jit`` and ``vmap``, raise if there is no estimate and warn if it is unreliable."""
     if is_traced(estimate):
         return estimate
-    if np.isnan(estimate.value).any():
+    if np.isnan(awaited(estimate.value)).any():
         raise ValueError(
             f"{name} was given values that are not finite. Drop or fill in those rows."
         )
