@@ -120,6 +120,7 @@ def test_a_labelled_source_is_matched_to_the_rows_of_the_distortion():
     assert rate_distortion(source, distortion, 0.0).distortion == pytest.approx(0.9 * 1 + 0.1 * 3)
 
 
+@pytest.mark.slow
 def test_a_bit_has_the_slopes_and_curvatures_of_its_closed_form():
     def ours(x):
         # The third symbol is never worth using, and the fourth repeats the second.

@@ -75,12 +75,14 @@ def test_labels_of_any_type_are_discrete_values():
     )
 
 
+@pytest.mark.slow
 def test_a_label_has_the_same_meaning_in_both_samples():
     p, q = ["a"] * 192 + ["b"] * 64, ["b"] * 128 + ["a"] * 128
     assert estimate_kl(KEY, p, q).value == pytest.approx(stats.entropy([3, 1], [1, 1]), abs=0.03)
     assert estimate_kl(KEY, p, p[::-1]).value < 0.01
 
 
+@pytest.mark.slow
 def test_the_columns_of_two_frames_are_matched_by_name():
     p, q = (
         pd.DataFrame(rng().normal([0, 9], size=(n, 2)), columns=["a", "b"]) for n in (12_000, 7000)
@@ -120,6 +122,7 @@ def test_a_divergence_between_samples_that_do_not_meet_is_reported():
     assert near.standard_error < 0.15
 
 
+@pytest.mark.slow
 def test_divergences_of_unequal_samples_are_estimated_under_vmap():
     families = [
         (stats.norm(0.7), stats.norm(), 0.7**2 / 2),

@@ -69,6 +69,7 @@ def test_the_entropy_of_undersampled_labels_ignores_their_codes(rng, coding):
     assert_covers(estimate_entropy(KEY, labels), np.log(4000), 0.02)
 
 
+@pytest.mark.slow
 def test_the_entropy_of_labels_beside_measurements_counts_their_dependence(rng):
     codes, x = rng.integers(200, size=10_000), rng.normal(size=(10_000, 2))
     table = np.column_stack([37 * codes, x[:, 0] + 2 * families.effect(codes), x[:, 1]])
@@ -93,6 +94,7 @@ def test_identifiers_are_flagged(rng):
         estimate_mutual_information(KEY, rng.permutation(ROWS).astype(str), rng.normal(size=ROWS))
 
 
+@pytest.mark.slow
 def test_the_divergence_of_many_labels_is_counted(rng):
     p = rng.permutation(np.resize([1, 5], 30)) / 90
     result = estimate_kl(KEY, rng.choice(30, 256, p=p).astype(str), rng.choice(30, 256).astype(str))

@@ -131,6 +131,7 @@ def test_a_long_series_far_from_zero_is_recovered():
     assert_allclose(model.transitions[order][:, order], TRANSITIONS, atol=0.015)
 
 
+@pytest.mark.slow
 def test_a_sweep_with_traced_lengths_matches_single_fits():
     def fit(temperature, length):
         return hmm.fit(KEY, COUNTS, 3, temperature, family=Poisson(), lengths=length).free_energy

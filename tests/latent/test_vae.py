@@ -54,6 +54,7 @@ def test_the_fit_does_not_depend_on_units_origin_or_the_order_of_named_columns(l
     np.testing.assert_allclose(codes, linear.encode(DATA).mean, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_trades_rate_for_distortion_on_binary_images():
     prototypes = RNG.random((4, 4, 4)) < 0.5
     images = prototypes[RNG.integers(4, size=512)] ^ (RNG.random((512, 4, 4)) < 0.02)

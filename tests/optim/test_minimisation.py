@@ -77,6 +77,7 @@ def test_minimiser_and_minimum_have_implicit_derivatives(differentiate):
     assert_allclose(in_value, VECTOR - project(VECTOR), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_minimum_has_a_second_derivative_under_vmap():
     def minimum(temperature):
         return optim.minimize(fejax.free_energy, UNIFORM, args=(VECTOR, temperature)).value

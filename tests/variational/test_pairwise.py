@@ -86,6 +86,7 @@ def test_the_susceptibility_is_that_of_curie_and_weiss():
     np.testing.assert_allclose(jax.jit(jax.jacfwd(summary))(0.5), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_second_derivatives_are_those_of_curie_and_weiss():
     def summary(field):
         result = mean_field(KEY, ising(jnp.full(256, field), TORUS), 6.0, num_starts=1)
