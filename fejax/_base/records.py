@@ -2,6 +2,7 @@
 
 import dataclasses
 import textwrap
+from itertools import zip_longest
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -16,6 +17,11 @@ _LONGEST_LINE = 100
 def static(**options: Any) -> Any:
     """Declare a field that is part of the pytree's structure, and so is never traced."""
     return dataclasses.field(metadata={"static": True}, **options)
+
+
+def transient() -> Any:
+    """Declare a field that is in the pytree only while it is not None, and so in no checkpoint."""
+    return dataclasses.field(default=None, repr=False, kw_only=True, metadata={"transient": True})
 
 
 @by_name
@@ -55,22 +61,26 @@ def _register(cls: Any) -> None:
     Its structures compare equal whenever the fields match, whatever the class, so now and then
     ``jit`` would run the kernel that it compiled for one penalty on another.
     """
-    is_static = {field.name: field.metadata.get("static") for field in dataclasses.fields(cls)}
-    fixed = [name for name in is_static if is_static[name]]
-    traced = [name for name in is_static if not is_static[name]]
-    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+    kinds = {field.name: field.metadata for field in dataclasses.fields(cls)}
+    fixed = [name for name in kinds if kinds[name].get("static")]
+    spare = [name for name in kinds if kinds[name].get("transient")]
+    traced = [name for name in kinds if name not in fixed + spare]
+
+    def names_of(values: dict[str, Any]) -> list[str]:
+        return traced + spare if spare and any(values[n] is not None for n in spare) else traced
 
     def flatten(record: Record) -> tuple[list[Any], tuple]:
         values = vars(record)
-        return [values[name] for name in traced], tuple([values[name] for name in fixed])
+        return [values[name] for name in names_of(values)], tuple([values[n] for n in fixed])
 
     def flatten_with_keys(record: Record) -> tuple[list[Any], tuple]:
         children, settings = flatten(record)
+        keys = map(jax.tree_util.GetAttrKey, names_of(vars(record)))
         return list(zip(keys, children, strict=True)), settings
 
     def unflatten(settings: tuple, children: Any) -> Record:
         record = object.__new__(cls)
-        vars(record).update(zip(fixed + traced, (*settings, *children), strict=True))
+        vars(record).update(zip_longest(fixed + traced + spare, (*settings, *children)))
         return record
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

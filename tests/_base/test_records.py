@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fejax
+from fejax._base.records import Record, transient
 
 
 def test_classes_with_the_same_fields_are_different_pytrees():
@@ -51,3 +52,13 @@ def test_a_long_result_prints_a_field_on_each_line():
         "    pairwise=None,",
         ")",
     ]
+
+
+def test_a_transient_field_is_in_the_pytree_only_while_it_is_set():
+    class Cached(Record):
+        value: float
+        cache: float = transient()
+
+    assert jax.tree.structure(Cached(1.0)).num_nodes == 2
+    assert jax.tree.map(lambda x: 2 * x, Cached(1.0)) == Cached(2.0)
+    assert jax.tree.map(lambda x: 2 * x, Cached(1.0, cache=3.0)) == Cached(2.0, cache=6.0)

@@ -10,6 +10,7 @@ import numpy as np
 from fejax._base import inputs, labels, standard
 from fejax._base.inputs import Numbers
 from fejax._base.labels import Labels
+from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
 from fejax.latent._engine.latent_model import as_row_weights
 from fejax.latent._engine.partly_known import PartlyKnown
@@ -133,7 +134,7 @@ class Sheet(NamedTuple):
 
     def _has_gaps(self, counts_empty_rows: bool) -> bool:
         mask = self.known.mask
-        if is_traced(mask):
+        if is_traced(mask) or is_spread(mask):
             return counts_empty_rows or mask.shape[-1] > 1
         mask = np.asarray(mask)
         is_cut = ~mask.all(-1) & (counts_empty_rows or mask.any(-1))
@@ -272,7 +273,7 @@ def sheet_of_rows(data: Any, known: Known, family: Any, weights: Any = None) -> 
     items = zip(Known._fields, known, CONVERTERS, strict=True)
     arrays = Known(*(None if item[1] is None else beside(*item) for item in items))
     cells, rows = beside("data", cells, lambda _, a: a), None
-    if weights is not None and not is_traced(weights):
+    if weights is not None and not (is_traced(weights) or is_spread(weights)):
         rows = np.asarray(as_row_weights(weights, len(cells))[0]) != 0
         if known.mask is None and cells.dtype != object:
             require("data", cells, np.isfinite, _TO_MASK)
@@ -399,4 +400,4 @@ def _column(rows: Any, xp: Any = np) -> Any:
 
 
 def _readable(flags: Any) -> np.ndarray | None:
-    return None if is_traced(flags) else np.asarray(flags)
+    return None if is_traced(flags) or is_spread(flags) else np.asarray(flags)

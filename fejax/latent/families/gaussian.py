@@ -12,7 +12,7 @@ from jax import Array
 from fejax._base import inputs, labels, linalg, standard, triangular
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import einsum, matmul, positive_or_one
-from fejax._base.records import static
+from fejax._base.records import static, transient
 from fejax.latent._engine import charts
 from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.probabilities import LEAST_COUNT
@@ -51,7 +51,7 @@ class Gaussian(Family):
     ridge: Any = 0.0
     spread: Any = dataclasses.field(default=1.0, repr=False, kw_only=True)
     floor: Any = dataclasses.field(default=0.0, repr=False, kw_only=True)
-    block: Any = dataclasses.field(default=None, repr=False, kw_only=True)
+    block: Any = transient()
     is_joint: bool = static(default=False, repr=False, kw_only=True)
 
     has_location: ClassVar[bool] = True
