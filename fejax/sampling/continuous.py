@@ -20,7 +20,7 @@ from fejax.sampling import review, tempering, verdict
 from fejax.sampling.parameters import ParameterWalk, Start
 from fejax.sampling.tempering import TemperingState
 from fejax.sampling.verdict import Samples
-from fejax.variational.checks import rounding_error
+from fejax.variational.checks import LARGEST_MISSED_MASS, rounding_error
 from fejax.variational.target import Target, explain_invalid, pose
 
 _MOST_VALUES = 2**27
@@ -67,13 +67,14 @@ def sample(
         3.0 ± 0.5
     """
     target = pose(loss, init, temperature, prior, args=args, transform=transform, family="diagonal")
-    return _sample(key, target, start, num_samples, num_particles, max_steps)
+    options = {"start": start, "num_particles": num_particles, "max_steps": max_steps}
+    return _sample(key, target, num_samples, **options)
 
 
 @fits_on_any_mesh
-def _sample(key: Array, target: Target, start: Any, *sizes: Any) -> Samples:
-    state = _init(key, target, start, *sizes)
-    return result(tempering.run("sample", ParameterWalk(target), state), target, sizes[0])
+def _sample(key: Array, target: Target, num_samples: int, **options: Any) -> Samples:
+    state = init(key, target, num_samples=num_samples, **options)
+    return result(tempering.run("sample", ParameterWalk(target), state), target, num_samples)
 
 
 def init(
@@ -86,7 +87,17 @@ def init(
     max_steps: int = 511,
 ) -> TemperingState:
     """The state before the first stage of `sample`, for a problem from `variational.pose`."""
-    return _init(key, target, start, num_samples, num_particles, max_steps)
+    size = target.space.flat.size
+    if num_particles is None:
+        num_particles = min(max(128 << (size - 1).bit_length(), 1024), 4096)
+    sizes = tempering.as_sizes(num_particles, num_samples, max_steps)
+    if size * (sizes[0] + sizes[1]) > _MOST_VALUES:
+        raise ValueError(
+            f"{sizes[0]} particles and {sizes[1]} draws of {size} parameters are more than "
+            f"{_MOST_VALUES:,} values. Lower num_particles and num_samples, or use variational.fit."
+        )
+    walk = ParameterWalk(target, None if start is None else _as_start(start, size))
+    return tempering.begin(inputs.as_key(key), walk, *sizes)
 
 
 def step(state: TemperingState, target: Target) -> TemperingState:
@@ -107,21 +118,6 @@ def result(state: TemperingState, target: Target, num_samples: int | None = None
     return verdict.announced("sample", outcome, passes, explain)
 
 
-def _init(
-    key: Array, target: Target, start: Any, num_samples: int, count: int | None, max_steps: int
-) -> TemperingState:
-    size = target.space.flat.size
-    count = min(max(128 << (size - 1).bit_length(), 1024), 4096) if count is None else count
-    sizes = tempering.as_sizes(count, num_samples, max_steps)
-    if size * (sizes[0] + sizes[1]) > _MOST_VALUES:
-        raise ValueError(
-            f"{sizes[0]} particles and {sizes[1]} draws of {size} parameters are more than "
-            f"{_MOST_VALUES:,} values. Lower num_particles and num_samples, or use variational.fit."
-        )
-    walk = ParameterWalk(target, None if start is None else _as_start(start, size))
-    return tempering.begin(inputs.as_key(key), walk, *sizes)
-
-
 def _as_start(fit: Any, size: int) -> Start:
     gaussian = getattr(getattr(fit, "q", None), "base", getattr(fit, "q", None))
     if not isinstance(gaussian, Gaussian) or gaussian.flat_mean()[0].shape != (size,):
@@ -129,7 +125,7 @@ def _as_start(fit: Any, size: int) -> Start:
             f"start is a {type(fit).__name__}. Pass one result of `variational.fit` on the same "
             f"{size} parameters."
         )
-    has_looked = jnp.asarray(getattr(fit, "missed_mass", jnp.nan) <= 0.05)
+    has_looked = jnp.asarray(getattr(fit, "missed_mass", jnp.nan) <= LARGEST_MISSED_MASS)
     return Start(gaussian, jnp.bool_(False), has_looked, is_own=False)
 
 

@@ -52,7 +52,7 @@ class Tuning(Record):
     """
 
     start: Start
-    first: Cloud
+    first: Array
     moves: Moves
     bridged: Array
     earlier: Array
@@ -121,7 +121,7 @@ class ParameterWalk(Walk):
         is_valid = ~jnp.isnan(self.target.energy(guess))
         cloud = cloud._replace(loss=jnp.where(is_valid, cloud.loss, jnp.inf))
         unknown = jnp.full(2, jnp.nan, guess.dtype)
-        return cloud, Tuning(start, cloud, Moves.around(points), unknown, unknown[0], jnp.int32(0))
+        return cloud, Tuning(start, points, Moves.around(points), unknown, unknown[0], jnp.int32(0))
 
     def _widths(self, guess: Array, unit: Array, noise: Array) -> Array:
         """In few dimensions a start can afford to be far too broad, and then finds far modes."""

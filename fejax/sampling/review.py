@@ -147,7 +147,7 @@ def _with_second_pass(walk: "ParameterWalk", state: TemperingState) -> Tempering
     has_room = 4 * state.num_steps < len(state.betas)
 
     def again() -> TemperingState:
-        start, points = tuning.start, tuning.first.states
+        start, points = tuning.start, tuning.first
         if start.is_own:
             centre, old = start.frame.mean[:, None], start.frame.scale
             reach = jnp.sqrt(jnp.mean((state.cloud.states - centre) ** 2, 1))

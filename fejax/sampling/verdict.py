@@ -27,6 +27,7 @@ from fejax.sampling.tempering import (
     log_evidence,
     ranks,
 )
+from fejax.variational.posterior import as_chains
 
 _LEAST_EFFECTIVE = 400
 _LARGEST_ERROR = 0.3
@@ -90,13 +91,7 @@ class Samples(Solution):
 
     def draws(self) -> dict[str, np.ndarray]:
         """The samples by name, with each population as a chain, as ArviZ takes them."""
-        rank = len(self.sweep_shape)
-        return {
-            jax.tree_util.keystr(path, simple=True, separator=".") or "params": np.reshape(
-                np.asarray(leaf), (*self.sweep_shape, NUM_POPULATIONS, -1, *leaf.shape[rank + 1 :])
-            )
-            for path, leaf in jax.tree.leaves_with_path(self.samples)
-        }
+        return as_chains(self.samples, self.sweep_shape, NUM_POPULATIONS)
 
     def summary(self, max_rows: int = 40) -> None:
         """Print each parameter's mean, standard deviation and quantiles, and the verdict."""

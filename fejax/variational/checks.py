@@ -32,7 +32,7 @@ _NEGLIGIBLE_GAP = 0.1
 # Chains check the moments unless the weights put them this close.
 _CLEAR_SHIFT, _CLEAR_SPREAD = 0.15, 1.2
 _LARGEST_ROUNDING = 0.5
-_LARGEST_MISSED_MASS = 0.05
+LARGEST_MISSED_MASS = 0.05
 _NEGLIGIBLE_SHARE_OUTSIDE = 1e-4
 
 _NUM_CHAINS, _NUM_LEAPS = 64, 12
@@ -65,7 +65,7 @@ def judge(target: Target, found: Assessment, misfit: Misfit, mode_weights: Array
     passes = {
         "support": found.outside < _NEGLIGIBLE_SHARE_OUTSIDE,
         "rounding": rounding <= _LARGEST_ROUNDING,
-        "modes": missed_mass <= _LARGEST_MISSED_MASS,
+        "modes": missed_mass <= LARGEST_MISSED_MASS,
     }
     # Under another penalty q is not meant to be the Gibbs posterior, which these compare it with.
     if target.penalty is None:

@@ -57,7 +57,7 @@ class Approximation(Solution):
     def draws(self, key: Array, num_samples: int = 1000) -> dict[str, np.ndarray]:
         """Draws from ``q`` as one chain, with a name for each parameter, as ArviZ takes them."""
         num_samples = inputs.as_count("num_samples", num_samples)
-        return as_chain(self.q.sample(inputs.as_key(key), num_samples), self.sweep_shape)
+        return as_chains(self.q.sample(inputs.as_key(key), num_samples), self.sweep_shape)
 
 
 class Posterior(Approximation):
@@ -271,13 +271,15 @@ def _is_smooth(target: Target, q: Diagonal, noise: Array) -> Array:
     return jnp.all(jnp.abs(pairs.mean(0)) < 0.1 + 5 * pairs.std(0) / len(pairs) ** 0.5)
 
 
-def as_chain(draws: PyTree, sweep_shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """One chain: an array of shape ``(1, draws, ...)`` for each leaf, named by its path.
+def as_chains(
+    draws: PyTree, sweep_shape: tuple[int, ...], num_chains: int = 1
+) -> dict[str, np.ndarray]:
+    """An array of shape ``(chains, draws, ...)`` for each leaf, named by its path.
 
     A sweep's axes come before these.
     """
-    names = partial(jax.tree_util.keystr, simple=True, separator=".")
+    names, rank = partial(jax.tree_util.keystr, simple=True, separator="."), len(sweep_shape)
     return {
-        names(path) or "params": np.expand_dims(np.asarray(leaf), len(sweep_shape))
+        names(path) or "params": np.stack(np.split(np.asarray(leaf), num_chains, rank), rank)
         for path, leaf in jax.tree.leaves_with_path(draws)
     }

@@ -23,7 +23,7 @@ from fejax._base.solver import Solution, Status, first_status, has_answer, itera
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import modes
 from fejax.variational.numpyro_model import NumPyroModel
-from fejax.variational.posterior import as_chain
+from fejax.variational.posterior import as_chains
 from fejax.variational.target import Target, as_seed, explain_invalid, pose
 
 __all__ = ["State", "init", "step"]
@@ -58,7 +58,7 @@ class Particles(Solution):
 
     def draws(self) -> dict[str, np.ndarray]:
         """The particles as one chain, with a name for each parameter, as ArviZ takes them."""
-        return as_chain(self.particles, self.sweep_shape)
+        return as_chains(self.particles, self.sweep_shape)
 
 
 class State(Solution):
