@@ -7,7 +7,7 @@ theorem. Nothing here is compiled unless a derivative is asked for.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from fejax._base.derivatives import by_rule_only, sparse_jvp
 from fejax._base.inputs import PyTree, nan_unless
 from fejax._base.numerics import positive_or_one
 
-Linear: TypeAlias = Callable[[Any], Any]
-Equations: TypeAlias = Callable[[PyTree, Any, Any], tuple[Callable[[Any], Array], Linear]]
+type Linear = Callable[[Any], Any]
+type Equations = Callable[[PyTree, Any, Any], tuple[Callable[[Any], Array], Linear]]
 """``(solution, problem, known)`` to ``F(solution, ·)`` and the product with ``(∂F/∂x)⁻¹``."""
 
 

@@ -10,20 +10,20 @@ from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 from itertools import takewhile
 from traceback import walk_stack
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-ArrayLike: TypeAlias = Any
+type ArrayLike = Any
 """A JAX or NumPy array, a number, a nested list or a pandas object."""
 
-Numbers: TypeAlias = Any
+type Numbers = Any
 """What `as_array` returns: a JAX array, a floating NumPy array or a Python float."""
 
-PyTree: TypeAlias = Any
+type PyTree = Any
 
 _MOST_LISTED = 10
 

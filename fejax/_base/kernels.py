@@ -7,14 +7,12 @@ Both are looked at while a kernel is traced, so a call costs nothing more.
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 
 from fejax._base.derivatives import is_perturbed, sparse_jvp
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def jit(fn: Callable[..., Any], **options: Any) -> Any:
@@ -40,7 +38,7 @@ def jit(fn: Callable[..., Any], **options: Any) -> Any:
     return jax.jit(shielded, **options)
 
 
-def broadcasting(fn: Function) -> Function:
+def broadcasting[Function: Callable[..., Any]](fn: Function) -> Function:
     """For code that broadcasts outside any kernel."""
 
     @wraps(fn)

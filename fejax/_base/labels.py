@@ -4,7 +4,7 @@ import datetime
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers, PyTree
 
-Labels: TypeAlias = tuple[Any, ...] | None
+type Labels = tuple[Any, ...] | None
 """Hashable, so that a result can keep them in a static field."""
 
 _MISSING = "nan", "None", "<NA>"

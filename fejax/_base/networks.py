@@ -11,7 +11,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
 
-Variables: TypeAlias = dict[str, Array]
+type Variables = dict[str, Array]
 """The variables that a network changes in training, such as batch statistics, by their paths."""
 
 # Each flag's value in training.

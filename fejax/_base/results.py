@@ -1,7 +1,7 @@
 """Results, which may be sweeps: one result whose arrays have a member in each leading position."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fejax._base.kernels import Function, broadcasting
+from fejax._base.kernels import broadcasting
 from fejax._base.records import Record
 
 _MOST_ROWS_SHOWN = 12
@@ -52,7 +52,7 @@ class Result(Record):
         return _table(self) if is_readable and self.sweep_shape else super().__repr__()
 
 
-def per_member(method: Function) -> Function:
+def per_member[Function: Callable[..., Any]](method: Function) -> Function:
     """Make a method give a sweep one answer for each member, as ``result[i]`` would.
 
     Members share the arguments, a key too, except that one which is itself a sweep is paired up.

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from fejax._base.inputs import PyTree, is_list_of_numbers
-from fejax._base.kernels import Function, broadcasting
+from fejax._base.kernels import broadcasting
 
 
 def _arrays(tree: PyTree) -> list[Array]:
@@ -33,7 +33,7 @@ def spec_of(array: Any) -> tuple:
     return tuple(jax.typeof(array).sharding.spec)
 
 
-def on_its_device(fn: Function) -> Function:
+def on_its_device[Function: Callable[..., Any]](fn: Function) -> Function:
     """Make the platform of the arguments the default one while ``fn`` runs, for `on_cpu` to read.
 
     A tracer does not know its device, so this goes outside ``jit``, whose cache it is part of.
@@ -58,7 +58,7 @@ def default_platform() -> str:
     return getattr(device, "platform", device) or jax.default_backend()
 
 
-def on_any_mesh(
+def on_any_mesh[Function: Callable[..., Any]](
     fn: Function, *, replicate: bool = False, layouts: Callable[..., list[tuple]] | None = None
 ) -> Function:
     """Run ``fn`` with explicit mesh axes made automatic, since few operations accept them.

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,10 +64,6 @@ class Solution(Result):
         return super()._describe(name, value)
 
 
-State = TypeVar("State", bound=Any)
-Outcome = TypeVar("Outcome", bound=Solution)
-
-
 def is_traced(tree: Any) -> bool:
     """Whether any leaf belongs to a JAX transformation, and so cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -91,7 +87,7 @@ def has_answer(status: Array) -> Array:
     return status < Status.INVALID.value
 
 
-def iterate(step: Callable[[State], State], state: State, max_steps: Any) -> State:
+def iterate[State: Any](step: Callable[[State], State], state: State, max_steps: Any) -> State:
     """Apply ``step`` while any of ``state.status`` is RUNNING, up to ``max_steps`` in all.
 
     The state is a `Solution`, and ``step`` counts ``num_steps`` so that it also works alone. One
@@ -108,7 +104,7 @@ def iterate(step: Callable[[State], State], state: State, max_steps: Any) -> Sta
     return state.replace(status=first_status((ran_out, Status.MAX_STEPS), default=state.status))
 
 
-def pursue(
+def pursue[State: Any](
     name: str, advance: Callable[[State, Any], State], state: State, max_steps: Any, work: int
 ) -> State:
     """``advance(state, max_steps)``, a jitted `iterate`, with a bar and within reach of Ctrl-C.
@@ -134,7 +130,7 @@ _ADVICE = {
 }
 
 
-def report(
+def report[Outcome: Solution](
     solver: str, result: Outcome, explain: Mapping[Status, Callable[[], str]] | None = None
 ) -> Outcome:
     """Outside ``jit`` and ``vmap``, raise if there is no answer and warn if it is unfinished.

@@ -10,9 +10,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
-
-Class = TypeVar("Class", bound=type)
+from typing import Any
 
 # Pickles of version 0.1.0 name the file of each class. These are the files that have gone since.
 _MOVED: dict[str, str] = {
@@ -51,7 +49,7 @@ _MOVED: dict[str, str] = {
 }
 
 
-def by_name(cls: Class) -> Class:
+def by_name[Class: type](cls: Class) -> Class:
     """Make an immutable class, and its subclasses, pickle under their stored names."""
 
     def reduce(self: Any) -> tuple:

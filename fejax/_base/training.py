@@ -12,7 +12,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,8 @@ from fejax._base.sharding import spread_rows
 from fejax._base.solver import Solution, Status, first_status, is_traced
 from fejax._base.stored import by_name
 
-Loss: TypeAlias = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
-Optimizer: TypeAlias = optax.GradientTransformation | None
+type Loss = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]
+type Optimizer = optax.GradientTransformation | None
 """A user's optimiser, or None for `default_optimizer`."""
 
 # The most steps in a call of the compiled kernel: enough to hide its dispatch.

@@ -11,7 +11,6 @@ from jax import Array
 
 from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.kernels import Function
 from fejax._base.sharding import on_any_mesh, on_its_device, spec_of
 from fejax.core.penalties import KL, Penalty
 from fejax.core.problem import GibbsProblem, for_each_problem, least_prior
@@ -180,7 +179,7 @@ def along(name: str, weights: Numbers, shape: tuple[int, ...], axis: int) -> Num
     return weights
 
 
-def kernel(fn: Function, static: tuple[str, ...] = ()) -> Function:
+def kernel[Function: Callable[..., Any]](fn: Function, static: tuple[str, ...] = ()) -> Function:
     """Compile ``fn(arguments, axis, ...)``. Its results are sharded as the arguments are."""
     fn = on_any_mesh(fn, layouts=_layouts)
     return on_its_device(kernels.jit(fn, static_argnames=("axis", *static)))

@@ -5,7 +5,7 @@ Each gives training a batch's risk, scaled to run from 0 to 1, and a smooth loss
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from fejax._base.records import Record, static
 from fejax._base.solver import is_traced
 from fejax.pac_bayes.risk_bounds import Range, as_range
 
-ExampleLoss: TypeAlias = Callable[[Array, Array], ArrayLike]
+type ExampleLoss = Callable[[Array, Array], ArrayLike]
 """``loss(output, target)``: one number, for one example."""
 
 # The share of its range by which rounding may take a loss outside it. Such a loss is clipped.

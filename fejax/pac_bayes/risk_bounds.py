@@ -6,7 +6,6 @@ loss from 0 to 1. Its terms are positive, so it loses few roundings, and `_evalu
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +17,10 @@ from fejax._base.numerics import weigh
 from fejax.pac_bayes import outward
 from fejax.pac_bayes.outward import kl_inverse
 
-Bound: TypeAlias = Callable[..., Array]
+type Bound = Callable[..., Array]
 """``bound(risk, kl, n, delta)``, for a loss from 0 to 1."""
 
-Range: TypeAlias = tuple[float, float]
+type Range = tuple[float, float]
 
 # Roundings, in units of eps, that are added to a formula's value.
 _MARGIN = 12

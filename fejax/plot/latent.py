@@ -108,7 +108,7 @@ def states(
         )
     ax, time = axes_or_new(ax), np.arange(len(series)) if time is None else np.asarray(time)
     ax.plot(time, series, color="0.75", linewidth=1, zorder=1)
-    strips, span = decoded.reshape(-1, len(series)), np.nanmax(series) - np.nanmin(series) or 1
+    strips, span = decoded.reshape(-1, len(series)), np.ptp(series[~np.isnan(series)]) or 1
     levels = np.nanmin(series) - span * np.linspace(0.1, 0.4, len(strips))[:, None]
     x, y, _ = np.broadcast_arrays(time, series if decoded.ndim == 1 else levels, strips)
     for state in np.unique(decoded[decoded >= 0]):

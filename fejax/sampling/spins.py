@@ -80,7 +80,7 @@ def _layout(num_sites: int, edges: np.ndarray) -> tuple[np.ndarray, ...]:
     slots[by_colour] = np.concatenate([i * width + np.arange(n) for i, n in enumerate(sizes)])
     sites = np.full(len(sizes) * width, num_sites, np.int32)
     sites[slots] = np.arange(num_sites)
-    shape = len(sites), max(np.diff(bounds).max(), 1)
+    shape = len(sites), int(np.diff(bounds).max(initial=1))
     if np.prod(shape) > _MOST_VALUES // 256:
         raise ValueError(f"The graph needs a table of {shape} neighbours, which is too large.")
     links, neighbours = np.full(shape, len(ends), np.int32), np.zeros(shape, np.int32)

@@ -74,7 +74,7 @@ def judge(target: Target, found: Assessment, misfit: Misfit, mode_weights: Array
 
 
 def explain_outside(share: Array) -> str:
-    if np.isnan(share):
+    if np.isnan(float(share)):
         return (
             "The free energy has no minimum: q spreads without limit, so the posterior is "
             "improper. Give each parameter a prior, or remove those that the loss ignores. If "

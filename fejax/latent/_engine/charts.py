@@ -1,7 +1,7 @@
 """Coordinates about a fit, in which its parameters move without constraints."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jax import Array
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import positive_or_one
 
-Held: TypeAlias = dict[Any, np.ndarray]
+type Held = dict[Any, np.ndarray]
 """For each name that a fit holds fixed, a flag for each component."""
 
 # A coordinate is no parameter; is one; is on a boundary; or is a logarithm, bounded at −∞.

@@ -5,7 +5,7 @@ the batches' statistics.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,6 @@ from fejax.latent.families.regression import Regression
 
 # Rates fall as this power of the step. Any in (½, 1] converges, and lower ones forget faster.
 _DECAY = 0.6
-
-AnyModel = TypeVar("AnyModel", bound=LatentModel)
 
 
 class CollapseWarning(UserWarning):
@@ -162,7 +160,7 @@ def matched(data: Any, family: Any, init: Any, covariates: Any) -> tuple[Any, Fa
     return data, checked_family(family)._in_column_order(names_of(data))
 
 
-def checked_start(init: Any, kind: type[AnyModel], family: Family, k: int, d: int) -> Any:
+def checked_start(init: Any, kind: type[LatentModel], family: Family, k: int, d: int) -> Any:
     """The user's start, if any, checked against the family and the data."""
     if init is None:
         return None
