@@ -29,7 +29,7 @@ def sparse_jvp(fn: Callable[..., Any], primals: tuple, tangents: tuple) -> Any:
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
-def value_and_slope(fn: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+def value_and_slope(fn: Callable[[Array], Any], x: Array) -> tuple[Any, Any]:
     """An elementwise function and its derivative."""
     return jax.jvp(fn, (x,), (jnp.ones_like(x),))
 

@@ -41,6 +41,18 @@ def block_rows(width: int) -> int:
     return 1 << max(values // max(width, 1), 256).bit_length() - 1
 
 
+def in_float64(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """``fn`` with float64 allowed inside it, for a CPU. It can be neither batched nor differentiated."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # As on JAX 0.7.
+
+    def run(*args: Any) -> Any:
+        # As one call, since JAX would narrow its operations if it traced them again outside.
+        with home.enable_x64(True):
+            return jax.jit(fn)(*args)
+
+    return run
+
+
 def materialised(tree: Any) -> Any:
     """Computed once and stored. Every JAX up to 0.12 would else fuse it into each of its uses."""
     return lax.optimization_barrier(tree)

@@ -19,7 +19,7 @@ from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import positive_or_one
 from fejax._base.roots import Root, find_root
 from fejax._base.solver import Solution, Status, first_status, has_answer, report
-from fejax.core import duality
+from fejax.core import duality, partition
 from fejax.core.arguments import (
     Arguments,
     as_argument,
@@ -37,6 +37,8 @@ from fejax.core.thermodynamics import summarise
 _COLD_MARGIN, _HOT_MARGIN = 7.0, 36.0
 # Likewise for other penalties, whose weights follow powers of the score and of the prior.
 _POWER_MARGIN = 80.0
+# About how many passes over the states a search takes.
+_SEARCH_PASSES = 128
 
 
 class WorstCase(Solution):
@@ -243,7 +245,9 @@ def _measure(
 ) -> Array:
     """The target quantity: "kl" is any penalty's ``D``, and energy is from the least loss."""
     problem = problem.replace(temperature=temperature)
-    if name == "ess":
+    if name == "ess" and problem.levels is not None:
+        value = partition.sample_size(problem)
+    elif name == "ess":
         value = 1 / positive_or_one(problem.sum(duality.minimiser(penalty, problem)[0] ** 2))
     elif not isinstance(penalty, KL):
         value = duality.divergence(penalty, duality.minimiser(penalty, problem)[0], problem)
@@ -266,6 +270,9 @@ def _find_temperature(
         zero = jnp.where(is_invalid, jnp.nan, jnp.zeros_like(target))
         return TemperatureSolution(zero, (zero, zero), status=status, num_steps=jnp.int32(0))
     fixed_penalty, fixed_problem, goal = lax.stop_gradient((penalty, problem, target))
+    # Levels keep the sums of p, and a sample size needs those of p².
+    if isinstance(penalty, KL) and (name != "ess" or problem.prior is None):
+        fixed_problem = partition.condensed(fixed_problem, _SEARCH_PASSES)
     measure = partial(_measure, name, fixed_penalty, fixed_problem, rank)
     root, cold, hot = _search(measure, _range(penalty, fixed_problem, rank), goal, max_steps)
 

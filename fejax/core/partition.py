@@ -1,11 +1,13 @@
 """The partition function ``Z = Σ p·exp(−L/T)``, from which KL has ``J* = −T log Z``, and moments.
 
-The gaps and the prior are shared by every temperature of a sweep, so only a block of
-exponentials ever exists for all temperatures at once. Nothing here is differentiated.
+The gaps and the prior are shared by every temperature of a sweep. A wide sweep of a long vector
+sums over its `Levels`; in any other, only a block of exponentials exists for all temperatures at
+once. Nothing here is differentiated.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +18,14 @@ from fejax._base.batching import sees_batch
 from fejax._base.blocks import blocked_sum, fused_sums
 from fejax._base.numerics import einsum, positive_or_one, weigh
 from fejax._base.platform import block_rows, in_even_parts, on_cpu
+from fejax._base.sharding import is_spread
+from fejax.core.laplace import Levels
 from fejax.core.problem import GibbsProblem, Optimum, lowest_score, score
 
+# Levels cost what this many passes over the states do, and as many exponentials to set up.
+_PASSES_FOR_LEVELS, _TERMS_FOR_LEVELS = 12, 2**22
+# They also take the memory of 2¹⁷ floats, which a large batch of shorter vectors cannot spare.
+_STATES_FOR_LEVELS = 2**14
 # From this many temperatures on, a CPU takes the moments fastest as a matrix product.
 _WIDE_SWEEP = 8
 # A product adds its terms in order, and drifts, so it is taken over short runs of states.
@@ -52,16 +60,33 @@ def _fused_rows(problem: GibbsProblem) -> int:
     return _FUSED_BLOCKS * block_rows(_sweep_width(problem) * problem.least.size)
 
 
+def condensed(problem: GibbsProblem, passes: int) -> GibbsProblem:
+    """The problem with its `Levels`, if they are faster than this many passes over the states.
+
+    An accelerator takes the passes faster, and float64 needs more digits than levels keep.
+    """
+    count, axis = problem.loss.shape[problem.axis], problem.axis
+    pays = passes >= _PASSES_FOR_LEVELS and count >= max(
+        _STATES_FOR_LEVELS, _TERMS_FOR_LEVELS / passes
+    )
+    applies = problem.loss.dtype == jnp.float32 and on_cpu() and not is_spread(problem)
+    if not (pays and applies) or problem.handicap is not None or problem.levels is not None:
+        return problem
+    states = lax.stop_gradient((problem.loss, problem.least, problem.prior))
+    return problem.replace(levels=sees_batch(lambda states: Levels.of(*states, axis))(states))
+
+
 def _sum(problem: GibbsProblem, fn: Callable[[Array, Any], Any], rows: int | None = None) -> Any:
-    """Add up ``fn(gap, prior)`` over blocks of states, if a sweep would outgrow the losses."""
+    """Add up ``fn(gap, weight)``, in blocks of states if a sweep would outgrow the losses."""
+    if problem.levels is not None:
+        return problem.levels.sum(fn, problem.axis)
     if _sweep_width(problem) <= 1:
         return fn(problem.gap, problem.prior)
     rows = rows or _fused_rows(problem)
     return blocked_sum(fn, problem.gap, problem.prior, rows=rows, axis=problem.axis)
 
 
-@sees_batch
-def moments(problem: GibbsProblem) -> Moments:
+def _moments(problem: GibbsProblem) -> Moments:
     """All three moments from one pass: ``exp(score) @ [1, gap, gap²]``."""
     axis = problem.axis
     is_product = on_cpu() and _sweep_width(problem) >= _WIDE_SWEEP
@@ -89,42 +114,67 @@ def moments(problem: GibbsProblem) -> Moments:
     return Moments(partition, *(raw / positive_or_one(partition) for raw in (first, second)))
 
 
-@sees_batch
 def _partition(problem: GibbsProblem) -> Array:
-    return _sum(problem, lambda gap, _: problem.sum(jnp.exp(score(gap, problem.temperature))))
+    def block(gap: Array, count: Array | None) -> Array:
+        factors = jnp.exp(score(gap, problem.temperature))
+        return problem.sum(factors if count is None else count * factors)
+
+    return _sum(problem, block)
 
 
-@sees_batch
-def heat_capacity(known: tuple[GibbsProblem, Moments]) -> Array:
+def sample_size(problem: GibbsProblem) -> Array:
+    """``1 / Σ q*²`` without a prior, which is ``Z(T)² / Z(T/2)``."""
+    colder = problem.replace(temperature=problem.temperature / 2)
+    return positive_or_one(_partition(problem)) ** 2 / positive_or_one(_partition(colder))
+
+
+def _central_moment(problem: GibbsProblem, known: Moments, order: int) -> Array:
+    """Of ``gap / T`` under ``q*``."""
+
+    def block(gap: Array, prior: Array | None) -> Array:
+        weights = boltzmann(score(gap, problem.temperature), prior)
+        deviation = jnp.where(weights == 0, 0, score(known.mean - gap, problem.temperature))
+        return problem.sum(weights * deviation**order)
+
+    return _sum(problem, block, block_rows(known.mean.size)) / positive_or_one(known.partition)
+
+
+def _heat_capacity(problem: GibbsProblem, known: Moments) -> Array:
     """``Var[score]``, from the moments when they allow it and from a second pass otherwise."""
-    problem, moments = known
-    temperature = problem.temperature
-    variance = moments.mean_square - moments.mean**2
+    second_pass = partial(_central_moment, problem, known, 2)
+    if problem.levels is not None:
+        return second_pass()
+    temperature, variance = problem.temperature, known.mean_square - known.mean**2
     # Outside this range of temperatures, the square of a gap that matters may not be a float.
     in_range = jnp.abs(jnp.log(temperature)) < jnp.log(-lowest_score(variance.dtype)) * 2 / 3
-    trusted = in_range & ~(moments.mean**2 > _CANCELLATION_LIMIT * variance)
-
-    def second_pass() -> Array:
-        def block(gap: Array, prior: Array | None) -> Array:
-            weights = boltzmann(score(gap, temperature), prior)
-            deviation = jnp.where(weights == 0, 0, score(gap - moments.mean, temperature))
-            return problem.sum(weights * deviation**2)
-
-        centred = _sum(problem, block, block_rows(variance.size))
-        return centred / positive_or_one(moments.partition)
-
+    trusted = in_range & ~(known.mean**2 > _CANCELLATION_LIMIT * variance)
     return lax.cond(trusted.all(), lambda: variance / temperature**2, second_pass)
 
 
-def optimum(problem: GibbsProblem, known: Moments | None = None) -> Optimum:
+def optimum(problem: GibbsProblem) -> Optimum:
     """``J*``, ``D(q*)`` and ``τ``. XLA drops the pass behind any of them that is not used."""
-    if problem.handicap is not None:
-        return _with_handicap(problem)
+    return _swept_optimum(problem) if problem.handicap is None else _with_handicap(problem)
+
+
+@sees_batch
+def _swept_optimum(problem: GibbsProblem) -> Optimum:
+    problem = condensed(problem, _sweep_width(problem))
+    return _optimum(problem, _moments(problem).mean, partial(_partition, problem))
+
+
+@sees_batch
+def cumulants(problem: GibbsProblem) -> tuple[Optimum, Array, Array, Array]:
+    """`optimum`, the mean gap, and the second and third cumulants of ``gap / T``."""
+    problem = condensed(problem, _sweep_width(problem))
+    known = _moments(problem)
+    best = _optimum(problem, known.mean, lambda: known.partition)
+    return best, known.mean, _heat_capacity(problem, known), _central_moment(problem, known, 3)
+
+
+def _optimum(problem: GibbsProblem, mean: Array, partition: Callable[[], Array]) -> Optimum:
     temperature = problem.finite_temperature
-    mean = (known or moments(problem)).mean
     if problem.prior is None:
-        partition = known.partition if known else _partition(problem)
-        log_partition = jnp.log(positive_or_one(partition))
+        log_partition = jnp.log(positive_or_one(partition()))
         excess = -temperature * log_partition
         threshold = log_partition + jnp.log(problem.reference)
         return Optimum(excess, score(mean, temperature) - log_partition, threshold)
@@ -149,7 +199,6 @@ def _with_handicap(problem: GibbsProblem) -> Optimum:
     return Optimum(excess, jnp.maximum(score(mean, temperature) - log_partition, 0), jnp.log(total))
 
 
-@sees_batch
 def _against_prior(problem: GibbsProblem) -> tuple[Array, Array]:
     """``J*`` and ``log Z``, from ``J* = U − T·log1p(E_p[expm1((U − L)/T)])``.
 
@@ -157,11 +206,17 @@ def _against_prior(problem: GibbsProblem) -> tuple[Array, Array]:
     cold, and ``expm1`` keeps every digit when it is hot. ``U`` is the free energy of the better of
     two candidates: the prior on the best states, and the prior on all that are not removed.
     """
-    gap, temperature, prior = problem.gap, problem.finite_temperature, problem.reference
-    # A huge loss is usually a mask, and would spoil the second candidate.
-    is_removed = jnp.abs(gap) > jnp.finfo(gap.dtype).max ** (2 / 3)
-    terms = jnp.where(is_removed, 0, 1), is_removed, jnp.where(is_removed, 0, gap), gap == 0
-    kept, removed, total_gap, best = fused_sums(tuple(prior * term for term in terms), problem.axis)
+    temperature, limits = problem.finite_temperature, jnp.finfo(problem.loss.dtype)
+
+    def shares(gap: Array, prior: Array) -> list[Array]:
+        # A huge loss is usually a mask, and would spoil the second candidate.
+        is_removed = jnp.abs(gap) > limits.max ** (2 / 3)
+        terms = jnp.where(is_removed, 0, 1), is_removed, jnp.where(is_removed, 0, gap), gap == 0
+        return fused_sums(tuple(prior * term for term in terms), problem.axis)
+
+    is_whole = problem.levels is None
+    sums = shares(problem.gap, problem.reference) if is_whole else _sum(problem, shares)
+    kept, removed, total_gap, best = sums
     mean_gap = total_gap / positive_or_one(kept)
     warm = jnp.log1p(removed / positive_or_one(kept)) - score(mean_gap, temperature)
     cold = -jnp.log(positive_or_one(best))
@@ -172,5 +227,5 @@ def _against_prior(problem: GibbsProblem) -> tuple[Array, Array]:
 
     log_partition = jnp.where(problem.is_empty, 0, jnp.log1p(_sum(problem, block)) - shift)
     # Once gap / T underflows, J* has long since reached the mean.
-    has_underflowed = warm < jnp.finfo(gap.dtype).tiny ** 0.75
+    has_underflowed = warm < limits.tiny**0.75
     return jnp.where(has_underflowed, mean_gap, -temperature * log_partition), log_partition

@@ -15,7 +15,8 @@ from fejax._base import inputs
 from fejax._base.derivatives import is_perturbed
 from fejax._base.numerics import difference, positive_or_one
 from fejax._base.platform import materialised_before_0_12
-from fejax._base.records import Record, static
+from fejax._base.records import Record, static, transient
+from fejax.core.laplace import Levels
 
 
 class GibbsProblem(Record):
@@ -32,6 +33,7 @@ class GibbsProblem(Record):
         axis: The axis of the states, negative.
         handicap: A log prior too small for a float is raised to `least_prior`. This cost per unit
             of ``q`` is added to ``D``, and taken from the state's score, to undo that.
+        levels: A few weighted gaps that stand for all the states in sums, if they pay.
     """
 
     loss: Array
@@ -42,6 +44,7 @@ class GibbsProblem(Record):
     is_valid: Array
     axis: int = static()
     handicap: Array | None = None
+    levels: Levels | None = transient()
 
     @classmethod
     def of(

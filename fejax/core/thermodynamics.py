@@ -3,11 +3,19 @@
 They are derivatives of the minimum: ``J* = U − T·S``, ``S = −∂J*/∂T`` and ``∂U/∂T = Var[L]/T²``.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base.derivatives import with_derivatives_of
+from fejax._base.derivatives import (
+    by_rule_only,
+    is_perturbed,
+    sparse_jvp,
+    value_and_slope,
+    with_derivatives_of,
+)
 from fejax._base.inputs import ArrayLike
 from fejax._base.results import Result
 from fejax.core import duality, partition
@@ -68,15 +76,43 @@ def _thermodynamics(given: Arguments, axis: int) -> Thermodynamics:
 
 def summarise(problem: GibbsProblem) -> Thermodynamics:
     """The summaries with the least loss as the origin: values in blocks, derivatives as defined."""
+    if problem.handicap is None:
+        return _summary(problem)
     constant = lax.stop_gradient(problem)
-    if problem.handicap is not None:
-        values = _by_definition(constant).replace(entropy=-partition.optimum(constant).divergence)
-        return with_derivatives_of(_by_definition, values, problem)
-    moments = partition.moments(constant)
-    optimum = partition.optimum(constant, moments)
-    heat_capacity = partition.heat_capacity((constant, moments))
-    values = Thermodynamics(optimum.excess, moments.mean, -optimum.divergence, heat_capacity)
+    values = _by_definition(constant).replace(entropy=-partition.optimum(constant).divergence)
     return with_derivatives_of(_by_definition, values, problem)
+
+
+@jax.custom_jvp
+def _summary(problem: GibbsProblem) -> Thermodynamics:
+    return by_rule_only(_with_slopes(lax.stop_gradient(problem))[0], problem)
+
+
+@partial(_summary.defjvp, symbolic_zeros=True)
+def _summary_jvp(primals: tuple, tangents: tuple) -> tuple[Thermodynamics, Thermodynamics]:
+    """The slopes in ``T`` are cumulants, so a sweep has them without its distributions."""
+    (problem,), (d_problem,) = primals, tangents
+    value, d_temperature = _summary(problem), d_problem.temperature
+    if is_perturbed(d_problem.replace(temperature=None)) or not is_perturbed(d_temperature):
+        return value, sparse_jvp(_by_definition, primals, tangents)
+    _, slopes = _with_slopes(lax.stop_gradient(problem))
+    slopes = with_derivatives_of(_slopes_by_definition, slopes, problem)
+    return value, jax.tree.map(lambda slope: slope * d_temperature, slopes)
+
+
+def _with_slopes(problem: GibbsProblem) -> tuple[Thermodynamics, Thermodynamics]:
+    """The summaries, and their derivatives in ``T``."""
+    (excess, divergence, _), energy, second, third = partition.cumulants(problem)
+    beta = jnp.where(problem.temperature == 0, 0, 1 / problem.temperature)
+    slopes = Thermodynamics(divergence, second, beta * second, beta * (third - 2 * second))
+    return Thermodynamics(excess, energy, -divergence, second), slopes
+
+
+def _slopes_by_definition(problem: GibbsProblem) -> Thermodynamics:
+    def at(temperature: Array) -> Thermodynamics:
+        return _by_definition(problem.replace(temperature=temperature))
+
+    return value_and_slope(at, problem.temperature)[1]
 
 
 def _by_definition(problem: GibbsProblem) -> Thermodynamics:
