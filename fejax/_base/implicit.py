@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import cg
 
 from fejax._base.derivatives import by_rule_only, sparse_jvp
 from fejax._base.inputs import PyTree, nan_unless
@@ -105,7 +104,7 @@ def solve_positive(
         # The squares of `b` itself may underflow.
         size = positive_or_one(jnp.abs(b).max())
         b /= size
-        x, _ = cg(times, b, M=guess, tol=tol, maxiter=max_steps)
+        x = conjugate_gradients(times, b, tol, max_steps or 10 * b.size, guess)
         # On NaN, or with no solution, conjugate gradients return 0 or their last iterate.
         left, whole = (jnp.sum(v * guess(v)) for v in (b - times(x), b))
         rounding = (16 * jnp.finfo(b.dtype).eps * jnp.sum(x * b)) ** 2 / positive_or_one(whole)
@@ -113,3 +112,27 @@ def solve_positive(
         return x * size * nan_unless(is_solved, b.dtype)
 
     return lax.custom_linear_solve(times, b, solve, solve, symmetric=True)
+
+
+def conjugate_gradients(
+    times: Linear, b: Array, tol: Any, max_steps: Any, guess: Linear = lambda v: v
+) -> Array:
+    """The iterate whose residual is ``tol`` of ``b``, from 0. It has no derivative.
+
+    Unlike JAX's, it has each product in one place, which halves the code to compile.
+    """
+
+    def step(state: tuple) -> tuple:
+        x, residual, direction, last_size, count = state
+        guessed = guess(residual)
+        size = jnp.sum(residual * guessed)
+        direction = guessed + size / last_size * direction
+        product = times(direction)
+        length = size / jnp.sum(direction * product)
+        return x + length * direction, residual - length * product, direction, size, count + 1
+
+    def is_unfinished(state: tuple) -> Array:
+        return (jnp.sum(state[1] ** 2) > tol**2 * jnp.sum(b**2)) & (state[4] < max_steps)
+
+    zeros = jnp.zeros_like(b)
+    return lax.while_loop(is_unfinished, step, (zeros, b, zeros, jnp.ones((), b.dtype), 0))[0]

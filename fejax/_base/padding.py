@@ -27,8 +27,14 @@ def is_direct(*trees: PyTree) -> bool:
 
 def size(count: int, width: int = 1, *, least: int = FEWEST_ROWS, most: int = MOST_ROWS) -> int:
     """The power of two that stands for ``count`` items of ``width`` values; itself, if large."""
+    fits = applies(count, width, least=least, most=most)
+    return max(least, 1 << (count - 1).bit_length()) if fits else count
+
+
+def applies(count: int, width: int = 1, *, least: int = FEWEST_ROWS, most: int = MOST_ROWS) -> bool:
+    """Whether so many items are few enough to be padded."""
     padded = max(least, 1 << (count - 1).bit_length())
-    return padded if padded <= most and padded * width <= _MOST_VALUES else count
+    return padded <= most and padded * width <= _MOST_VALUES
 
 
 def extended(tree: PyTree, length: int, fill: Any = None, axis: int = 0) -> PyTree:

@@ -42,7 +42,7 @@ def block_rows(width: int) -> int:
 
 
 def in_float64(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """``fn`` with float64 allowed inside it, for a CPU. It can be neither batched nor differentiated."""
+    """``fn`` with float64 allowed inside, for a CPU. It cannot be batched or differentiated."""
     home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # As on JAX 0.7.
 
     def run(*args: Any) -> Any:

@@ -85,7 +85,7 @@ def posed(given: Arguments, penalty: Penalty | None, axis: int) -> tuple[Penalty
         is_idle = ~jnp.any(where, axis, keepdims=True)
         if log_prior is not None:
             log_prior = jnp.where(where, log_prior, jnp.where(is_idle, 0, -jnp.inf))
-        elif prior is not None or _is_relative(penalty):
+        elif prior is not None or is_relative(penalty):
             prior = uniform(loss, axis) if prior is None else prior
             prior = jnp.where(where, prior, is_idle)
     if log_prior is not None:
@@ -228,7 +228,7 @@ def uniform(loss: Array, axis: int) -> Array:
     return jnp.ones((loss.shape[axis],) + (1,) * (-1 - axis), inputs.float_dtype(loss))
 
 
-def _is_relative(penalty: Penalty) -> bool:
+def is_relative(penalty: Penalty) -> bool:
     """Whether ``D`` without a prior is that from a uniform one, and so counts the states."""
     return type(penalty).terms_without_prior is Penalty.terms_without_prior
 

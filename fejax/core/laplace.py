@@ -33,7 +33,7 @@ class Levels(NamedTuple):
     num_octaves: Array
 
     @classmethod
-    def of(cls, loss: Array, least: Array, prior: Array | None, axis: int) -> "Levels":
+    def of(cls, axis: int, loss: Array, least: Array, prior: Array | None) -> "Levels":
         """The levels of float32 losses. Without a prior, each state weighs 1."""
         shape = jnp.broadcast_shapes(loss.shape, least.shape)
 

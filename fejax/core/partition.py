@@ -73,7 +73,7 @@ def condensed(problem: GibbsProblem, passes: int) -> GibbsProblem:
     if not (pays and applies) or problem.handicap is not None or problem.levels is not None:
         return problem
     states = lax.stop_gradient((problem.loss, problem.least, problem.prior))
-    return problem.replace(levels=sees_batch(lambda states: Levels.of(*states, axis))(states))
+    return problem.replace(levels=sees_batch(lambda states: Levels.of(axis, *states))(states))
 
 
 def _sum(problem: GibbsProblem, fn: Callable[[Array, Any], Any], rows: int | None = None) -> Any:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import inputs, padding
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import positive_or_one, weigh
-from fejax._base.records import Record, static
+from fejax._base.records import Record, static, transient
 from fejax._base.stored import by_name
 from fejax.core import duality
-from fejax.core.arguments import from_logarithms
+from fejax.core.arguments import from_logarithms, is_relative
 from fejax.core.penalties import KL, Penalty
 from fejax.core.problem import GibbsProblem, lowest_score
 from fejax.maxent.features import Features
@@ -45,6 +45,7 @@ class Problem(Record):
         is_loose: Whether a mean may end away from its target, through slack or an interval.
         log_prior: The logarithms of the prior's weights, in place of ``prior``.
         leeway: How far below and above them rounded targets may be met, if they conflict.
+        num_rows: If it is `padded`, how many rows are real.
     """
 
     features: Features
@@ -60,9 +61,28 @@ class Problem(Record):
     is_loose: bool = static()
     log_prior: Array | None = None
     leeway: tuple[Array, Array] | None = None
+    num_rows: Any = transient()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"log_prior": None, "leeway": None} | state)
+        vars(self).update({"log_prior": None, "leeway": None, "num_rows": None} | state)
+
+    def padded(self) -> "Problem":
+        """With further rows that can take no weight, if it is small enough for that."""
+        count, width = self.features.shape[0], self.features.width
+        length = padding.size(count, width)
+        if not padding.applies(count, width):
+            return self
+
+        def extended(rows: Any, fill: float) -> Any:
+            return padding.extended(rows, length, fill) if np.ndim(rows) else rows
+
+        return self.replace(
+            features=self.features.padded(length),
+            prior=extended(self.prior, 0),
+            log_prior=extended(self.log_prior, -np.inf),
+            bounds=self.bounds and tuple(extended(end, 0) for end in self.bounds),
+            num_rows=np.int32(count),
+        )
 
     @property
     def weights(self) -> Array | None:
@@ -90,6 +110,7 @@ class Dual(Record):
         tilt: With KL, a log prior is added to the scores, where it cannot underflow. The prior of
             ``base`` is then uniform on the states that are not removed.
         has_room: Whether the bounds allow weights that sum to 1.
+        is_real: Which rows are not padding, if some may be.
     """
 
     features: Features
@@ -102,6 +123,7 @@ class Dual(Record):
     tilt: Array | None
     has_room: Array
     tol: Array | None
+    is_real: Array | None
 
     def scores(self, multipliers: Array) -> Array:
         """``λ·z``: minus the loss."""
@@ -147,6 +169,9 @@ class Dual(Record):
         lower, upper = vector(problem.lower), vector(problem.upper)
         penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), problem.penalty)
         prior, tilt = _prior_and_tilt(problem, dtype)
+        is_real = None if problem.num_rows is None else jnp.arange(num_states) < problem.num_rows
+        if is_real is not None and prior is None and is_relative(penalty):
+            prior = is_real.astype(dtype)
         base = GibbsProblem.of(jnp.zeros(num_states, dtype), 1, prior, -1, penalty.support)
         is_valid = penalty.is_valid() & jnp.all((lower <= upper) & (lower < jnp.inf))
 
@@ -163,7 +188,7 @@ class Dual(Record):
 
         has_room = jnp.bool(True)
         if problem.bounds is not None:
-            inside = penalty.support(base.reference)
+            inside = penalty.support(base.reference) & (True if is_real is None else is_real)
             low, high = (vector(end, num_states) for end in problem.bounds)
             is_valid &= is_probability_bound(high).all()
             low, high = low * inside, jnp.where(high > 1, 1, high) * inside
@@ -189,12 +214,19 @@ class Dual(Record):
             tilt,
             has_room,
             problem.tol,
+            is_real,
         )
 
     @property
     def stiffness(self) -> Array:
         """The curvature that slack adds to each multiplier."""
         return jnp.zeros_like(self.lower) if self.slack is None else self.slack**2
+
+    @property
+    def is_open(self) -> Array:
+        """Which rows can take weight."""
+        inside = self.penalty.support(self.base.reference)
+        return inside if self.is_real is None else inside & self.is_real
 
     @property
     def first_scores(self) -> Array:
@@ -210,6 +242,10 @@ class Dual(Record):
         """The form that the solver iterates on."""
         return self.replace(features=self.features.packed())
 
+    def exact(self) -> "Dual":
+        """With one array for both ends, so that XLA drops whatever tells them apart."""
+        return self.replace(upper=self.lower)
+
     def widened(self, by: Array) -> "Dual":
         """With each target moved outward by ``by`` times its rounding."""
         below, above = self.rounding
@@ -220,11 +256,11 @@ class Dual(Record):
         # Only a closed form needs the best score at 0; moving it there would round the others.
         is_closed = isinstance(self.penalty, KL) or self.base.prior is None
         least = -self._best(scores)[None] if is_closed else self.base.least
-        return self.base.replace(loss=-scores, least=least)
+        loss = -scores if self.is_real is None else jnp.where(self.is_real, -scores, jnp.inf)
+        return self.base.replace(loss=loss, least=least)
 
     def _best(self, scores: Array) -> Array:
-        inside = self.penalty.support(self.base.reference)
-        return jnp.max(jnp.where(inside, lax.stop_gradient(scores), -jnp.inf))
+        return jnp.max(jnp.where(self.is_open, lax.stop_gradient(scores), -jnp.inf))
 
     def shortfall(self, multipliers: Array, scores: Array, threshold: Array) -> Array:
         """By how much the best of all weights fall short of the targets along the multipliers.

@@ -11,11 +11,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
-from jax.experimental import sparse
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, labels, padding
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
@@ -55,6 +53,15 @@ class Features(Record):
     def work(self) -> int:
         """About how many values a Newton step computes from the matrix."""
         return self.values.size * (1 + min(self.shape[1], 512) // 64)
+
+    @property
+    def width(self) -> int:
+        """About how many values a state has."""
+        return self.shape[1]
+
+    def padded(self, length: int) -> Self:
+        """With further states, on the host."""
+        return self.replace(values=padding.extended(self.values, length))
 
     def centred_on(self, centre: Array) -> Self:
         """The same features about ``centre``, scaled to a size near 1."""
@@ -158,6 +165,17 @@ class SparseFeatures(Features):
     def work(self) -> int:
         return _PRODUCTS_PER_STEP * self.values.size
 
+    @property
+    def width(self) -> int:
+        return -(-self.values.size // self.shape[0])
+
+    def padded(self, length: int) -> Self:
+        count = 1 << max(self.values.size - 1, 0).bit_length()
+        entries = padding.extended((self.values, self.rows, self.columns), count, 0)
+        return self.replace(
+            values=entries[0], rows=entries[1], columns=entries[2], size=(length, self.shape[1])
+        )
+
     def centred_on(self, centre: Array) -> Self:
         largest = jax.ops.segment_max(jnp.abs(self.values), self.columns, self.shape[1])
         size = lax.stop_gradient(jnp.maximum(largest, jnp.abs(centre)))
@@ -216,6 +234,11 @@ class Tabulated(SparseFeatures):
     def work(self) -> int:
         return super().work + _PRODUCTS_PER_STEP * len(self.cells) * self.shape[0]
 
+    def padded(self, length: int) -> Self:
+        return self.replace(
+            cells=padding.extended(self.cells, length), size=(length, self.shape[1])
+        )
+
     def _at_entries(self, weights: Array, is_exact: bool = False) -> Array:
         sums = (_segment_sums(weights, cells, self.num_cells, is_exact)[0] for cells in self.cells)
         return _take(reduce(jnp.add, sums), self.rows)
@@ -229,12 +252,12 @@ def as_features(features: Any) -> tuple[Features, Any]:
     """The matrix, and the origin that was taken from it if it is float64 on the host."""
     if isinstance(features, Features):
         return features, None
-    if scipy.sparse.issparse(features):
+    if hasattr(type(features), "tocoo"):
         entries = features.tocoo()
         values = inputs.as_array("features", entries.data)
         return _sparse(values, entries.row, entries.col, entries.shape), None
-    if isinstance(features, (sparse.BCOO, sparse.BCSR)):
-        entries = features.to_bcoo() if isinstance(features, sparse.BCSR) else features
+    if is_sparse(features):
+        entries = features.to_bcoo() if hasattr(features, "to_bcoo") else features
         entries = entries.update_layout(n_batch=0, n_dense=0) if entries.n_sparse < 2 else entries
         rows, columns = entries.indices.T
         return _sparse(entries.data, rows, columns, entries.shape), None
@@ -269,7 +292,8 @@ def as_new_features(name: str, rows: Any, count: int, columns: labels.Labels) ->
 
 def is_sparse(features: Any) -> bool:
     """Whether a matrix is stored as its entries that are not zero."""
-    return scipy.sparse.issparse(features) or isinstance(features, sparse.JAXSparse)
+    # By their methods, since importing SciPy's and JAX's takes half a second.
+    return any(hasattr(type(features), name) for name in ("tocoo", "to_bcoo", "update_layout"))
 
 
 def _sparse(values: Numbers, rows: Any, columns: Any, shape: tuple[int, ...]) -> SparseFeatures:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, kernels, labels, padding
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import ArrayLike, Numbers
@@ -25,6 +25,7 @@ from fejax._base.sharding import (
 from fejax._base.solver import (
     Solution,
     Status,
+    awaited,
     has_answer,
     report,
 )
@@ -122,7 +123,11 @@ class Distribution(Solution):
         count = len(self.multipliers)
         matrix, own_origin = as_new_features("features", features, count, self.columns)
         centre += (0 if origin is None else origin) - (0 if own_origin is None else own_origin)
-        return _score(matrix.replace(centre=centre), self.multipliers, threshold)
+        num_rows = matrix.shape[0]
+        if padding.is_direct(matrix, self) and padding.applies(num_rows, matrix.width):
+            matrix = matrix.padded(padding.size(num_rows))
+        scores = _score(matrix.replace(centre=centre), self.multipliers, threshold)
+        return padding.trimmed(scores, num_rows)
 
     @per_member
     def weight(self, features: Any, prior: ArrayLike) -> Array:
@@ -131,7 +136,11 @@ class Distribution(Solution):
         ``prior`` is on the scale of the normalised prior: ``1/n`` if that was uniform.
         """
         prior = labels.on_rows("prior", prior, labels.rows_of(features))
-        return _weight(self.penalty, self.score(features), inputs.as_non_negative("prior", prior))
+        rows = self.score(features), inputs.as_non_negative("prior", prior)
+        count = len(rows[0])
+        if padding.is_direct(rows) and np.shape(rows[1]) in [(), (count,)]:
+            rows = padding.extended(tuple(np.broadcast_arrays(*rows)), padding.size(count))
+        return padding.trimmed(_weight(self.penalty, *rows), count, -1)
 
 
 def fit(
@@ -202,16 +211,22 @@ def _fitted_data(problem: Problem, given: Any, index: Any, columns: labels.Label
 @on_its_device
 def solve(name: str, problem: Problem, max_steps: int) -> Distribution:
     """`fit` without its checks and messages."""
-    if newton.is_brief(problem, max_steps):
-        return _solve(problem, max_steps)
-    return _result(newton.paced(name, problem, max_steps), problem)
+    count, is_direct = problem.features.shape[0], padding.is_direct(problem, max_steps)
+    problem = problem.padded() if is_direct else problem
+    if not newton.is_brief(problem, max_steps):
+        found = _result(newton.paced(name, problem, max_steps), problem)
+    else:
+        found = _solve(problem, max_steps, is_plain=is_direct and not problem.is_loose)
+        if is_direct and awaited(found.status) == Status.STALLED:
+            found = _solve(problem, max_steps, is_plain=False)
+    return found.replace(probs=padding.trimmed(found.probs, count))
 
 
-@kernels.jit
+@partial(kernels.jit, static_argnames="is_plain")
 @on_any_mesh
-def _solve(problem: Problem, max_steps: int) -> Distribution:
+def _solve(problem: Problem, max_steps: int, is_plain: bool) -> Distribution:
     dual = Dual.of(problem)
-    return _summarise(problem, dual, newton.run(dual, max_steps))
+    return _summarise(problem, dual, newton.run(dual, max_steps, is_plain=is_plain))
 
 
 @on_its_device
@@ -245,6 +260,10 @@ def _summarise(problem: Problem, dual: Dual, state: State) -> Distribution:
     multipliers *= scale
     origin = 0 if problem.origin is None else problem.origin
     minimum = duality.minimum(penalty, dual.free_energy(scores))[0]
+    if problem.num_rows is not None and dual.base.prior is None:
+        # The uniform prior that the threshold is measured from has no part in the padding.
+        uniform = 1 / problem.num_rows.astype(probs.dtype)
+        threshold += penalty.mirror(uniform, dual.base.reference)
     answers = {
         "probs": probs,
         "multipliers": multipliers,

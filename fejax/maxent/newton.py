@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.sparse.linalg import cg
 
-from fejax._base import kernels, linalg
+from fejax._base import kernels, triangular
 from fejax._base.derivatives import with_derivatives_of
-from fejax._base.numerics import positive_or_one
+from fejax._base.implicit import conjugate_gradients
+from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.roots import find_root
 from fejax._base.sharding import (
     on_any_mesh,
@@ -31,7 +31,7 @@ from fejax._base.solver import (
 )
 from fejax.core.penalties import KL
 from fejax.maxent.dual import Dual, Problem, Weights
-from fejax.maxent.features import Features, SparseFeatures
+from fejax.maxent.features import Features, SparseFeatures, identity
 
 # Steps are searched for between e^-60 times Newton's and this multiple of it.
 _LOG_SHORTEST, _LONGEST = -60.0, 16.0
@@ -98,11 +98,14 @@ def step(state: State, problem: Problem) -> State:
     return _step(Dual.of(problem).packed(), state)
 
 
-def _step(dual: Dual, state: State) -> State:
-    """One Newton step, with a search along it."""
-    dual, tol = dual.widened(state.is_widened), tolerance(dual)
+def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
+    """One Newton step, with a search along it.
+
+    A plain one compiles nothing for intervals, and ends STALLED where it would widen the targets.
+    """
+    dual, tol = dual.exact() if is_plain else dual.widened(state.is_widened), tolerance(dual)
     gradient = state.mean - dual.goal(state.multipliers, state.mean)
-    is_exact_target = dual.lower == dual.upper
+    is_exact_target = is_plain or dual.lower == dual.upper
     # An interval's multiplier keeps its sign within a step. At zero it may only go downhill.
     side = jnp.sign(jnp.where(state.multipliers == 0, -gradient, state.multipliers))
     is_free, side = is_exact_target | (side != 0), jnp.where(is_exact_target, 0, side)
@@ -119,7 +122,10 @@ def _step(dual: Dual, state: State) -> State:
         tol=jnp.clip(jnp.sqrt(size), 0.01, 0.1),
         is_hard=state.is_hard,
     )
-    direction = _direction(hessian, state.multipliers, gradient, side, is_free)
+    if is_plain:
+        direction = -hessian.solve(gradient, is_free)
+    else:
+        direction = _direction(hessian, state.multipliers, gradient, side, is_free)
     direction = jnp.where(jnp.isfinite(direction).all(), direction, -gradient)
     room = _distance_to_zero(state.multipliers, direction, side)
     change = dual.features.scores(direction)
@@ -154,7 +160,9 @@ def _step(dual: Dual, state: State) -> State:
     # The tolerance of sparse features already covers the rounding of floats.
     is_overdue = (state.num_steps >= _PATIENCE) & (not is_sparse)
     status = first_status(
-        (is_done, Status.CONVERGED), (is_infeasible & state.is_widened, Status.INFEASIBLE)
+        (is_done, Status.CONVERGED),
+        (is_infeasible & state.is_widened, Status.INFEASIBLE),
+        (is_plain and must_restart | is_overdue, Status.STALLED),
     )
     return State(
         multipliers,
@@ -204,10 +212,10 @@ def _error(dual: Dual, multipliers: Array, mean: Array, spread: Array) -> Array:
     return jnp.max(jnp.where(miss == 0, 0, miss / size))
 
 
-def run(dual: Dual, max_steps: int, state: State | None = None) -> State:
+def run(dual: Dual, max_steps: int, state: State | None = None, is_plain: bool = False) -> State:
     """The last iterate. It has no derivatives."""
     dual = lax.stop_gradient(dual).packed()
-    return iterate(partial(_step, dual), state or _first(dual), max_steps)
+    return iterate(partial(_step, dual, is_plain=is_plain), state or _first(dual), max_steps)
 
 
 def paced(name: str, problem: Problem, max_steps: int) -> State:
@@ -300,16 +308,22 @@ def damped_hessian(
     def solve(b: Array, is_free: Array) -> Array:
         unit = jnp.where(is_free, lax.rsqrt(diagonal), 0)
 
-        def iteratively(max_steps: Any, precondition: Any = None) -> Array:
+        def iteratively(max_steps: Any, guess: Callable[[Array], Array]) -> Array:
             def times(v: Array) -> Array:
                 return unit * exactly_times(unit * v)
 
-            return cg(times, unit * b, tol=tol, maxiter=max_steps, M=precondition)[0]
+            # The squares of `b` itself may underflow.
+            size = positive_or_one(jnp.abs(unit * b).max())
+            return size * conjugate_gradients(times, unit * b / size, tol, max_steps, guess)
 
         if not is_formed:
-            return unit * iteratively(_MAX_CG_STEPS)
+            return unit * iteratively(_MAX_CG_STEPS, identity)
         matrix = hessian * unit * unit[:, None] + jnp.diag(jnp.where(is_free, ridge, 1))
-        directly = partial(linalg.solve_cholesky, linalg.cholesky(matrix))
+        root = triangular.inverse_cholesky(matrix, jnp.full_like(unit, ridge / 2))
+
+        def directly(v: Array) -> Array:
+            return matmul(matmul(root, v), root)
+
         # Forming the Hessian squares the features' condition number; products with them do not.
         # Under vmap both branches run, so the limit on steps also says whether any are wanted.
         refined = partial(iteratively, jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, kernels, labels, padding
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import weigh
@@ -164,7 +164,9 @@ def _encode(
     if len({np.shape(column) for column in coded}) > 1 or np.ndim(coded[0]) != 1:
         shapes = dict(zip(names, map(np.shape, coded), strict=True))
         raise ValueError(f"codes has columns of shapes {shapes}. Pass one code per respondent.")
-    return _indicators(coded, sizes, dtype)
+    if padding.is_direct(coded) and padding.applies(len(coded[0])):
+        return _indicators(np, [*map(np.asarray, coded)], sizes, dtype)
+    return _indicators_on_device(coded, sizes, dtype)
 
 
 def _columns(codes: Any, margins: Any) -> tuple[list[Any], list[Any]]:
@@ -243,12 +245,17 @@ def _is_code(codes: Any, num_categories: Any) -> Any:
 
 @partial(kernels.jit, static_argnums=(1, 2))
 @on_any_mesh
-def _indicators(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> Tabulated:
+def _indicators_on_device(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> Tabulated:
+    return _indicators(jnp, codes, sizes, dtype)
+
+
+def _indicators(xp: Any, codes: Sequence[Numbers], sizes: tuple[int, ...], dtype: Any) -> Tabulated:
     """The indicators of all categories, with neighbouring variables crossed in small tables."""
     num_states, first_columns = len(codes[0]), np.cumsum([0, *sizes])
+    most_cells = min(_MOST_CELLS, padding.size(num_states))
     tables: list[list[int]] = [[0]]
     for variable in range(1, len(sizes)):
-        if math.prod(sizes[i] for i in [*tables[-1], variable]) > min(_MOST_CELLS, num_states):
+        if math.prod(sizes[i] for i in [*tables[-1], variable]) > most_cells:
             tables.append([])
         tables[-1].append(variable)
 
@@ -256,14 +263,14 @@ def _indicators(codes: Sequence[Array], sizes: tuple[int, ...], dtype: Any) -> T
     cells, rows, columns, num_cells = [], [], [], 0
     for table in tables:
         shape, own = [sizes[i] for i in table], [codes[i].astype(jnp.int32) for i in table]
-        cells.append(num_cells + jnp.ravel_multi_index(own, shape, mode="clip"))
+        cells.append(num_cells + xp.ravel_multi_index(own, shape, mode="clip").astype(np.int32))
         for variable, categories in zip(table, np.indices(shape), strict=True):
             rows.append(num_cells + np.arange(categories.size))
             columns.append(first_columns[variable] + categories.ravel())
         num_cells += math.prod(shape)
-    are_codes = jnp.array([_is_code(*pair).all() for pair in zip(codes, sizes, strict=True)])
+    are_codes = xp.array([_is_code(*pair).all() for pair in zip(codes, sizes, strict=True)])
     return Tabulated(
-        jnp.full(sum(map(len, rows)), inputs.nan_unless(are_codes.all(), dtype)),
+        xp.full(sum(map(len, rows)), xp.where(are_codes.all(), 1, np.nan), dtype),
         rows=np.concatenate(rows),
         columns=np.concatenate(columns),
         size=(num_states, sum(sizes)),

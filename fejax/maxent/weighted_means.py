@@ -3,7 +3,7 @@
 Regress ``y = α + β·f + e`` on the features whose targets bind, with the weights ``∂q/∂score``.
 Matching fixes the mean of ``β·f``, so a sampled row moves the estimate only by ``q·e``, and the
 targets move it by ``β``: its variance is ``Σ (q·e)² + βᵀ·Cov(targets)·β``. See Deville and Särndal
-(1992).
+(1992). Each ``e²`` is divided by 1 less its row's leverage (MacKinnon and White 1985).
 """
 
 import dataclasses
@@ -17,9 +17,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, kernels, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.results import Result, per_member
 from fejax._base.sharding import fits_on_any_mesh, on_its_device
 from fejax._base.solver import has_answer, is_traced
@@ -31,6 +31,8 @@ from fejax.maxent.newton import inverse_hessian
 
 # Data is another fit's if a mean is off by this share of its spread, or this much weight moves.
 _ROUNDING, _MOST_MOVED = 1e-4, 0.05
+# Up to this many rows times features squared, each row's own leverage is found.
+_MOST_WORK, _MOST_LEVERAGE = 2**28, 0.999
 # Polynomials in z², with their divisors, for the powers of 1 / degrees of freedom.
 _FISHER_TERMS = [
     ([1, 1], 4),
@@ -83,8 +85,10 @@ def _linearise(
     q, z = fit.probs, dual.features
     is_active = (dual.lower == dual.upper) | (fit.multipliers != 0)
     num_fitted = 1 + jnp.maximum(jnp.sum(is_active & (dual.stiffness == 0)) - num_redundant, 0)
-    is_sampled = jnp.broadcast_to(dual.penalty.support(dual.base.reference), q.shape)
+    is_sampled = jnp.broadcast_to(dual.is_open, q.shape)
     regress = inverse_hessian(dual, slopes, is_active)
+    is_small = z.shape[0] * z.shape[1] ** 2 <= _MOST_WORK
+    leverage = _leverages(dual, slopes, is_active) if is_small else None
 
     def of_column(y: Array, sample_y: Array | None) -> WeightedMean:
         # Measured from a typical value and scaled, so that no sum cancels or overflows.
@@ -99,7 +103,7 @@ def _linearise(
         # One more row also dilutes the prior of all the others.
         influence = q * residual - dual.base.reference * jnp.sum(drift * residual)
         influence = jnp.where(is_sampled, influence - influence.mean(where=is_sampled), 0)
-        parts = [_variance_by_row(influence, q, num_fitted)]
+        parts = [_variance_by_row(influence, q, num_fitted, leverage)]
 
         if sample is not None:
             shares, rows = _centred(sample, q.dtype)
@@ -117,10 +121,35 @@ def _linearise(
     return found, is_own | ~has_answer(fit.status)
 
 
-def _variance_by_row(influence: Array, weights: Array, num_fitted: Any) -> Array:
-    """``influence²``, enlarged for the parameters that were fitted to these rows."""
+def _variance_by_row(
+    influence: Array, weights: Array, num_fitted: Any, leverage: Any = None
+) -> Array:
+    """``influence²``, enlarged for the pull of each row on the fit; by default all pull alike."""
     count = jnp.sum(weights > 0).astype(influence.dtype)
-    return influence**2 * (count / jnp.where(count > num_fitted, count - num_fitted, jnp.nan))
+    # A row that is fitted exactly has only rounding as its residual.
+    leverage = num_fitted / count if leverage is None else jnp.minimum(leverage, _MOST_LEVERAGE)
+    return influence**2 / jnp.where(count > num_fitted, 1 - leverage, jnp.nan)
+
+
+def _leverages(dual: Dual, slopes: Array, is_active: Array) -> Array:
+    """The diagonal of the regression's hat matrix, by Gram-Schmidt on the features that bind."""
+    axes = jnp.diag(is_active.astype(slopes.dtype))
+    # Slack acts as one more row for each feature.
+    weights = slopes, dual.stiffness
+    columns = (
+        jnp.pad(jax.vmap(dual.features.scores)(axes), [(1, 0), (0, 0)], constant_values=1),
+        jnp.pad(axes, [(1, 0), (0, 0)]),
+    )
+    least = _ROUNDING**2 * sum(matmul(c**2, w) for c, w in zip(columns, weights, strict=True))
+
+    def project_out(i: Array, state: tuple) -> tuple:
+        columns, leverages = state
+        products: Any = sum(matmul(c, w * c[i]) for c, w in zip(columns, weights, strict=True))
+        scale = (products[i] > least[i]) / positive_or_one(products[i])  # type: ignore[index]
+        leverages += scale * slopes * columns[0][i] ** 2
+        return tuple(c - (scale * products)[:, None] * c[i] for c in columns), leverages
+
+    return lax.fori_loop(0, len(axes) + 1, project_out, (columns, jnp.zeros_like(slopes)))[1]
 
 
 @kernels.jit
@@ -154,6 +183,7 @@ def _at_solution(fit: Any, problem: Problem) -> tuple[Dual, Array, Any, Array]:
     scores = dual.scores(fit.multipliers / z.scale)
     probs, threshold, slopes = dual.weights(scores)
     _, drift = jax.jvp(partial(penalty.weights, scores - threshold), (prior,), (prior,))
+    drift = jnp.where(dual.is_open, drift, 0)
     return dual, slopes, drift, is_own & (jnp.sum(jnp.abs(probs - fit.probs)) <= _MOST_MOVED)
 
 
@@ -247,7 +277,9 @@ def estimate(
     target_sample = None if sample is None else TargetSample(rows, sample_weights, sample_outcome)
     problem = data.problem.replace(features=as_features(data.features)[0], tol=None)
     bare = fit.replace(columns=None, _data=None)
-    found, is_own = _linearise(bare, problem, outcome, target_sample, data.num_redundant)
+    given = bare, problem, outcome, target_sample
+    given = _padded(*given) if padding.is_direct(given) else given
+    found, is_own = _linearise(*given, data.num_redundant)
     if not is_traced(is_own) and not np.all(is_own):
         raise ValueError(
             "This result does not fit the features that it refers to: they were changed in place, "
@@ -256,6 +288,26 @@ def estimate(
     if origin is None or sample_outcome is not None:
         return found
     return found.replace(value=found.value + np.broadcast_to(origin, found.value.shape))
+
+
+def _padded(fit: Any, problem: Problem, outcome: Numbers, sample: TargetSample | None) -> tuple:
+    """The arguments of `_linearise`, with rows of no weight."""
+    problem = problem.padded()
+    if problem.num_rows is None:
+        return fit, problem, outcome, sample
+    length = problem.features.shape[0]
+    fit = fit.replace(probs=padding.extended(fit.probs, length, 0, -1))
+    if sample is not None and padding.applies(count := sample.features.shape[0]):
+        weights, size = (
+            np.ones(count) if sample.weights is None else sample.weights,
+            padding.size(count),
+        )
+        sample = TargetSample(
+            sample.features.padded(size),
+            padding.extended(weights, size, 0),
+            padding.extended(sample.outcome, size),
+        )
+    return fit, problem, padding.extended(outcome, length), sample
 
 
 def _as_outcome(name: str, value: Any, index: Any, count: int, columns: Any = None) -> Numbers:

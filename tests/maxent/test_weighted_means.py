@@ -26,7 +26,14 @@ def by_regression(outcome=OUTCOME, targets=TARGETS):
     """For KL in float64: the mean, its variance for exact targets, and the coefficients."""
     q, design = exact_fit(FEATURES, targets, PRIOR)[0], np.c_[np.ones(40), FEATURES]
     beta = np.linalg.solve(design.T * q @ design, design.T * q @ outcome)
-    return q @ outcome, np.sum((q * (outcome - design @ beta)) ** 2) * 40 / 36, beta[1:]
+    parts = (q * (outcome - design @ beta)) ** 2 / (1 - leverages(design, q))
+    return q @ outcome, parts.sum(), beta[1:]
+
+
+def leverages(design, weights, ridge=0):
+    return np.diag(
+        design @ np.linalg.solve(design.T * weights @ design + ridge, design.T * weights)
+    )
 
 
 def assert_estimates(found, value, variance):
@@ -59,19 +66,24 @@ def test_an_interval_is_students_with_a_degree_of_freedom_for_each_equal_part_of
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("weight", "options", "targets", "num_fitted"),
+    ("weight", "options", "targets", "slopes"),
     [
-        (lambda s, p: np.maximum(p + s, 0), {"penalty": fejax.Euclidean()}, TARGETS, 4),
+        (
+            lambda s, p: np.maximum(p + s, 0),
+            {"penalty": fejax.Euclidean()},
+            TARGETS,
+            lambda q: 1.0 * (q > 0),
+        ),
         (
             lambda s, p: np.clip(p * np.exp(s), 1e-9, 0.06),
             {"bounds": (1e-9, 0.06), "slack": np.array([0.3, 0, 0])},
             maxent.Interval(np.array([0.5, -np.inf, -1]), np.array([0.7, -0.4, 1])),
-            2,
+            lambda q: q * (q < 0.06 - 1e-7),
         ),
     ],
     ids=["euclidean", "bounds, slack and intervals"],
 )
-def test_the_error_is_the_infinitesimal_jackknifes(weight, options, targets, num_fitted):
+def test_the_error_is_the_infinitesimal_jackknifes(weight, options, targets, slopes):
     is_active = np.array([True, True, targets is TARGETS])
     z, stiffness = (FEATURES - TARGETS)[:, is_active], options.get("slack", 0 * TARGETS) ** 2
 
@@ -87,8 +99,9 @@ def test_the_error_is_the_infinitesimal_jackknifes(weight, options, targets, num
 
     fit = maxent.fit(FEATURES, targets, PRIOR, **options)
     influence = [(mean(1 + step) - mean(1 - step)) / 2e-5 for step in 1e-5 * np.eye(40)]
-    count = np.sum(fit.probs > 0)
-    variance = 40 * np.var(influence) * count / (count - num_fitted)
+    ridge, q = np.diag(np.r_[0, stiffness[is_active]]), np.asarray(fit.probs, float)
+    pulls = leverages(np.c_[np.ones(40), z], slopes(q), ridge)
+    variance = np.sum((influence - np.mean(influence)) ** 2 / (1 - pulls))
     assert_estimates(fit.estimate(OUTCOME), mean(np.ones(40)), variance)
 
 
@@ -184,6 +197,16 @@ def test_intervals_cover_the_truth_95_times_in_100():
     found = intervals(controls, outcome(controls), treated, outcome(treated) + 1)
     for (low, high), truth in zip(found, [1, 2.7], strict=True):
         assert 0.93 <= np.mean((low < truth) & (truth < high)) <= 0.97
+
+
+@pytest.mark.slow
+def test_intervals_cover_with_many_features_and_uneven_weights():
+    def interval(rows):
+        x, y = rows[:, 1:], rows[:, 0] + rows[:, 1:].mean(1)
+        return maxent.fit(x, np.full(30, 0.2)).estimate(y).interval()
+
+    low, high = jax.lax.map(interval, np.random.default_rng(0).normal(size=(1500, 700, 31)))
+    assert 0.93 <= np.mean((low < 0.2) & (high > 0.2)) <= 0.97
 
 
 @pytest.mark.slow
