@@ -119,7 +119,8 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
         state.weights.slopes,
         gradient,
         damping=size**1.5 / 1e4 + least_damping,
-        tol=jnp.clip(jnp.sqrt(size), 0.01, 0.1),
+        # Solving for more digits than are missing would only chase the rounding.
+        tol=jnp.maximum(jnp.clip(jnp.sqrt(size), 0.01, 0.1), jnp.minimum(tol / size / 40, 0.3)),
         is_hard=state.is_hard,
     )
     if is_plain:
