@@ -23,6 +23,9 @@ from fejax.core.penalties import Penalty
 SMALLEST_WEIGHT = 1e-30
 """The least weight given to a coordinate that is not masked, so that 0 always means masked."""
 
+# More is lost only from log-weights so large that their differences mean nothing.
+_MOST_LOST = 16.0
+
 
 def _resolution(x: Array) -> float:
     """A relative change that is safely larger than the rounding in ``x + update``."""
@@ -167,9 +170,10 @@ class Simplex(Orthant):
         # What all weights share does not move them, and would swamp the rounding that is kept.
         shared = jnp.min(jnp.where(self._is_zero(dual), jnp.inf, move), self.axis, keepdims=True)
         dual, lost, _ = super().advance(dual, lost, move - lax.stop_gradient(shared))
-        log_total = -jnp.expand_dims(min_free_energy(-dual, axis=self.axis), self.axis)
-        dual, lost = two_sum(dual, lost - log_total)
-        return dual, lost, self.inverse(dual + lost)
+        peak = jnp.max(lax.stop_gradient(dual), self.axis, keepdims=True)
+        weights = jnp.exp(dual - peak + jnp.clip(lost, -_MOST_LOST, _MOST_LOST))
+        total = self._sum(weights)
+        return *two_sum(dual, lost - (peak + jnp.log(total))), weights / total
 
     def _sum(self, x: Array) -> Array:
         return jnp.sum(x, states_axis("params", x.shape, self.axis), float_dtype(x), keepdims=True)

@@ -17,6 +17,7 @@ import optax
 from jax import Array, lax
 
 from fejax._base import inputs, kernels
+from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import log_or_minus_inf, two_sum, weigh
@@ -147,10 +148,10 @@ def _update(
     def update_leaf(
         x: Array, gradient: Array, dual: Array, lost: Array, expected: Array, prior: Array | None
     ) -> tuple[Array, Array, Array, Array]:
-        dual, lost = _follow(geometry, x, expected, dual, lost)
+        dual, lost, is_accepted = _follow(geometry, x, expected, dual, lost)
         step = finite(jnp.asarray(step_size, dual.dtype))
         move = gradient.astype(dual.dtype) * jnp.where(maximize, -step, step)
-        is_valid = geometry.accepts(x, expected) & (step >= 0)
+        is_valid = is_accepted & (step >= 0)
         if temperature is not None:
             if prior is not None and isinstance(geometry, Simplex):
                 axis = inputs.states_axis("params", x.shape, geometry.axis)
@@ -362,18 +363,29 @@ def _init(geometry: MirrorMap, params: PyTree) -> MirrorDescentState:
     params = jax.tree.map(lambda x: jnp.array(x, x.dtype), params)
     status = _status([geometry.contains(x) for x in jax.tree.leaves(params)])
     dual = jax.tree.map(lambda x: _dual_of(geometry, x), params)
-    return MirrorDescentState(jnp.int32(0), dual, optax.tree.zeros_like(dual), params, status)
+    # An update checks only what it does not expect.
+    expected = jax.tree.map(lambda x: jnp.where(geometry.contains(x), x, jnp.nan), params)
+    return MirrorDescentState(jnp.int32(0), dual, optax.tree.zeros_like(dual), expected, status)
 
 
 def _follow(
     geometry: MirrorMap, x: Array, expected: Array, dual: Array, lost: Array
-) -> tuple[Array, Array]:
-    """The dual coordinates, read anew wherever the user has changed the parameters."""
+) -> tuple[Array, Array, Array]:
+    """The dual coordinates, read anew wherever the user has changed ``x``, and if that is valid."""
     has_moved = geometry.has_moved(x, expected)
 
-    value = jnp.where(has_moved, _dual_of(geometry, x), dual)
+    def read(x: Array, expected: Array, dual: Array, lost: Array) -> tuple[Array, Array, Array]:
+        has_moved = geometry.has_moved(x, expected)  # Again, so that the first is never stored.
+        dual = jnp.where(has_moved, _dual_of(geometry, x), dual)
+        return dual, jnp.where(has_moved, 0, lost), geometry.accepts(x, expected)
+
+    def keep(x: Array, expected: Array, dual: Array, lost: Array) -> tuple[Array, Array, Array]:
+        return dual, lost, jnp.ones(jax.eval_shape(geometry.accepts, x, expected).shape, bool)
+
+    constants = lax.stop_gradient((x, expected, dual, lost))
+    value, lost, is_accepted = lax.cond(for_all(~has_moved), keep, read, *constants)
     dual = with_derivatives_of(_with_drift, value, geometry, x, expected, dual, has_moved)
-    return dual, jnp.where(has_moved, 0, lost)
+    return dual, lost, is_accepted
 
 
 def _with_drift(
