@@ -122,7 +122,7 @@ def one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:
 def in_even_parts(fn: Callable[..., Array]) -> Callable[..., Array]:
     """An elementwise function that takes the odd end of a long vector by itself.
 
-    JAX 0.7 and 0.10 do not vectorise a loop that a CPU's threads share unequally, which can make a
+    JAX 0.7 to 0.12 may not vectorise a loop that a CPU's threads share unequally, which can make a
     logarithm or an exponential several times slower.
     """
 
@@ -169,4 +169,4 @@ def _uneven_length(arrays: tuple) -> int:
     shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(arrays)))
     size = math.prod(shape)
     is_uneven = size >= _SHARED_LOOP and size == shape[-1] and size % (os.cpu_count() or 1)
-    return size if is_uneven and _BEFORE_0_12 and on_cpu() and not is_spread(arrays) else 0
+    return size if is_uneven and on_cpu() and not is_spread(arrays) else 0

@@ -1,10 +1,14 @@
 """Entropy and divergences of discrete distributions, in nats."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs, labels
+from fejax._base.batching import for_all
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
@@ -91,16 +95,19 @@ def _renyi_divergence(given: Arguments, axis: int) -> Array:
     q, p = (jnp.moveaxis(x, axis, -1) for x in jnp.broadcast_arrays(q, p))
     alpha = jnp.asarray(given.temperature, q.dtype)
     log = jnp.where(q == 0, 0, in_even_parts(log_ratio)(positive_or_one(q), positive_or_one(p)))
-    mean = jnp.sum(q * log, -1, keepdims=True)
-    kl = KL().total(q, p, -1)
-    # Rounding in the sums of q and p shifts every log-ratio alike; KL's terms are free of it.
-    log += lax.stop_gradient(jnp.where(kl < 1, kl - mean, 0))
+    # Rounding in the sums of q and p shifts every log-ratio alike.
+    log += lax.stop_gradient(jnp.sum(p - q, -1, keepdims=True))
     sign = jnp.where(alpha > 1, -1, 1)
     is_outside = (p == 0) & (q > 0)
     loss = jnp.where(is_outside | (q == 0), jnp.inf, sign[..., None] * log)
     value = sign * min_free_energy(loss, 1 / positive_or_one(jnp.abs(alpha - 1)), q)
-    variance = jnp.sum(q * (log - mean) ** 2, -1)
-    near_one = kl[..., 0] + jnp.where(alpha == 1, alpha - 1, 0) * variance / 2
+
+    def about_one() -> Array:
+        variance = jnp.sum(q * (log - jnp.sum(q * log, -1, keepdims=True)) ** 2, -1)
+        return KL().total(q, p, -1)[..., 0] + jnp.where(alpha == 1, alpha - 1, 0) * variance / 2
+
+    zeros = partial(jnp.zeros, value.shape, value.dtype)
+    near_one = lax.cond(for_all(alpha != 1), zeros, jax.checkpoint(about_one))
     value = jnp.where(alpha == 1, near_one, clip_rounding(value))
     value = jnp.where((alpha > 1) & is_outside.any(-1), jnp.inf, value)
     return value * factor * inputs.nan_unless(alpha >= 0, q.dtype)

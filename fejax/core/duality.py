@@ -22,6 +22,7 @@ from fejax._base.derivatives import (
     with_derivatives_of,
 )
 from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.platform import in_even_parts
 from fejax._base.records import Record
 from fejax._base.roots import find_root, weighted_quantile
 from fejax.core.problem import GibbsProblem, Optimum, least_prior, lowest_score
@@ -126,6 +127,11 @@ def _excess_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return value, jnp.where(problem.is_empty, 0, change)
 
 
+@in_even_parts
+def _slope_in_prior(penalty: "DerivedMethods", score: Array, prior: Array) -> Array:
+    return value_and_slope(partial(penalty.conjugates, score), prior)[1]
+
+
 def _through_dual(
     penalty: "DerivedMethods", problem: GibbsProblem, tau: Array, d_penalty: Any, d_prior: Any
 ) -> Array:
@@ -134,8 +140,7 @@ def _through_dual(
     shifted = problem.replace(temperature=temperature).score - tau
     prior, change = jnp.broadcast_to(problem.reference, shifted.shape), jnp.zeros_like(shifted)
     if is_perturbed(d_prior):
-        _, slope = value_and_slope(partial(penalty.conjugates, shifted), prior)
-        change -= temperature * slope * d_prior
+        change -= temperature * _slope_in_prior(penalty, shifted, prior) * d_prior
     if is_perturbed(d_penalty):
         change -= temperature * sparse_jvp(
             lambda penalty: penalty.conjugates(shifted, prior), (penalty,), (d_penalty,)
