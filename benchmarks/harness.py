@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-SECONDS_PER_CONTENDER = 1.5
+SECONDS_PER_CONTENDER = 0.9
 ROUNDS = 3
 
 

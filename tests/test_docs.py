@@ -2,8 +2,10 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +22,8 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), page.name, "exec"), {"__name__": "__main__"})
     plt.close("all")
+    jax.config.update("jax_compilation_cache_dir", None)  # One page turns it on.
+    compilation_cache.reset_cache()
 
 
 @pytest.mark.parametrize("page", [*PAGES, INDEX], ids=lambda page: page.name)

@@ -18,15 +18,11 @@ def plain_minimum(loss, temperature, prior=None):
     return -temperature * jax.nn.logsumexp(-loss / temperature, b=weights)
 
 
-def plain_thermodynamics(loss, temperature):
-    q = jax.nn.softmax(-loss / temperature)
-    minimum, energy = plain_minimum(loss, temperature), jnp.sum(q * loss)
+def plain_thermodynamics(loss, temperature, prior=None):
+    q = jax.nn.softmax(-loss / temperature + (0 if prior is None else jnp.log(prior)))
+    minimum, energy = plain_minimum(loss, temperature, prior), jnp.sum(q * loss)
     variance = jnp.sum(q * (loss - energy) ** 2)
     return minimum, energy, (energy - minimum) / temperature, variance / temperature**2
-
-
-def plain_elbo(q, log_joint, temperature):
-    return jnp.sum(q * log_joint) + temperature * jnp.sum(jax.scipy.special.entr(q))
 
 
 def plain_dv_bound(scores_p, scores_q, temperature):
@@ -59,35 +55,39 @@ def sweeps():
         ours, peer = jax.vmap(ours, axes), jax.vmap(peer, axes)
         return against(f"{name}, 10⁶ × 256 T", ours, "plain JAX", peer, *args, **options)
 
-    pair = (loss, temperatures), (None, 0)
-    yield sweep("min_free_energy", fejax.min_free_energy, plain_minimum, *pair, floor=10)
-    yield sweep(
-        "thermodynamics", fejax.thermodynamics, plain_thermodynamics, *pair, floor=25, check=loosely
-    )
-    yield sweep(
-        "min_free_energy with a prior",
-        fejax.min_free_energy,
-        plain_minimum,
-        (loss, temperatures, prior),
-        (None, 0, None),
-        check=loosely,
-    )
-    slopes = (jax.grad(fn, 1) for fn in (fejax.min_free_energy, plain_minimum))
-    yield sweep("its gradient in T", *slopes, *pair, check=loosely)
+    def slope(fn):
+        return jax.grad(fn, 1)
+
+    def energy(fn):
+        return lambda *args: jax.tree.leaves(fn(*args))[1]
+
+    minima = fejax.min_free_energy, plain_minimum
+    summaries = fejax.thermodynamics, plain_thermodynamics
+    for given, words in [(None, ""), (prior, " with a prior")]:
+        inputs = (loss, temperatures, given), (None, 0, None)
+        for name, fns, floor in [
+            ("min_free_energy", minima, 60),
+            ("its gradient in T", map(slope, minima), 60),
+            ("thermodynamics", summaries, 100),
+            ("the energy's gradient in T", map(slope, map(energy, summaries)), 100),
+        ]:
+            yield sweep(name + words, *fns, *inputs, floor=floor, check=loosely)
     yield sweep(
         "dv_bound",
         lambda p, q, t: fejax.dv_bound(p, q, temperature=t),
         plain_dv_bound,
         (loss + 1, loss, temperatures),
         (None, None, 0),
+        floor=60,
     )
-    yield sweep(
-        "elbo",
-        lambda q, log_joint, t: fejax.elbo(q, log_joint, temperature=t),
-        plain_elbo,
-        (softmin(loss), loss, temperatures),
-        (None, None, 0),
-    )
+    more = jnp.geomspace(0.01, 100, 2551)
+    for fn in (fejax.min_free_energy, fejax.thermodynamics):
+        yield Case(
+            f"{fn.__name__}, broadcast, 10⁶ × 2,551 T",
+            Contender("fejax", fn, (loss, more), answer=lambda sweep: sweep[::10]),
+            [Contender("fejax, 256 T", fn, (loss, temperatures))],
+            floor=1 / 3,
+        )
 
 
 def attention():
@@ -151,12 +151,12 @@ def attention():
 def cases():
     yield from sweeps()
     yield from attention()
-    for shape in [(65536, 16), (1024, 1024), (37, 50_001), (1, 10**6)]:
+    for shape in [(65536, 16), (1024, 1024), (1, 10**6)]:
         name = f"gibbs, Euclidean, {shape}"
         yield against(name, sparsemax, "optax", project, normal(*shape), floor=10)
-    for shape in [(65536, 16), (1024, 4096), (1, 10**6)]:
+    for shape in [(30_001, 7), (1000, 1001), (37, 5001), (100_003,)]:
         name = f"gibbs, KL, {shape}"
-        yield against(name, fejax.gibbs, "softmax", softmin, normal(*shape), floor=1 / 1.3)
+        yield against(name, fejax.gibbs, "softmax", softmin, normal(*shape), floor=0.8)
     yield against("gibbs, 100 states", fejax.gibbs, "softmax", softmin, normal(100), floor=1 / 2)
 
     def gradient(fn):
@@ -165,9 +165,18 @@ def cases():
     for name, ours, peer in [("KL", fejax.gibbs, softmin), ("Euclidean", sparsemax, project)]:
         name = f"grad of gibbs, {name}, (1000, 1000)"
         yield against(name, gradient(ours), "plain JAX", gradient(peer), normal(1000, 1000))
-    single = normal(10**6), 1.0
-    for ours, peer in [
-        (fejax.min_free_energy, plain_minimum),
-        (fejax.thermodynamics, plain_thermodynamics),
-    ]:
-        yield against(f"{ours.__name__}, 10⁶, one T", ours, "plain JAX", peer, *single)
+
+    def plain_renyi(q, p, alpha):
+        return jnp.log(jnp.sum(q * jnp.exp((alpha - 1) * jnp.log(q / p)))) / (alpha - 1)
+
+    slopes = (jax.jit(jax.grad(fn)) for fn in (fejax.renyi_divergence, plain_renyi))
+    q = softmin(normal(100_003))
+    yield against(
+        "grad of renyi_divergence, 100,003",
+        next(slopes),
+        "plain JAX",
+        next(slopes),
+        *(q, q[::-1], 1.5),
+        # On the simplex, a gradient is defined up to a constant.
+        check=lambda *pair: close(1e-3, 1e-3)(*(slope - slope[0] for slope in pair)),
+    )

@@ -105,6 +105,7 @@ def sparse():
         "fit, 200,000 × 5,000 sparse",
         Contender("fejax", probs, (BCOO.from_scipy_sparse(features), jnp.asarray(targets))),
         [Contender("SciPy L-BFGS-B", scipy_fit, (*problem, "L-BFGS-B"), jittable=False)],
+        floor=2,
         check=matches(*problem),
     )
 

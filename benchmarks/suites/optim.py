@@ -114,6 +114,7 @@ def online(size):
         f"exponentiated_gradient, 1,000 steps on {size:,} weights",
         Contender("fejax", jax.jit(ours), (start, gradients)),
         [Contender("unguarded softmax step", jax.jit(plain), (start, gradients))],
+        floor=0.7,
         check=close(rtol=1e-3, atol=0),
     )
 
