@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from fejax import optim
-from fejax._base import inputs, kernels, labels, progress
+from fejax._base import inputs, kernels, labels, progress, padding
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul
@@ -113,6 +113,10 @@ def fit_majority_vote(
                 "for each example and voter."
             )
     prior = as_prior(prior, num_voters, columns)
+    if padding.is_direct(losses, held_out, prior, delta) and padding.applies(*losses.shape):
+        # A row that is held out from no voter counts for none.
+        held_out = np.ones_like(losses) if held_out is None else held_out
+        losses, held_out = padding.extended((losses, held_out), padding.size(len(losses)), 0)
     given = losses, held_out, prior, as_delta(delta), max_steps
     # A step passes over the pairs of voters as slowly as a product with several examples does.
     is_long = not is_traced(given) and (len(losses) + 8 * max_steps) * num_voters**2 > _KERNEL_WORK

@@ -157,6 +157,13 @@ def test_a_vote_that_is_fitted_in_blocks_has_the_same_bound(monkeypatch):
     np.testing.assert_allclose(result.bound, best.fun, rtol=1e-4)
 
 
+def test_a_vote_on_one_row_fewer_counts_its_rows_and_compiles_nothing(compilations):
+    pac_bayes.fit_majority_vote(LOSSES, delta=DELTA)
+    before = compilations()
+    assert pac_bayes.fit_majority_vote(LOSSES[1:], delta=DELTA).n.item() == N - 1
+    assert compilations() == before
+
+
 def test_a_labelled_mask_is_matched_by_row_and_column():
     mask = np.random.default_rng(1).uniform(size=LOSSES.shape) < 0.7
     held_out = pd.DataFrame(mask).sample(frac=1, random_state=0).iloc[:, ::-1]
