@@ -7,6 +7,7 @@ exclude_docs: |
   !/README.md
   !/CHANGELOG.md
   !/docs/**/*.md
+  !/docs/*.png
   !/notebooks/*.ipynb
   !/notebooks/README.md
 strict: true
