@@ -15,7 +15,7 @@ import optax
 from flax import linen
 from jax import Array
 
-from fejax._base import callables, inputs, labels, training
+from fejax._base import callables, inputs, kernels, labels, training
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike, PyTree
@@ -156,7 +156,7 @@ def init(
     if inputs.as_count("batch_size", batch_size) < 2:
         raise ValueError("batch_size = 1 gives no mismatched pairs. Pass at least 2.")
     if critic is None:
-        critic, x, y = _Separable(), samples.normal_scores(x), samples.normal_scores(y)
+        critic, x, y = _Separable(), _normal_scores(x), _normal_scores(y)
     order_key, init_key, train_key = jax.random.split(training.plain_key(key), 3)
     (x, y), seen = split_rows(order_key, (jnp.asarray(x), jnp.asarray(y)), held)
     network = as_network("critic", critic, init_key, x[:2], y[:2])
@@ -235,3 +235,10 @@ def _over_batches(
     values = map_batches(jax.vmap(lambda batch: bound(*batch)), batches, at_once)
     values *= inputs.nan_unless(has_answer(status), values.dtype)
     return values.mean(), values.std(ddof=1) / count**0.5
+
+
+def _normal_scores(data: inputs.Numbers) -> Array:
+    return samples.prepared(data).views.normal if inputs.on_host(data) else _on_device(data)
+
+
+_on_device = kernels.jit(samples.normal_scores)

@@ -124,7 +124,7 @@ def test_copies_leave_an_entropy_as_it_is(rng, copies):
 
 def test_copies_share_a_fold(rng):
     rows = rng.permutation(np.repeat(np.arange(100), 4))
-    split = jax.jit(folds.split)(KEY, samples.prepared(rng.normal(size=(100, 2))[rows]))
+    split = jax.jit(folds.split)(jax.random.key_data(KEY), samples.prepared(rng.normal(size=(100, 2))[rows]))
     assert [len(set(fold)) for fold in rows[split.order].reshape(4, -1)] == [25] * 4
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import discrete, estimate, folds, nonlinear, samples
 from fejax.information.estimators.folds import Split
 
@@ -40,39 +40,36 @@ class Candidate(NamedTuple):
 
 def candidate(terms: Array, shortfall: Any, error: Any, is_supported: Any) -> Candidate:
     """A `Candidate` with full shapes, and with only the rows that some fold holds out."""
-    fields = (jnp.asarray(a, terms.dtype) for a in (shortfall, error))
+    fields = (xp.asarray(a, terms.dtype) for a in (shortfall, error))
     kept = terms.shape[-1] // folds.NUM_FOLDS * folds.NUM_FOLDS
-    full = (jnp.broadcast_to(a, terms.shape[:-1]) for a in (*fields, is_supported))
+    full = (xp.broadcast_to(a, terms.shape[:-1]) for a in (*fields, is_supported))
     return Candidate(terms[..., :kept], *full)
 
 
 def tolerance(value: Array | float) -> Array:
     """The largest doubt that a reliable value may have."""
-    return jnp.maximum(_TOLERANCE, value / 20)
+    return xp.maximum(_TOLERANCE, value / 20)
 
 
-def only_if(is_needed: Array, build: Callable[[], Candidate]) -> Candidate:
-    """The candidates; or, at no cost, ones that are never chosen."""
-    build = jax.jit(build)
-
-    def absent() -> Candidate:
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(build))
-        return blank._replace(terms=blank.terms + jnp.nan)
-
-    return lax.cond(is_needed, build, absent)
+def only_if(
+    is_needed: Array, build: Callable[[], Candidate], weights: Array, *shape: int
+) -> Candidate:
+    """Candidates of this shape, for rows with ``weights``; or ones that are never chosen."""
+    absent = xp.full((*shape, len(weights)), xp.nan, weights.dtype)
+    return xp.cond(is_needed, build, lambda: candidate(absent, 0, 0, False))
 
 
 def chosen(split: Split, *groups: Candidate, by_rank: Candidate) -> Candidate:
     """The candidate whose held-out mean is highest, less its standard error."""
-    rivals = jax.tree.map(lambda *fields: jnp.concatenate(fields), *groups, by_rank)
-    errors = jnp.hypot(split.standard_error(rivals.terms), rivals.error)
+    rivals = jax.tree.map(lambda *fields: xp.concatenate(fields), *groups, by_rank)
+    errors = xp.hypot(split.standard_error(rivals.terms), rivals.error)
     index = estimate.best(rivals.terms.mean(1) - errors)
     best = jax.tree.map(lambda field: field[index], rivals)
     # Labels that are too rare to measure a dependence can still show that the models missed one.
     missed = by_rank.value - 3 * split.standard_error(by_rank.terms) - best.value
     return best._replace(
-        error=jnp.hypot(best.error, best.shortfall),
-        is_supported=best.is_supported & ~jnp.any(missed > tolerance(best.value) / 2),
+        error=xp.hypot(best.error, best.shortfall),
+        is_supported=best.is_supported & ~xp.any(missed > tolerance(best.value) / 2),
     )
 
 
@@ -80,18 +77,18 @@ def counted_or(fitted: Callable[[], Candidate], x: Array, y: Array, weights: Arr
     """``H(X) + H(Y) − H(X, Y)`` from the counts of these codes, if their rows recur enough."""
 
     def counted() -> Candidate:
-        parts = jnp.hstack([x, y])
-        is_x = jnp.arange(parts.shape[1]) < x.shape[1]
-        terms, doubts = lax.map(
+        parts = xp.hstack([x, y])
+        is_x = xp.arange(parts.shape[1]) < x.shape[1]
+        terms, doubts = xp.each(
             lambda kept: discrete.surprisals_by_count(samples.row_codes(parts * kept), weights),
-            jnp.stack([is_x, ~is_x, is_x | ~is_x]),
+            xp.stack([is_x, ~is_x, is_x | ~is_x]),
         )
         doubt = doubts.max()
         return candidate(terms[0] + terms[1] - terms[2], 0, doubt, doubt < _MOST_DOUBT)
 
-    singles = jnp.sum(samples.tallies(jnp.hstack([x, y]), weights) == 1, 0)
-    counts = only_if(singles.max() < weights.sum() / 2, counted)
-    return lax.cond(counts.is_supported, lambda: counts, fitted)
+    singles = xp.sum(samples.tallies(xp.hstack([x, y]), weights) == 1, 0)
+    counts = only_if(singles.max() < weights.sum() / 2, counted, weights)
+    return xp.cond(counts.is_supported, lambda: counts, fitted)
 
 
 def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candidate:
@@ -102,20 +99,21 @@ def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candi
         # Gaps blur a sharp dependence, and more so if each label has few rows.
         doubt = rarity * abs(terms.mean() * (1 + terms.mean())) / 2
         # It is no lower bound, so it must win by more than its bias and its own noise.
-        margin = doubt + 0.5 / jnp.sqrt(weights.sum())
+        margin = doubt + 0.5 / xp.sqrt(weights.sum())
         is_supported = doubt < tolerance(terms.mean())
         return candidate(terms[split.original] - margin, margin, 0, is_supported)
 
     def if_labelled(pair: tuple[Array, Array]) -> Candidate:
-        return only_if(discrete.repeats(pair[0][:, None], weights)[0], lambda: of_pair(*pair))
+        is_labelled = discrete.repeats(pair[0][:, None], weights)[0]
+        return only_if(is_labelled, lambda: of_pair(*pair), weights)
 
-    return lax.map(if_labelled, (labels, values))
+    return xp.each(if_labelled, (labels, values))
 
 
 def along_curves(split: Split, x: Array, y: Array, weights: Array) -> Candidate:
     """Each of two columns as a smooth function of the other, plus noise."""
-    pairs = jnp.stack([x, y]), jnp.stack([y, x])
-    terms = lax.map(lambda pair: nonlinear.curve_terms(pair[0], pair[1], weights), pairs)
+    pairs = xp.stack([x, y]), xp.stack([y, x])
+    terms = xp.each(lambda pair: nonlinear.curve_terms(pair[0], pair[1], weights), pairs)
     terms = terms[:, split.original]
     # Far inside the gaps between rows, noise cannot be told from a curve's misfit.
     is_supported = terms.mean(1) <= math.log(len(x)) + 1

@@ -6,16 +6,14 @@ own rows' ranks (as in Ross 2014), or put in an order that smooth models can use
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jax import Array, lax
-from jax.scipy.special import digamma, xlogy
+from jax import Array
 
-from fejax._base.numerics import matmul, positive_or_one
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import linear, samples
 from fejax.information.estimators.samples import Sample, Views
 
@@ -23,6 +21,7 @@ from fejax.information.estimators.samples import Sample, Views
 _MOST_LABELS = 0.2
 _TABLE_SIZE = 64
 _MOST_TABLED = 16
+_RATES = np.geomspace(1e-9, 100, 256)
 
 
 class Counted(NamedTuple):
@@ -40,21 +39,20 @@ class Counted(NamedTuple):
 def surprisals_by_count(codes: Array, weights: Array) -> Counted:
     """``−log p`` of each row's label. ``weights`` is 1, or 0 for a copy of another row."""
     counts, total = samples.tallies(codes[:, None], weights)[:, 0], weights.sum()
-    own = jnp.maximum(counts[codes], 1)
+    own = xp.maximum(counts[codes], 1)
     unseen = for_unseen(own - 1, weights)
-    return Counted(digamma(total) - digamma(own) + unseen.terms, unseen.doubt)
+    return Counted(xp.digamma(total) - xp.digamma(own) + unseen.terms, unseen.doubt)
 
 
 def for_unseen(matches: Array, weights: Array) -> Counted:
-    """What ``−digamma(matches + 1)`` lacks of ``−log`` of each row's expected number of matches."""
-    none, one, two = (matmul(weights, (matches == k).astype(weights.dtype)) for k in range(3))
+    """What ``−xp.digamma(matches + 1)`` lacks of ``−log`` of each row's expected number of matches."""
+    none, one, two = (xp.matmul(weights, (matches == k).astype(weights.dtype)) for k in range(3))
     # Two estimates of that number for rare values, which agree if those are all equally likely.
-    rates = jnp.stack([(one + 2) / (none + 1), 2 * (two + 3) / (one + 2)])
-    grid = np.geomspace(1e-9, 100, 256)
-    table = jnp.asarray([np.log(grid), np.exp(grid) * scipy.special.exp1(grid)], weights.dtype)
-    missed, other = jnp.interp(jnp.log(rates), *table)
-    noise = jnp.minimum(missed, 1) / jnp.sqrt(one / 2 + 1)
-    return Counted((matches == 0) * missed, none / weights.sum() * jnp.hypot(missed - other, noise))
+    rates = xp.stack([(one + 2) / (none + 1), 2 * (two + 3) / (one + 2)])
+    table = xp.asarray([np.log(_RATES), np.exp(_RATES) * scipy.special.exp1(_RATES)], weights.dtype)
+    missed, other = xp.interp(xp.log(rates), *table)
+    noise = xp.minimum(missed, 1) / xp.sqrt(one / 2 + 1)
+    return Counted((matches == 0) * missed, none / weights.sum() * xp.hypot(missed - other, noise))
 
 
 def neighbours(sample: Sample, counts: Array) -> tuple[Array, Array]:
@@ -62,22 +60,26 @@ def neighbours(sample: Sample, counts: Array) -> tuple[Array, Array]:
 
     In a count with a smooth distribution the second is twice the first. Not so in a label's code.
     """
-    adjacent = counts * jnp.roll(counts, -1, 0) * (sample.gaps == 1)
-    return jnp.sum(counts * (counts - 1), 0) / 2, adjacent.sum(0)
+    adjacent = counts * xp.roll(counts, -1, 0) * (sample.gaps == 1)
+    return xp.sum(counts * (counts - 1), 0) / 2, adjacent.sum(0)
 
 
 def is_identifier(sample: Sample, weights: Array) -> Array:
-    """Whether each column numbers labels, most of which occur once."""
+    """Whether each column numbers or hashes labels, most of which occur once."""
     counts = samples.tallies(sample.views.codes, weights)
-    num_values = jnp.sum(counts > 0, 0)
-    is_consecutive = jnp.sum(sample.gaps == 1, 0) > 0.9 * (num_values - 1)
-    return sample.is_whole & is_consecutive & (jnp.sum(counts == 1, 0) > 0.5 * weights.sum())
+    num_values = xp.sum(counts > 0, 0)
+    is_consecutive = xp.sum(sample.gaps == 1, 0) > 0.9 * (num_values - 1)
+    # Hashes fill their range evenly, by Kolmogorov's test. Counts and measurements seldom do.
+    is_gap, num_gaps = sample.gaps > 0, xp.sum(sample.gaps > 0, 0)
+    drift = xp.cumsum(sample.gaps / sample.gaps.sum(0) * num_gaps - is_gap, 0)
+    is_arbitrary = is_consecutive | (abs(drift).max(0) < 2.5 * xp.sqrt(num_gaps))
+    return sample.is_whole & is_arbitrary & (xp.sum(counts == 1, 0) > 0.5 * weights.sum())
 
 
 def repeats(codes: Array, weights: Array) -> Array:
     """Whether each column varies, and a fair share of its rows have a value that recurs."""
     counts = samples.tallies(codes, weights, len(codes))
-    return (jnp.sum(counts == 1, 0) < 0.8 * weights.sum()) & (jnp.sum(counts > 0, 0) > 1)
+    return (xp.sum(counts == 1, 0) < 0.8 * weights.sum()) & (xp.sum(counts > 0, 0) > 1)
 
 
 def ratios_by_rank(labels: Array, values: Array, weights: Array) -> tuple[Array, Array]:
@@ -86,20 +88,22 @@ def ratios_by_rank(labels: Array, values: Array, weights: Array) -> tuple[Array,
     The mean is unbiased under independence, however rare the labels are. The rows are in a random
     order, which breaks ties.
     """
-    index, is_copy = jnp.arange(len(labels)), weights == 0
-    by_value = jnp.argsort(jnp.where(is_copy, len(labels), values))
-    ordered, ranks = lax.sort(
-        (jnp.where(is_copy, len(labels), labels)[by_value], index), num_keys=1
-    )
-    has_lower, has_upper = (ordered == jnp.roll(ordered, s) for s in (1, -1))
+    index, is_copy = xp.arange(len(labels)), weights == 0
+    by_value = xp.argsort(xp.where(is_copy, len(labels), values))
+    ordered = xp.where(is_copy, len(labels), labels)[by_value]
+    ranks = xp.argsort(ordered)
+    ordered = ordered[ranks]
+    has_lower, has_upper = (ordered == xp.roll(ordered, s) for s in (1, -1))
     has_lower, has_upper = has_lower & (index > 0), has_upper & (index < len(index) - 1)
     span, enclosed = ranks[index + has_upper] - ranks[index - has_lower], 1 * has_lower + has_upper
     counts, total = samples.tallies(labels[:, None], weights)[:, 0], weights.sum()
-    within = digamma(enclosed.astype(weights.dtype)) - digamma(counts[ordered] + 1)
-    terms = within - digamma(span.astype(weights.dtype)) + digamma(total + 1)
+    within = xp.digamma(enclosed.astype(weights.dtype)) - xp.digamma(
+        counts[ordered % len(labels)] + 1
+    )
+    terms = within - xp.digamma(span.astype(weights.dtype)) + xp.digamma(total + 1)
     is_known = (enclosed > 0) & (ordered < len(labels))
-    terms = jnp.where(is_known, terms, jnp.sum(terms, where=is_known) / (is_known.sum() + 1))
-    return jnp.zeros_like(terms).at[by_value[ranks]].set(terms), jnp.sum(counts > 0) / total
+    terms = xp.where(is_known, terms, xp.sum(terms, where=is_known) / (is_known.sum() + 1))
+    return xp.put(xp.zeros_like(terms), by_value[ranks], terms), xp.sum(counts > 0) / total
 
 
 def is_tabled(codes: Array) -> Array:
@@ -117,31 +121,31 @@ def paired_tables(x: Array, y: Array, weights: Array) -> Callable[[Array, Array]
 
     def counted(i: Array, j: Array) -> tuple[Array, Array]:
         cells = (x[:, i] * size + y[:, j])[: len(weights)]
-        counts = jax.ops.segment_sum(weights, cells, size**2).reshape(size, size)
+        counts = xp.segment_sum(weights, cells, size**2).reshape(size, size)
         return counts, counts.sum(1, keepdims=True) * counts.sum(0) / weights.sum()
 
     def merit(pair: Array) -> Array:
         """Akaike's: the gain in log likelihood, less the number of parameters."""
         counts, expected = counted(*pair)
-        rows, columns = (jnp.sum(counts.sum(axis) > 0) - 1 for axis in (1, 0))
-        return xlogy(counts, counts / positive_or_one(expected)).sum() - rows * columns
+        rows, columns = (xp.sum(counts.sum(axis) > 0) - 1 for axis in (1, 0))
+        return xp.xlogy(counts, counts / xp.positive_or_one(expected)).sum() - rows * columns
 
-    def take(merits: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
-        i, j = jnp.unravel_index(jnp.argmax(merits), merits.shape)
+    def take(merits: Array, _: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        i, j = xp.unravel_index(xp.argmax(merits), merits.shape)
         counts, expected = counted(i, j)
-        table = jnp.log((counts + 0.5) / (expected + 0.5)) * (merits[i, j] > 0)
-        return merits.at[i].set(0).at[:, j].set(0), (i, j, table)
+        table = xp.log((counts + 0.5) / (expected + 0.5)) * (merits[i, j] > 0)
+        return xp.put(xp.put(merits, i, 0), (slice(None), j), 0), (i, j, table)
 
     # Wide tables are cut, since every pair of their columns is counted.
-    first_x, first_y = (jnp.argsort(~mask)[:_MOST_TABLED] for mask in (is_x, is_y))
+    first_x, first_y = (xp.argsort(~mask)[:_MOST_TABLED] for mask in (is_x, is_y))
     x, y = x[:, first_x], y[:, first_y]
-    pairs = jnp.indices((len(first_x), len(first_y))).reshape(2, -1).T
-    merits = lax.map(merit, pairs).reshape(len(first_x), -1)
-    i, j, tables = lax.scan(take, merits, length=min(merits.shape))[1]
+    pairs = xp.indices((len(first_x), len(first_y))).reshape(2, -1).T
+    merits = xp.each(merit, pairs).reshape(len(first_x), -1)
+    i, j, tables = xp.scan(take, merits, xp.arange(min(merits.shape)))[1]
 
     def log_ratio(x: Array, y: Array) -> Array:
-        cells = jnp.arange(len(tables)), x[:, first_x[i]], y[:, first_y[j]]
-        return tables.at[cells].get(mode="clip").sum(1)
+        x, y = (xp.minimum(a, size - 1) for a in (x[:, first_x[i]], y[:, first_y[j]]))
+        return tables[xp.arange(len(tables)), x, y].sum(1)
 
     return log_ratio
 
@@ -168,42 +172,43 @@ def recoded(views: Views, targets: Array, weights: Array, length: int) -> Recode
     """
     num_fitted, num_columns = len(targets), views.codes.shape[1]
     counts = samples.tallies(views.codes[:num_fitted], weights, length)
-    num_labels, total = jnp.sum(counts > 0, 0), weights.sum()
-    is_eligible = (num_labels > 2) & (jnp.sum(counts == 1, 0) < 0.8 * total)
+    num_labels, total = xp.sum(counts > 0, 0), weights.sum()
+    is_eligible = (num_labels > 2) & (xp.sum(counts == 1, 0) < 0.8 * total)
 
     def backfitted() -> tuple[Views, Array]:
         x, y = (a - a.mean(0) for a in (views.normal[:num_fitted], targets))
         white = linear.whitening(x)
-        slopes = matmul(white, matmul(matmul(x, white).T, y)) / num_fitted
+        slopes = xp.matmul(white, xp.matmul(xp.matmul(x, white).T, y)) / num_fitted
 
         def refit(j: Array, state: tuple) -> tuple:
             residuals, effects, directions, is_label = state
             own = residuals + effects[j, :num_fitted, None] * directions[j]
             effect, direction, is_rough = _effects(views.codes[:, j], own, weights, counts[:, j])
             is_rough |= is_label[j]
-            effects = effects.at[j].set(jnp.where(is_rough, effect, effects[j]))
-            directions = directions.at[j].set(jnp.where(is_rough, direction, directions[j]))
+            effects = xp.put(effects, j, xp.where(is_rough, effect, effects[j]))
+            directions = xp.put(directions, j, xp.where(is_rough, direction, directions[j]))
             residuals = own - effects[j, :num_fitted, None] * directions[j]
-            return residuals, effects, directions, is_label.at[j].set(is_rough)
+            return residuals, effects, directions, xp.put(is_label, j, is_rough)
 
-        def step(count: Array, state: tuple) -> tuple:
-            j = count % num_columns
-            return lax.cond(is_eligible[j], refit, lambda _, state: state, j, state)
+        def step(state: tuple, j: Array) -> tuple[tuple, None]:
+            return xp.cond(is_eligible[j], lambda: refit(j, state), lambda: state), None
 
-        start = y - matmul(x, slopes), views.normal.T, slopes, jnp.zeros(num_columns, bool)
-        sweeps = 1 if num_columns == 1 else 3
-        _, effects, _, is_label = lax.fori_loop(0, sweeps * num_columns, step, start)
+        start = y - xp.matmul(x, slopes), views.normal.T, slopes, xp.zeros(num_columns, bool)
+        sweeps = xp.tile(xp.arange(num_columns), 1 if num_columns == 1 else 3)
+        (_, effects, _, is_label), _ = xp.scan(step, start, sweeps)
 
         def replaced() -> Views:
-            plain = (effects - effects.mean(1, keepdims=True)).T / positive_or_one(effects.std(1))
+            plain = (effects - effects.mean(1, keepdims=True)).T / xp.positive_or_one(
+                effects.std(1)
+            )
             new = Views(plain, samples.normal_scores(plain), views.codes)
-            return jax.tree.map(lambda new, old: jnp.where(is_label, new, old), new, views)
+            return jax.tree.map(lambda new, old: xp.where(is_label, new, old), new, views)
 
-        return lax.cond(is_label.any(), replaced, lambda: views), is_label
+        return xp.cond(is_label.any(), replaced, lambda: views), is_label
 
-    unchanged = views, jnp.zeros(num_columns, bool)
-    new, is_label = lax.cond(is_eligible.any(), backfitted, lambda: unchanged)
-    num_labels *= is_label
+    unchanged = views, xp.zeros(num_columns, bool)
+    new, is_label = xp.cond(is_eligible.any(), backfitted, lambda: unchanged)
+    num_labels = num_labels * is_label
     return Recoded(new, num_labels, num_labels.sum() <= _MOST_LABELS * total)
 
 
@@ -219,31 +224,31 @@ def _effects(codes: Array, targets: Array, weights: Array, counts: Array) -> tup
     Then whether the means of consecutive codes are too unlike for a smooth function of the code.
     """
     total, fitted = weights.sum(), codes[: len(targets)]
-    targets -= matmul(weights, targets) / total
-    sums = jax.ops.segment_sum(targets * weights[:, None], fitted, len(counts))
-    means = sums / positive_or_one(counts)[:, None]
-    between, direction = matmul(means.T, sums), jnp.ones_like(targets[0])
+    targets = targets - xp.matmul(weights, targets) / total
+    sums = xp.segment_sum(targets * weights[:, None], fitted, len(counts))
+    means = sums / xp.positive_or_one(counts)[:, None]
+    between, direction = xp.matmul(means.T, sums), xp.ones_like(targets[0])
     if targets.shape[1] > 1:
-        scale = positive_or_one(matmul(weights, targets**2))
+        scale = xp.positive_or_one(xp.matmul(weights, targets**2))
 
-        def power_step(_: Any, direction: Array) -> Array:
-            direction = matmul(between, direction) / scale
-            return direction / positive_or_one(jnp.linalg.norm(direction))
+        def power_step(direction: Array) -> Array:
+            direction = xp.matmul(between, direction) / scale
+            return direction / xp.positive_or_one(xp.linalg.norm(direction))
 
-        first = jax.nn.one_hot(jnp.argmax(jnp.diagonal(between) / scale), len(scale))
-        direction = lax.fori_loop(0, 4, power_step, first.astype(scale.dtype))
-    means, num_labels = matmul(means, direction), jnp.sum(counts > 0)
-    residuals = matmul(targets, direction) - means[fitted]
-    noise = matmul(weights, residuals**2) / jnp.maximum(total - num_labels, 1)
-    signal = jnp.maximum(matmul(counts, means**2) - (num_labels - 1) * noise, 0) / total
+        first = xp.arange(len(scale)) == xp.argmax(xp.diagonal(between) / scale)
+        direction = xp.iterated(power_step, first.astype(scale.dtype), 4)
+    means, num_labels = xp.matmul(means, direction), xp.sum(counts > 0)
+    residuals = xp.matmul(targets, direction) - means[fitted]
+    noise = xp.matmul(weights, residuals**2) / xp.maximum(total - num_labels, 1)
+    signal = xp.maximum(xp.matmul(counts, means**2) - (num_labels - 1) * noise, 0) / total
     # Each code that the fitted rows hold, against the one before it.
-    index = jnp.arange(len(counts))
-    before = jnp.roll(lax.cummax(jnp.where(counts > 0, index, -1)), 1).at[0].set(-1)
-    pooled = counts * counts[before] / positive_or_one(counts + counts[before]) * (before >= 0)
-    excess = matmul(pooled, (means - means[before]) ** 2) - (num_labels - 1) * noise
+    index = xp.arange(len(counts))
+    before = xp.put(xp.roll(xp.cummax(xp.where(counts > 0, index, -1)), 1), 0, -1)
+    pooled = counts * counts[before] / xp.positive_or_one(counts + counts[before]) * (before >= 0)
+    excess = xp.matmul(pooled, (means - means[before]) ** 2) - (num_labels - 1) * noise
     # A smooth function's steps are small beside its range. Those of shuffled means are not.
-    is_rough = (excess > noise * (10 + 4 * jnp.sqrt(3 * num_labels * len(direction)))) & (
+    is_rough = (excess > noise * (10 + 4 * xp.sqrt(3 * num_labels * len(direction)))) & (
         excess > 0.7 * signal * pooled.sum()
     )
-    shrunk = means * counts * signal / positive_or_one(counts * signal + noise)
+    shrunk = means * counts * signal / xp.positive_or_one(counts * signal + noise)
     return shrunk[codes], direction, is_rough

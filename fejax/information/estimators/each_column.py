@@ -9,18 +9,15 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import ndtr, xlogy
+from jax import Array
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, labels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.platform import members_in_turn
 from fejax._base.records import Record, static
 from fejax._base.solver import is_traced
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import candidates, discrete, estimate, folds, mutual, samples
 from fejax.information.estimators.candidates import Candidate, candidate
 from fejax.information.estimators.estimate import Estimate
@@ -49,7 +46,7 @@ class ColumnEstimates(Estimate):
     @property
     def ranking(self) -> Array:
         """The columns' places, from the most informative to the least."""
-        return jnp.argsort(-self.value, -1)
+        return (-self.value).argsort(-1)
 
     def __getitem__(self, index: Any) -> Any:
         if self.value.ndim > 1 and isinstance(index, (int, np.integer)):
@@ -80,7 +77,7 @@ class ColumnEstimates(Estimate):
 
 
 def estimate_column_information(key: Array, x: ArrayLike, y: ArrayLike) -> ColumnEstimates:
-    """Estimate ``I(X_j; Y)`` in nats for each column ``j`` of ``x``, in one compilation.
+    """Estimate ``I(X_j; Y)`` in nats for each column ``j`` of ``x``.
 
     Each column is taken alone, so columns that tell something only together all get 0. The result
     prints as a ranked table, and `fejax.plot.column_information` draws it.
@@ -93,9 +90,7 @@ def estimate_column_information(key: Array, x: ArrayLike, y: ArrayLike) -> Colum
     """
     key, names = inputs.as_key(key), labels.columns_of(x)
     tables = samples.as_paired(x, y, is_wide_allowed=True)
-    found = _estimate(
-        key, *map(samples.prepared, undifferentiated("estimate_column_information", tables))
-    )
+    found = _estimate(key, *undifferentiated("estimate_column_information", tables))
     names = names or tuple(range(tables[0].shape[1]))
     result = ColumnEstimates(found.value, found.standard_error, found.is_reliable, names)
     if is_traced(result):
@@ -105,11 +100,10 @@ def estimate_column_information(key: Array, x: ArrayLike, y: ArrayLike) -> Colum
     return estimate.announced("estimate_column_information", result, mutual.TOO_STRONG, subject)
 
 
-@kernels.jit
-@members_in_turn
-def _estimate(key: Array, x: Sample, y: Sample) -> Estimate:
+@estimate.estimator
+def _estimate(seed: Array, x: Sample, y: Sample) -> Estimate:
     whole, num_x = samples.side_by_side(x, y), len(x.is_whole)
-    split = folds.split(key, whole)
+    split = folds.split(seed, whole)
     weights = split.is_original.astype(whole.gaps.dtype)
     whole = whole._replace(views=split(whole.views))
     target = jax.tree.map(lambda a: a[:, num_x:], whole.views)
@@ -121,13 +115,13 @@ def _estimate(key: Array, x: Sample, y: Sample) -> Estimate:
     def of_column(given: tuple[Views, Array]) -> Estimate:
         column, is_doubtful = given
         found = information(split, column, target, weights)
-        error = jnp.hypot(split.standard_error(found.terms), found.error)
-        rows = jnp.hstack([column.normal, target.normal]), weights
-        value = jnp.maximum(found.value, 0)
+        error = xp.hypot(split.standard_error(found.terms), found.error)
+        rows = xp.hstack([column.normal, target.normal]), weights
+        value = xp.maximum(found.value, 0)
         return estimate.concluded(value, error, found.is_supported & ~is_doubtful, rows)
 
     columns = jax.tree.map(lambda a: a.T[:num_x, :, None], whole.views)
-    return lax.map(of_column, (columns, is_doubtful[:num_x]))
+    return xp.each(of_column, (columns, is_doubtful[:num_x]))
 
 
 def _of_pair(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
@@ -142,10 +136,12 @@ def _of_pair(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
         lost = lost.mean(0)
         tables = candidate(terms + lost[:, None], shortfall, lost / 2, lost < 0.1)
         curves = candidates.only_if(
-            jnp.nanmax(terms.mean(1)) > _SHARP,
+            xp.nanmax(terms.mean(1)) > _SHARP,
             lambda: candidates.along_curves(split, x.plain[:, 0], y.plain[:, 0], weights),
+            weights,
+            2,
         )
-        codes = jnp.hstack([x.codes, y.codes]).T
+        codes = xp.hstack([x.codes, y.codes]).T
         by_rank = candidates.by_rank(split, codes, codes[::-1], weights)
         best = candidates.chosen(split, tables, curves, by_rank=by_rank)
         return best._replace(is_supported=best.is_supported & has_rows.all())
@@ -155,45 +151,53 @@ def _of_pair(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
 
 def _of_fold(train: tuple, test: tuple, length: int, sizes: tuple) -> tuple[Array, Array, Array]:
     """Each critic's scores, the nats that its bins lose, and whether labels had enough rows."""
-    x, y = jax.tree.map(lambda *parts: jnp.vstack(parts), train[:2], test[:2])
+    x, y = jax.tree.map(lambda *parts: xp.vstack(parts), train[:2], test[:2])
     weights, num_fitted = train[2], len(train[2])
     sides = discrete.recoded_pair(x, y, weights, length)
     (a, scale_a), (b, scale_b) = map(_binned, (side.views for side in sides), sizes)
     cells = a * _BINS + b
-    counts = jax.ops.segment_sum(weights, cells[:num_fitted], _BINS**2).reshape(_BINS, _BINS)
-    product = counts.sum(1, keepdims=True) * counts.sum(0) / weights.sum()
-    squares = jnp.asarray(np.subtract.outer(*[np.arange(_BINS)] * 2) ** 2, weights.dtype)
+    counts = xp.segment_sum(weights, cells[:num_fitted], _BINS**2).reshape(_BINS, _BINS)
+    log_ratios, lost = _smoothed(counts, scale_a, scale_b)
+    scores = xp.take(log_ratios, cells[num_fitted:], 1)
+    u, v = (side.views.normal[:, 0] for side in sides)
+    is_untied = xp.maximum(*sizes) > 0.97 * length * weights.mean()
+    gaussian = _gaussian_ratios(u, v, num_fitted, is_untied)
+    scores, lost = xp.vstack([0 * gaussian, gaussian, scores]), xp.pad(lost, (2, 0))
+    return scores, lost, sides[0].is_supported & sides[1].is_supported
+
+
+@xp.kernel
+def _smoothed(counts: Array, scale_a: Array, scale_b: Array) -> tuple[Array, Array]:
+    """Each step's log ratio in each cell, and the nats that its bins lose."""
+    total = counts.sum()
+    product = counts.sum(1, keepdims=True) * counts.sum(0) / total
+    squares = xp.asarray(np.subtract.outer(*[np.arange(_BINS)] * 2) ** 2, counts.dtype)
 
     def step(ratio: Array, blur: Array) -> tuple[Array, tuple[Array, Array]]:
         # The floor keeps subnormal numbers, which are slow, out of the products.
         left, right = (
-            jnp.exp(jnp.maximum(-squares / (2 * (blur * s) ** 2), -30)) for s in (scale_a, scale_b)
+            xp.exp(xp.maximum(-squares / (2 * (blur * s) ** 2), -30)) for s in (scale_a, scale_b)
         )
-        observed, expected = matmul(matmul(left, jnp.stack([counts, product * ratio])), right)
+        observed, expected = xp.matmul(xp.matmul(left, xp.stack([counts, product * ratio])), right)
         # Half an imaginary row keeps an empty region possible.
         ratio *= (observed + 0.5) / (expected + 0.5)
         # The table keeps both margins, so the bound's second term is 0.
         for axis in (0, 1):
-            margin = jnp.sum(product * ratio, axis, keepdims=True)
-            ratio *= jnp.where(margin > 0, counts.sum(axis, keepdims=True) / margin, 1)
-        lost = _lost_to_bins(product * ratio / weights.sum(), scale_a == 1, scale_b == 1)
-        return ratio, (jnp.log(ratio).ravel()[cells[num_fitted:]], lost)
+            margin = xp.sum(product * ratio, axis, keepdims=True)
+            ratio *= xp.where(margin > 0, counts.sum(axis, keepdims=True) / margin, 1)
+        lost = _lost_to_bins(product * ratio / total, scale_a == 1, scale_b == 1)
+        return ratio, (xp.log(ratio).ravel(), lost)
 
-    scores, lost = lax.scan(step, jnp.ones_like(counts), jnp.asarray(_BLURS, weights.dtype))[1]
-    u, v = (side.views.normal[:, 0] for side in sides)
-    is_untied = jnp.maximum(*sizes) > 0.97 * length * weights.mean()
-    gaussian = _gaussian_ratios(u, v, num_fitted, is_untied)
-    scores, lost = jnp.vstack([0 * gaussian, gaussian, scores]), jnp.pad(lost, (2, 0))
-    return scores, lost, sides[0].is_supported & sides[1].is_supported
+    return xp.scan(step, xp.ones_like(counts), xp.asarray(_BLURS, counts.dtype))[1]
 
 
 def _binned(column: Views, num_values: Array) -> tuple[Array, Array]:
     """Each row's bin, and a factor on the blur. A few values have a bin each, and no blur."""
     normal, is_few = column.normal[:, 0], num_values <= MANY_VALUES
     # Between equal shares, which would blur the tails, and equal widths, which blur the middle.
-    place = 0.5 * ndtr(normal) + 0.5 * (normal / 6 + 0.5)
-    bins = jnp.clip(place * _BINS, 0, _BINS - 1).astype(column.codes.dtype)
-    return jnp.where(is_few, column.codes[:, 0], bins), jnp.where(is_few, 1e-3, 1).astype(
+    place = 0.5 * xp.ndtr(normal) + 0.5 * (normal / 6 + 0.5)
+    bins = xp.clip(place * _BINS, 0, _BINS - 1).astype(column.codes.dtype)
+    return xp.where(is_few, column.codes[:, 0], bins), xp.where(is_few, 1e-3, 1).astype(
         normal.dtype
     )
 
@@ -203,19 +207,19 @@ def _lost_to_bins(joint: Array, is_binned_x: Array, is_binned_y: Array) -> Array
 
     def information(table: Array) -> Array:
         parts = table, table.sum(0), table.sum(1)
-        whole, of_y, of_x = (xlogy(part, part).sum() for part in parts)
+        whole, of_y, of_x = (xp.xlogy(part, part).sum() for part in parts)
         return whole - of_x - of_y
 
     def coarse(table: Array, is_binned: Array) -> Array:
-        return jnp.where(is_binned, jnp.repeat(table[::2] + table[1::2], 2, 0) / 2, table).T
+        return xp.where(is_binned, xp.repeat(table[::2] + table[1::2], 2, 0) / 2, table).T
 
     return (information(joint) - information(coarse(coarse(joint, is_binned_x), is_binned_y))) / 3
 
 
 def _gaussian_ratios(u: Array, v: Array, num_fitted: int, is_continuous: Array) -> Array:
     """The log ratio of a Gaussian copula at the later rows. One column must be untied."""
-    u, v = ((z - z[:num_fitted].mean()) / positive_or_one(z[:num_fitted].std()) for z in (u, v))
-    correlation = jnp.clip(jnp.mean((u * v)[:num_fitted]), -0.99, 0.99)
+    u, v = ((z - z[:num_fitted].mean()) / xp.positive_or_one(z[:num_fitted].std()) for z in (u, v))
+    correlation = xp.clip(xp.mean((u * v)[:num_fitted]), -0.99, 0.99)
     u, v, variance = u[num_fitted:], v[num_fitted:], 1 - correlation**2
-    ratios = (v**2 - (v - correlation * u) ** 2 / variance - jnp.log(variance)) / 2
-    return jnp.where(is_continuous, ratios, 0)
+    ratios = (v**2 - (v - correlation * u) ** 2 / variance - xp.log(variance)) / 2
+    return xp.where(is_continuous, ratios, 0)

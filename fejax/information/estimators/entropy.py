@@ -8,15 +8,12 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.stats import norm
+from jax import Array
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul
-from fejax._base.platform import members_in_turn
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import (
     discrete,
     estimate,
@@ -50,40 +47,38 @@ def estimate_entropy(key: Array, x: ArrayLike) -> Estimate:
         x: Shape ``(rows, columns)`` or ``(rows,)``.
     """
     key, (x,) = inputs.as_key(key), undifferentiated("estimate_entropy", samples.as_samples(x=x))
-    result = _estimate(key, samples.prepared(x))
+    result = _estimate(key, x)
     reason = "some column is a function of the others, and the entropy may be minus infinity"
     return estimate.announced("estimate_entropy", result, reason)
 
 
-@kernels.jit
-@members_in_turn
-def _estimate(key: Array, sample: Sample) -> Estimate:
-    keys = jax.random.split(key)
-    split = folds.split(keys[0], sample)
+@estimate.estimator
+def _estimate(seed: Array, sample: Sample) -> Estimate:
+    split = folds.split(seed, sample)
     x, weights = split(sample.views), split.is_original.astype(sample.gaps.dtype)
     columns = marginal.marginals(sample._replace(views=x), weights)
-    own, doubt = columns.terms.sum(1), jnp.linalg.norm(columns.doubt)
-    found = own.mean(), jnp.hypot(split.standard_error(own), doubt), doubt < _MOST_DOUBT[1]
+    own, doubt = columns.terms.sum(1), xp.linalg.norm(columns.doubt)
+    found = own.mean(), xp.hypot(split.standard_error(own), doubt), doubt < _MOST_DOUBT[1]
     if x.codes.shape[1] > 1:
         rows = discrete.surprisals_by_count(samples.row_codes(x.codes), weights)
 
         def counted() -> tuple[Array, Array, Array]:
             total = rows.terms + columns.log_widths.sum(1)
-            return total.mean(), jnp.hypot(split.standard_error(total), rows.doubt), jnp.array(True)
+            return total.mean(), xp.hypot(split.standard_error(total), rows.doubt), xp.array(True)
 
         def fitted() -> tuple[Array, Array, Array]:
             has_cells = columns.is_cell.mean(0).max() > 0.05
             ordered, overfit, has_rows = _with_labels_ordered(x, weights)
             log_spread = sample.log_spread.sum()
-            value, error, is_full = _fitted(keys[1], split, ordered, log_spread, own, has_cells)
-            error = jnp.sqrt(error**2 + doubt**2 + overfit**2 / 4)
+            value, error, is_full = _fitted(split, ordered, log_spread, own, has_cells)
+            error = xp.sqrt(error**2 + doubt**2 + overfit**2 / 4)
             # Rows that recur far more often than the models expect show what those have missed.
             is_consistent = ~is_discrete | (value < rows.terms.mean() + 2 * rows.doubt + 0.1)
             return value + overfit, error, is_full & has_rows & is_consistent & found[2]
 
         is_discrete = sample.is_whole.all()
         is_counted = (rows.doubt < _MOST_DOUBT[0]) & (columns.is_cell.mean() > 0.5)
-        found = lax.cond(is_counted, counted, fitted)
+        found = xp.cond(is_counted, counted, fitted)
     value, error, is_supported = found
     is_supported &= ~split.is_slow.any() & ~split.is_ambiguous
     return estimate.concluded(value, error, is_supported, (x.normal, weights))
@@ -97,17 +92,20 @@ def _with_labels_ordered(x: Views, weights: Array) -> tuple[Views, Array, Array]
 
     def reorder(normal: Array, j: Array) -> tuple:
         column = jax.tree.map(lambda a: a[:, j, None], x)
-        others = normal * (jnp.arange(normal.shape[1]) != j)
+        others = normal * (xp.arange(normal.shape[1]) != j)
         new = discrete.recoded(column, others, weights, len(weights))
-        return normal.at[:, j].set(new.views.normal[:, 0]), (new.num_labels, new.is_supported)
+        return xp.put(normal, (slice(None), j), new.views.normal[:, 0]), (
+            new.num_labels,
+            new.is_supported,
+        )
 
-    found: tuple[Array, tuple] = lax.scan(reorder, x.normal, jnp.arange(x.normal.shape[1]))
+    found: tuple[Array, tuple] = xp.scan(reorder, x.normal, xp.arange(x.normal.shape[1]))
     normal, (num_labels, has_rows) = found
     return x._replace(normal=normal), num_labels.sum() / (2 * weights.sum()), has_rows.all()
 
 
 def _fitted(
-    key: Array, split: Split, x: Views, log_spread: Array, own: Array, has_cells: Array
+    split: Split, x: Views, log_spread: Array, own: Array, has_cells: Array
 ) -> tuple[Array, Array, Array]:
     """The best model's entropy, its error, and whether the sample fills its space.
 
@@ -115,32 +113,32 @@ def _fitted(
     """
     weights = split.is_original.astype(own.dtype)
     # Breaking ties at random spreads each repeated value evenly over its cell.
-    order = jnp.lexsort((jax.random.uniform(key, x.normal.shape, own.dtype), x.normal), 0)
-    untied = samples.from_ranks(jnp.argsort(order, 0).astype(own.dtype) + 1, len(own))
+    order = xp.lexsort((samples.hashed(xp.indices(x.normal.shape)[0]), x.normal), 0)
+    untied = samples.from_ranks(xp.argsort(order, 0).astype(own.dtype) + 1)
     unmixing = linear.sharpened(x.plain, linear.unmixing(x.plain))
-    sources = matmul(x.plain, unmixing)
+    sources = xp.matmul(x.plain, unmixing)
     of_sources = (
         marginal.surprisals_by_gap(sources, weights)[0].sum(1)
         + log_spread
         - linear.log_determinant(unmixing)
     )
-    frames = jnp.stack([untied, samples.normal_scores(sources), x.plain], 1)
+    frames = xp.stack([untied, samples.normal_scores(sources), x.plain], 1)
     scores, thickness = folds.cross_fit(_log_densities, frames)
     logs, shortfalls = folds.joined(scores, len(own))
     # In each frame, −log p(x) is its base less the log density of its coordinates.
-    bases = jnp.stack([own, of_sources]) + norm.logpdf(frames[:, :2]).sum(2).T
-    bases, kept = jnp.pad(bases, ((0, 1), (0, 0)), constant_values=log_spread), logs.shape[-1]
+    bases = xp.stack([own, of_sources]) + linear.log_standard(frames[:, :2]).sum(2).T
+    bases, kept = xp.pad(bases, ((0, 1), (0, 0)), constant_values=log_spread), logs.shape[-1]
     # Each frame also has a model that needs no held-out rows.
-    whole = jnp.stack([own, of_sources, _elliptical(x.plain, weights) + log_spread])
-    terms = jnp.hstack([whole[:, None, :kept], bases[:, None, :kept] - logs])
+    whole = xp.stack([own, of_sources, _elliptical(x.plain, weights) + log_spread])
+    terms = xp.hstack([whole[:, None, :kept], bases[:, None, :kept] - logs])
     # A density in any frame but the first could pile up on the repeated values.
-    terms = terms.at[1:].set(jnp.where(has_cells, jnp.nan, terms[1:]))
+    terms = xp.put(terms, slice(1, None), xp.where(has_cells, xp.nan, terms[1:]))
     values, errors = terms.mean(-1).ravel(), split.standard_error(terms).ravel()
     chosen = estimate.best(-values - errors)
-    shortfall = jnp.pad(shortfalls, ((0, 0), (1, 0))).ravel()[chosen]
-    is_thin = thickness.max(0) < _THINNEST * jnp.finfo(own.dtype).eps
+    shortfall = xp.pad(shortfalls, ((0, 0), (1, 0))).ravel()[chosen]
+    is_thin = thickness.max(0) < _THINNEST * xp.eps(own)
     is_flat = is_thin[0] | (is_thin[2] & ~has_cells)
-    return values[chosen] - shortfall, jnp.hypot(errors[chosen], shortfall), ~is_flat
+    return values[chosen] - shortfall, xp.hypot(errors[chosen], shortfall), ~is_flat
 
 
 def _log_densities(train: Array, test: Array) -> tuple[Array, Array]:
@@ -151,16 +149,16 @@ def _log_densities(train: Array, test: Array) -> tuple[Array, Array]:
         rows = train[:, frame]
         gaussian = linear.gaussian(rows)
         models: list[Any] = [gaussian, *(nonlinear.mixture(rows, gaussian, size) for size in sizes)]
-        thickness = jnp.min(jnp.diagonal(gaussian.scale_tril) / rows.std(0))
-        return jnp.stack([model.log_prob(test[:, frame]) for model in models]), thickness
+        thickness = xp.min(xp.diagonal(gaussian.root) / rows.std(0))
+        return xp.stack([model.log_prob(test[:, frame]) for model in models]), thickness
 
-    return lax.map(of_frame, jnp.arange(train.shape[1]))
+    return xp.each(of_frame, xp.arange(train.shape[1]))
 
 
 def _elliptical(data: Array, weights: Array) -> Array:
     """``−log p`` if the density depends only on a Mahalanobis radius, with tails of any weight."""
     size, (centre, white) = data.shape[1], linear.robust_whitening(data)
-    log_radius = jnp.log(jnp.linalg.norm(matmul(data - centre, white), axis=1))
+    log_radius = xp.log(xp.linalg.norm(xp.matmul(data - centre, white), axis=1))
     log_area = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2)
     radial = marginal.surprisals_by_gap(log_radius[:, None], weights)[0][:, 0]
     return radial + size * log_radius + log_area - linear.log_determinant(white)

@@ -6,20 +6,21 @@ Each estimator fits several models, and keeps the one that does best on held-out
 
 import math
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from fejax._base import inputs
-from fejax._base.inputs import PyTree, nan_unless
+from fejax._base import inputs, kernels, padding
+from fejax._base.inputs import PyTree
+from fejax._base.platform import members_in_turn
 from fejax._base.results import Result
-from fejax._base.roots import find_root
 from fejax._base.solver import awaited, is_traced
-from fejax.core.bounds import dv_bound
+from fejax.information.estimators import arrays as xp
+from fejax.information.estimators.samples import Sample, prepared
 
 # A fitted density ratio is taken to be normalised to about this, until the samples say otherwise.
 _PRIOR_SCALE = 0.1
@@ -75,30 +76,36 @@ def bridged_bound(scores_p: Array, scores_q: Array, cap: float) -> Bridge:
 
     def shares(offset: Array) -> tuple[Array, Array]:
         threshold = offset + math.log(cap)
-        return jax.nn.sigmoid(threshold - scores_p), jax.nn.sigmoid(scores_q - threshold)
+        return sigmoid(threshold - scores_p), sigmoid(scores_q - threshold)
 
-    def excess(offset: Array) -> tuple[Array, Array]:
+    def bisect(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        offset, reach = bracket
         of_p, of_q = shares(offset)
         # Shrink the offset toward 0, but less once it is large: repeated values inflate a ratio.
-        pull = offset / (_PRIOR_SCALE**2 + jnp.maximum(offset, 0) ** 2)
-        # The pull can add a root near 0 that Newton's method would find. An endless step bisects.
-        return of_q.sum() - weight * of_p.sum() - pull, jnp.full_like(offset, jnp.inf)
+        # That can add a root near 0, which Newton's method would find.
+        pull = offset / (_PRIOR_SCALE**2 + xp.maximum(offset, 0) ** 2)
+        return offset + xp.sign(of_q.sum() - weight * of_p.sum() - pull) * reach / 2, reach / 2
 
-    reach = 32 + 2 * jnp.maximum(scores_p.mean(), 0)
-    offset = find_root(excess, jnp.zeros_like(reach), -reach, reach, 0, _HALVINGS).value
+    reach = 32 + 2 * xp.maximum(scores_p.mean(), 0)
+    offset, _ = xp.iterated(bisect, (xp.zeros_like(reach), reach), _HALVINGS)
     of_p, of_q = shares(offset)
-    slope = jnp.sum(of_q * (1 - of_q)) + weight * jnp.sum(of_p * (1 - of_p)) + _PRIOR_SCALE**-2
-    noise = jnp.sqrt(of_q.size * of_q.var() + weight**2 * of_p.size * of_p.var())
-    # The offset is log E_q[exp f], so as a single score it stands for all those of q.
-    value = dv_bound(scores_p, offset[None]) * nan_unless(~jnp.isnan(slope), offset.dtype)
-    return Bridge(value, noise / slope, jnp.minimum(of_q.sum(), weight * of_p.sum()))
+    slope = xp.sum(of_q * (1 - of_q)) + weight * xp.sum(of_p * (1 - of_p)) + _PRIOR_SCALE**-2
+    noise = xp.sqrt(of_q.size * of_q.var() + weight**2 * of_p.size * of_p.var())
+    # The offset is log E_q[exp f].
+    overlap = xp.minimum(of_q.sum(), weight * of_p.sum())
+    return Bridge(scores_p.mean() - offset, noise / slope, overlap)
+
+
+def sigmoid(x: Array) -> Array:
+    """By a function that NumPy vectorises."""
+    return 1 / (1 + xp.exp(-xp.clip(x, -60, 60)))
 
 
 def map_pair(fn: Callable[[PyTree], PyTree], first: PyTree, second: PyTree) -> list[PyTree]:
     """``fn`` of each. It is compiled only once if their shapes agree."""
-    if jax.tree.map(jnp.shape, first) != jax.tree.map(jnp.shape, second):
+    if jax.tree.map(xp.shape, first) != jax.tree.map(xp.shape, second):
         return [fn(first), fn(second)]
-    results = lax.map(fn, jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second))
+    results = xp.each(fn, jax.tree.map(lambda *leaves: xp.stack(leaves), first, second))
     return [jax.tree.map(itemgetter(index), results) for index in (0, 1)]
 
 
@@ -109,13 +116,38 @@ def concluded(
 
     It is NaN if they are not finite, and unreliable if they are short.
     """
-    is_valid = jnp.isfinite(sum(normal.sum() for normal, _ in samples))
+    is_valid = xp.isfinite(sum(normal.sum() for normal, _ in samples))
     for normal, weights in samples:
         is_supported &= weights.sum() >= _LEAST_ROWS_PER_COLUMN * normal.shape[1]
         # A model that finds nothing has terms that are all 0, but the sample is still finite.
-        error = jnp.hypot(error, 1 / weights.sum())
-    factor = nan_unless(is_valid, value.dtype)
-    return Estimate(value * factor, error * factor, is_valid & is_supported)
+        error = xp.hypot(error, 1 / weights.sum())
+    value, error = (xp.where(is_valid, a, xp.nan) for a in (value, error))
+    return Estimate(value, error, is_valid & is_supported)
+
+
+def estimator(fn: Callable[..., Estimate]) -> Callable[..., Estimate]:
+    """Turns ``fn(seed, *samples, **sizes)`` into a function of a key and tables.
+
+    A direct call runs on the host, unless its arrays were placed on devices.
+    """
+
+    @partial(kernels.jit, static_argnames="sizes")
+    def compiled(seed: Array, *parts: Sample, sizes: tuple) -> Estimate:
+        return members_in_turn(partial(fn, **dict(sizes)))(seed, *parts)
+
+    def run(key: Array, *tables: inputs.Numbers, **sizes: int) -> Estimate:
+        if not padding.is_direct(key, tables):
+            with np.errstate(over="ignore"):
+                parts = map(prepared, tables)
+                return compiled(jax.random.key_data(key), *parts, sizes=tuple(sizes.items()))
+        dtype = inputs.float_dtype(*tables)
+        seed, tables = jax.device_get((jax.random.key_data(key), tables))
+        with xp.on_host():
+            found = fn(seed, *map(prepared, tables), **sizes)
+        numbers = (np.asarray(a, dtype) for a in (found.value, found.standard_error))
+        return jax.device_put(Estimate(*numbers, np.asarray(found.is_reliable)))
+
+    return run
 
 
 def announced(name: str, estimate: Estimate, reason: str, subject: str = "") -> Any:
@@ -126,7 +158,7 @@ def announced(name: str, estimate: Estimate, reason: str, subject: str = "") -> 
         raise ValueError(
             f"{name} was given values that are not finite. Drop or fill in those rows."
         )
-    if not np.all(estimate.is_reliable):
+    if not np.asarray(estimate.is_reliable).all():
         message = (
             f"The sample cannot support {name}{subject}. Either {reason}; or its labels hardly "
             "repeat, as identifiers do; or its rows are a series that changes too slowly; or it "
@@ -139,4 +171,4 @@ def announced(name: str, estimate: Estimate, reason: str, subject: str = "") -> 
 
 def best(merits: Array) -> Array:
     """The index of the largest finite merit."""
-    return jnp.argmax(jnp.where(jnp.isfinite(merits), merits, -jnp.inf))
+    return xp.argmax(xp.where(xp.isfinite(merits), merits, -xp.inf))

@@ -8,18 +8,14 @@ from functools import partial
 from operator import itemgetter
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import digamma, ndtr
+from jax import Array
 
-from fejax._base import inputs, kernels, labels, linalg
+from fejax._base import inputs, labels, padding
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.platform import members_in_turn
 from fejax._base.solver import is_traced
-from fejax.core.gaussian import FullGaussian
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import discrete, estimate, folds, linear, nonlinear, samples
 from fejax.information.estimators.estimate import Estimate
 from fejax.information.estimators.folds import Split
@@ -61,23 +57,20 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
             f"samples_p has {p.shape[1]} columns and samples_q has {q.shape[1]}. Pass the same "
             "variables in each, with one row for each draw."
         )
-    stays_on_device = is_traced((p, q)) or not (inputs.on_host(p) or inputs.on_host(q))
-    pooled = jnp.vstack([p, q]) if stays_on_device else np.vstack([p, q])
-    result = _estimate(key, samples.prepared(pooled), len(p))
+    is_read = padding.is_direct(p, q) or (
+        not is_traced((p, q)) and any(map(inputs.on_host, (p, q)))
+    )
+    result = _estimate(key, (np if is_read else xp).vstack([p, q]), num_p=len(p))
     reason = "samples_p lies where samples_q hardly reaches, and the divergence may be infinite"
     return estimate.announced("estimate_kl", result, reason)
 
 
-@partial(kernels.jit, static_argnames="num_p")
-def _estimate(key: Array, pooled: Sample, num_p: int) -> Estimate:
-    return members_in_turn(partial(_of_pooled, num_p=num_p))(key, pooled)
-
-
-def _of_pooled(key: Array, pooled: Sample, num_p: int) -> Estimate:
+@estimate.estimator
+def _estimate(seed: Array, pooled: Sample, num_p: int) -> Estimate:
     parts = [jax.tree.map(itemgetter(s), pooled.views) for s in (slice(num_p), slice(num_p, None))]
     splits = estimate.map_pair(
         lambda a: folds.split(a[0], pooled._replace(views=a[1])),
-        *zip(jax.random.split(key), parts, strict=True),
+        *zip((seed, seed + 1), parts, strict=True),
     )
     p, q = (split(part) for split, part in zip(splits, parts, strict=True))
     weights = [split.is_original.astype(pooled.gaps.dtype) for split in splits]
@@ -89,34 +82,36 @@ def _of_pooled(key: Array, pooled: Sample, num_p: int) -> Estimate:
         is_missed = pooled.is_whole.all() & (counted[0] - 2 * counted[1] > value + 0.05)
         return value, error, is_supported & ~is_missed
 
-    value, error, is_supported = lax.cond(doubt < _MOST_DOUBT, lambda: counted, fitted)
+    value, error, is_supported = xp.cond(doubt < _MOST_DOUBT, lambda: counted, fitted)
     for split in splits:
         is_supported &= ~split.is_slow.any() & ~split.is_ambiguous
-    in_order = pooled._replace(views=jax.tree.map(lambda *a: jnp.vstack(a), p, q))
-    is_supported &= ~discrete.is_identifier(in_order, jnp.hstack(weights)).any()
+    in_order = pooled._replace(views=jax.tree.map(lambda *a: xp.vstack(a), p, q))
+    is_supported &= ~discrete.is_identifier(in_order, xp.hstack(weights)).any()
     sides = (p.normal, weights[0]), (q.normal, weights[1])
-    return estimate.concluded(jnp.maximum(value, 0), error, is_supported, *sides)
+    return estimate.concluded(xp.maximum(value, 0), error, is_supported, *sides)
 
 
 def _counted(splits: list[Split], p: Array, q: Array, weights: list[Array]) -> tuple[tuple, Array]:
     """Like `_fitted`, from counts (Zhang and Grabchak 2014); then the `discrete.Counted` doubt."""
-    codes = samples.row_codes(jnp.vstack([p, q]))
-    p, q = jnp.split(codes, [len(p)])
+    codes = samples.row_codes(xp.vstack([p, q]))
+    p, q = xp.split(codes, [len(p)])
     in_p, in_q = (
-        jax.ops.segment_sum(w, side, len(codes)) for w, side in zip(weights, (p, q), strict=True)
+        xp.segment_sum(w, side, len(codes)) for w, side in zip(weights, (p, q), strict=True)
     )
     num_p, num_q = in_p.sum(), in_q.sum()
     own, cross = (
         discrete.for_unseen(in_p[p] - 1, weights[0]),
         discrete.for_unseen(in_q[p], weights[0]),
     )
-    terms = digamma(in_p[p]) - digamma(num_p) - digamma(in_q[p] + 1) + digamma(num_q + 1)
+    terms = (
+        xp.digamma(in_p[p]) - xp.digamma(num_p) - xp.digamma(in_q[p] + 1) + xp.digamma(num_q + 1)
+    )
     terms += cross.terms - own.terms
-    ratios, doubt = in_p[q] / num_p * num_q / in_q[q], jnp.hypot(own.doubt, cross.doubt)
+    ratios, doubt = in_p[q] / num_p * num_q / in_q[q], xp.hypot(own.doubt, cross.doubt)
     errors = splits[0].standard_error(terms), splits[1].standard_error(ratios), doubt
     # A value that is common under p, and that q never shows, may be impossible under q.
-    is_supported = jnp.max(in_p * (in_q == 0)) / num_p < 0.005 + 10 / jnp.minimum(num_p, num_q)
-    error = jnp.linalg.norm(jnp.stack(errors)).astype(terms.dtype)
+    is_supported = xp.max(in_p * (in_q == 0)) / num_p < 0.005 + 10 / xp.minimum(num_p, num_q)
+    error = xp.linalg.norm(xp.stack(errors)).astype(terms.dtype)
     return (terms.mean(), error, is_supported), doubt
 
 
@@ -125,37 +120,37 @@ def _fitted(splits: list[Split], p: tuple, q: tuple) -> tuple[Array, Array, Arra
     lengths = len(p[1]), len(q[1])
     scores, has_rows = folds.cross_fit(partial(_of_fold, length=sum(lengths)), (p, q))
     (of_p, _), (of_q, _) = map(folds.joined, scores, lengths)
-    chosen = _simplest_good(splits, jax.nn.log_sigmoid(of_p), jax.nn.log_sigmoid(-of_q))
+    chosen = _simplest_good(splits, _log_sigmoid(of_p), _log_sigmoid(-of_q))
     of_p, of_q = of_p[chosen], of_q[chosen]
     bound = estimate.bridged_bound(of_p, of_q, _CAP)
     # Rows of q that are not independent make its side noisier by this factor.
-    inflation = jnp.maximum(
-        splits[1].standard_error(of_q) ** 2 / positive_or_one(of_q.var()) * len(of_q), 1
+    inflation = xp.maximum(
+        splits[1].standard_error(of_q) ** 2 / xp.positive_or_one(of_q.var()) * len(of_q), 1
     )
     # The ratio was fitted to both samples, so the noise of each reaches its mean.
     variance = splits[0].standard_error(of_p) ** 2 + inflation * (
         of_p.var() / len(of_q) + bound.error**2
     )
     # Rows of p beyond every row of q have a ratio that is only extrapolated.
-    beyond = jnp.mean(jnp.maximum(of_p - of_q.max(), 0))
-    unseen, seen = lax.map(
+    beyond = xp.mean(xp.maximum(of_p - of_q.max(), 0))
+    unseen, seen = xp.each(
         lambda pair: estimate.bridged_bound(pair[0], pair[1], _CAP).value,
         [folds.scored_twice(s[:, chosen], n) for s, n in zip(scores, lengths, strict=True)],
     )
     # The shortfall of `folds.HeldOut`, for the whole bound: its second term overfits too.
     shortfall = (seen - unseen) / 2
     is_supported = (bound.overlap * _CAP >= estimate.LEAST_OVERLAP) & (beyond < 1) & has_rows.all()
-    return bound.value + shortfall, jnp.sqrt(variance + shortfall**2), is_supported
+    return bound.value + shortfall, xp.sqrt(variance + shortfall**2), is_supported
 
 
 def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
     """`_scores` once labels have useful codes, and whether they had enough rows for that."""
     parts, weights = zip(*train, *test, strict=True)
     sizes = list(map(len, weights))
-    is_p = (jnp.arange(sizes[0] + sizes[1]) < sizes[0]).astype(weights[0].dtype)
-    pooled: Views = jax.tree.map(lambda *a: jnp.vstack(a), *parts)
-    new = discrete.recoded(pooled, is_p[:, None], jnp.hstack(weights[:2]), length)
-    p, q, test_p, test_q = jnp.split(jnp.stack(new.views[:2], 1), np.cumsum(sizes[:-1]))
+    is_p = (xp.arange(sizes[0] + sizes[1]) < sizes[0]).astype(weights[0].dtype)
+    pooled: Views = jax.tree.map(lambda *a: xp.vstack(a), *parts)
+    new = discrete.recoded(pooled, is_p[:, None], xp.hstack(weights[:2]), length)
+    p, q, test_p, test_q = xp.split(xp.stack(new.views[:2], 1), np.cumsum(sizes[:-1]))
     return _scores((p, q), (test_p, test_q)), new.is_supported
 
 
@@ -164,50 +159,50 @@ def _simplest_good(splits: list[Split], fits_p: Array, fits_q: Array) -> Array:
     best = estimate.best(fits_p.mean(1) + fits_q.mean(1))
     short_p, short_q = fits_p[best] - fits_p, fits_q[best] - fits_q
     deficit = short_p.mean(1) + short_q.mean(1)
-    noise = jnp.hypot(splits[0].standard_error(short_p), splits[1].standard_error(short_q))
+    noise = xp.hypot(splits[0].standard_error(short_p), splits[1].standard_error(short_q))
     # One wild score makes the noise as large as the deficit, so the best's own noise caps it.
-    return jnp.argmax(deficit <= jnp.minimum(noise, splits[0].standard_error(fits_p[best])))
+    return xp.argmax(deficit <= xp.minimum(noise, splits[0].standard_error(fits_p[best])))
 
 
 def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
     """The models' scores of each sample's test rows, simplest first."""
     p, q = (side[: folds.MOST_FITTED_ROWS] for side in train)
     num_fitted, num_least = len(p) + len(q), min(len(p), len(q))
-    rows = jnp.vstack([p, q, *test])
+    rows = xp.vstack([p, q, *test])
 
     def of_sample(sample: Array) -> tuple[Array, Array, list[Array]]:
         """The log densities of the rows under its models, and their distances from its middle."""
 
-        def of_frame(frame: Array) -> tuple[FullGaussian, Array]:
+        def of_frame(frame: Array) -> tuple[linear.Gaussian, Array]:
             gaussian = linear.gaussian(sample[:, frame])
-            return gaussian, gaussian.whiten(rows[:, frame] - gaussian.mean)
+            return gaussian, gaussian.whiten(rows[:, frame])
 
-        gaussians, z = lax.map(of_frame, jnp.arange(2))
-        halves = jnp.sum(z**2, -1) / 2
+        gaussians, z = xp.each(of_frame, xp.arange(2))
+        halves = xp.sum(z**2, -1) / 2
         centre, white = linear.robust_whitening(sample[:, 0])
-        robust = jnp.sum(matmul(rows[:, 0] - centre, white) ** 2, 1) / 2
+        robust = xp.sum(xp.matmul(rows[:, 0] - centre, white) ** 2, 1) / 2
         frame = jax.tree.map(lambda leaf: leaf[1], gaussians)
         of_mixtures = [
             nonlinear.mixture(sample[:, 1], frame, size).log_prob(rows[num_fitted:, 1])
             for size in nonlinear.mixture_sizes(_MIXTURE_SIZES, num_least, rows.shape[2])
         ]
-        of_gaussians = -halves - jax.vmap(FullGaussian.log_det)(gaussians)[:, None]
-        return of_gaussians, jnp.log1p(jnp.stack([halves[1], robust])), of_mixtures
+        of_gaussians = -halves - xp.each(linear.Gaussian.log_det, gaussians)[:, None]
+        return of_gaussians, xp.log1p(xp.stack([halves[1], robust])), of_mixtures
 
     (logs_p, radii_p, mixed_p), (logs_q, radii_q, mixed_q) = estimate.map_pair(of_sample, *train)
     ratios = logs_p - logs_q
-    summaries = jnp.vstack([radii_p, radii_q, jnp.clip(ratios, -_FARTHEST, _FARTHEST)]).T
+    summaries = xp.vstack([radii_p, radii_q, xp.clip(ratios, -_FARTHEST, _FARTHEST)]).T
     logistic = _logistic(summaries, _splines(rows, num_least), len(p), len(q))
-    scores = jnp.vstack([ratios[:, num_fitted:], logistic, *map(jnp.subtract, mixed_p, mixed_q)])
-    return tuple(jnp.split(scores, [len(test[0])], 1))
+    scores = xp.vstack([ratios[:, num_fitted:], logistic, *map(xp.subtract, mixed_p, mixed_q)])
+    return tuple(xp.split(scores, [len(test[0])], 1))
 
 
 def _splines(rows: Array, num_rows: int) -> Array:
     """Functions of one column at a time, as many as a sample of this size can fit."""
-    plain, normal = jnp.clip(rows[:, 0], -_FARTHEST, _FARTHEST), rows[:, 1]
+    plain, normal = xp.clip(rows[:, 0], -_FARTHEST, _FARTHEST), rows[:, 1]
     count = min(_KNOTS[0] // plain.shape[1], _KNOTS[1], round(2 * num_rows ** (1 / 3)))
-    hats = jnp.maximum(1 - abs(ndtr(normal)[..., None] * (count - 1) - jnp.arange(count)), 0)
-    return jnp.hstack([plain, plain**2, normal, normal**2, hats.reshape(len(rows), -1)])
+    hats = xp.maximum(1 - abs(xp.ndtr(normal)[..., None] * (count - 1) - xp.arange(count)), 0)
+    return xp.hstack([plain, plain**2, normal, normal**2, hats.reshape(len(rows), -1)])
 
 
 def _logistic(summaries: Array, splines: Array, num_p: int, num_q: int) -> Array:
@@ -215,29 +210,32 @@ def _logistic(summaries: Array, splines: Array, num_p: int, num_q: int) -> Array
 
     The first rows are from ``p`` and the next from ``q``. The rest are scored.
     """
-    raw, num_fitted = jnp.hstack([summaries, splines]), num_p + num_q
+    raw, num_fitted = xp.hstack([summaries, splines]), num_p + num_q
     centre, spread = raw[:num_fitted].mean(0), raw[:num_fitted].std(0)
-    design = (raw - centre) / jnp.where(spread > 1e-4, spread, 1)
-    design = jnp.pad(design, ((0, 0), (1, 0)), constant_values=1)
-    signs = jnp.where(jnp.arange(num_fitted) < num_p, 1, -1).astype(raw.dtype)
+    design = (raw - centre) / xp.where(spread > 1e-4, spread, 1)
+    design = xp.pad(design, ((0, 0), (1, 0)), constant_values=1)
+    signs = xp.where(xp.arange(num_fitted) < num_p, 1, -1).astype(raw.dtype)
     signed, prior_odds = design[:num_fitted] * signs[:, None], math.log(num_p / num_q)
-    lengths = jnp.array([2, 1, 0.5, 0.1, 0], raw.dtype)[:, None]
+    lengths = xp.array([2, 1, 0.5, 0.1, 0], raw.dtype)[:, None]
 
-    def step(ridge: Array, _: int, weights: Array) -> Array:
-        wrong = jax.nn.sigmoid(-matmul(signed, weights) - signs * prior_odds)
-        hessian = matmul(signed.T * (wrong * (1 - wrong)), signed) + jnp.diag(ridge)
-        gradient = matmul(wrong, signed) - ridge * weights
+    def step(ridge: Array, weights: Array) -> Array:
+        wrong = estimate.sigmoid(-xp.matmul(signed, weights) - signs * prior_odds)
+        hessian = xp.matmul(signed.T * (wrong * (1 - wrong)), signed) + xp.diag(ridge)
+        gradient = xp.matmul(wrong, signed) - ridge * weights
         # Collinear splines leave only the ridge, which the product's rounding could outweigh.
-        rounding = 4 * jnp.finfo(raw.dtype).eps * len(hessian) ** 0.5 * jnp.diagonal(hessian)
-        root = linalg.cholesky(hessian + jnp.diag(rounding))
-        trials = weights + lengths * linalg.solve_cholesky(root, gradient)
-        fits = jax.nn.log_sigmoid(matmul(trials, signed.T) + signs * prior_odds).sum(1)
-        return trials[estimate.best(fits - matmul(trials**2, ridge) / 2)]
+        rounding = 4 * xp.eps(raw) * len(hessian) ** 0.5 * xp.diagonal(hessian)
+        trials = weights + lengths * xp.solve_positive(hessian + xp.diag(rounding), gradient)
+        fits = _log_sigmoid(xp.matmul(trials, signed.T) + signs * prior_odds).sum(1)
+        return trials[estimate.best(fits - xp.matmul(trials**2, ridge) / 2)]
 
     def solve(weights: Array, ridge: Array) -> tuple[Array, Array]:
-        weights = lax.fori_loop(0, 5, partial(step, ridge), weights)
+        weights = xp.iterated(partial(step, ridge), weights, 5)
         return weights, weights
 
-    is_summary = jnp.arange(signed.shape[1]) <= summaries.shape[1]
-    ridges = jnp.stack([jnp.where(is_summary, *pair) for pair in _RIDGES]).astype(raw.dtype)
-    return matmul(lax.scan(solve, jnp.zeros_like(signed[0]), ridges)[1], design[num_fitted:].T)
+    is_summary = xp.arange(signed.shape[1]) <= summaries.shape[1]
+    ridges = xp.stack([xp.where(is_summary, *pair) for pair in _RIDGES]).astype(raw.dtype)
+    return xp.matmul(xp.scan(solve, xp.zeros_like(signed[0]), ridges)[1], design[num_fitted:].T)
+
+
+def _log_sigmoid(x: Array) -> Array:
+    return xp.minimum(x, 0) - xp.log1p(xp.exp(-abs(x)))

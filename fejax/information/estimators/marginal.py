@@ -7,10 +7,9 @@ labels.
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.special import digamma
+from jax import Array
 
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import discrete, samples
 from fejax.information.estimators.samples import MANY_VALUES, Sample
 
@@ -41,19 +40,17 @@ def marginals(sample: Sample, weights: Array) -> Marginals:
     codes, gaps = sample.views.codes, sample.gaps
     counts = samples.tallies(codes, weights)
     by_gap, log_widths, is_cell = _by_gap(codes, gaps, counts)
-    by_count, doubt = lax.map(lambda c: discrete.surprisals_by_count(c, weights), codes.T)
-    is_few = jnp.sum(counts > 0, 0) <= MANY_VALUES / 2
-    recurs = jnp.sum(counts == 1, 0) < 0.15 * weights.sum()
+    by_count, doubt = xp.each(lambda c: discrete.surprisals_by_count(c, weights), codes.T)
+    is_few = xp.sum(counts > 0, 0) <= MANY_VALUES / 2
+    recurs = xp.sum(counts == 1, 0) < 0.15 * weights.sum()
     is_label = sample.is_whole | (recurs & (doubt < 0.05) & (is_few | samples.is_irregular(gaps)))
     # Large counts seldom recur, but their ties can confirm that their distribution is smooth.
     equal, adjacent = discrete.neighbours(sample, counts)
-    is_smooth = (adjacent >= 30) & (
-        abs(adjacent - 2 * equal) < 3.5 * jnp.sqrt(adjacent + 4 * equal)
-    )
+    is_smooth = (adjacent >= 30) & (abs(adjacent - 2 * equal) < 3.5 * xp.sqrt(adjacent + 4 * equal))
     is_counted = is_label & (recurs | ~is_smooth)
     return Marginals(
-        jnp.where(is_counted, by_count.T, by_gap),
-        jnp.where(is_label, 0, log_widths),
+        xp.where(is_counted, by_count.T, by_gap),
+        xp.where(is_label, 0, log_widths),
         is_cell | is_counted,
         doubt * is_counted,
     )
@@ -70,20 +67,20 @@ def _by_gap(codes: Array, gaps: Array, counts: Array) -> tuple[Array, Array, Arr
     """A frequent value stands for a cell: of width 1 at a point mass, or else of the lesser gap."""
 
     def around(per_gap: Array) -> Array:
-        padded = jnp.pad(per_gap, ((_REACH, _REACH - 1), (0, 0)))
+        padded = xp.pad(per_gap, ((_REACH, _REACH - 1), (0, 0)))
         return sum(padded[k : k + len(per_gap)] for k in range(2 * _REACH))  # type: ignore[return-value]
 
-    above = jnp.where(gaps > 0, gaps, jnp.inf)
-    below, following = jnp.roll(above, 1, 0), jnp.roll(counts, -1, 0)
-    is_frequent, width = counts >= _FREQUENT, jnp.minimum(below, above)
-    nearest = jnp.where(below < above, jnp.roll(counts, 1, 0), following)
+    above = xp.where(gaps > 0, gaps, xp.inf)
+    below, following = xp.roll(above, 1, 0), xp.roll(counts, -1, 0)
+    is_frequent, width = counts >= _FREQUENT, xp.minimum(below, above)
+    nearest = xp.where(below < above, xp.roll(counts, 1, 0), following)
     is_alone = (nearest <= _REACH) & (counts >= 2 * _FREQUENT)
-    is_spike = is_alone | (is_frequent & (width == jnp.inf))
-    log_width = jnp.log(jnp.where(is_spike, 1, width))
-    spread = jnp.where(is_spike, 1, counts)
-    enclosed = around((spread + jnp.roll(spread, -1, 0)) / 2 * (gaps > 0))
-    log_share = digamma(jnp.where(is_frequent, counts, enclosed)) - digamma(counts.sum(0) + 1)
-    terms = jnp.where(is_frequent, log_width, jnp.log(around(gaps))) - log_share
+    is_spike = is_alone | (is_frequent & (width == xp.inf))
+    log_width = xp.log(xp.where(is_spike, 1, width))
+    spread = xp.where(is_spike, 1, counts)
+    enclosed = around((spread + xp.roll(spread, -1, 0)) / 2 * (gaps > 0))
+    log_share = xp.digamma(xp.where(is_frequent, counts, enclosed)) - xp.digamma(counts.sum(0) + 1)
+    terms = xp.where(is_frequent, log_width, xp.log(around(gaps))) - log_share
     return jax.tree.map(
-        lambda a: jnp.take_along_axis(a, codes, 0), (terms, log_width, counts > _REACH)
+        lambda a: xp.take_along_axis(a, codes, 0), (terms, log_width, counts > _REACH)
     )

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, labels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.platform import members_in_turn
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import (
     candidates,
     discrete,
@@ -65,15 +64,14 @@ def estimate_mutual_information(
                 "per example."
             )
     tables = undifferentiated("estimate_mutual_information", tables)
-    result = _estimate(key, *map(samples.prepared, tables))
+    result = _estimate(key, *tables)
     return estimate.announced("estimate_mutual_information", result, TOO_STRONG)
 
 
-@kernels.jit
-@members_in_turn
-def _estimate(key: Array, x: Sample, y: Sample, *given: Sample) -> Estimate:
+@estimate.estimator
+def _estimate(seed: Array, x: Sample, y: Sample, *given: Sample) -> Estimate:
     whole, num_x, num_y = samples.side_by_side(x, *given, y), len(x.is_whole), len(y.is_whole)
-    split = folds.split(key, whole)
+    split = folds.split(seed, whole)
     weights = split.is_original.astype(whole.gaps.dtype)
     whole = whole._replace(views=split(whole.views))
     sources = jax.tree.map(lambda a: a[:, :-num_y], whole.views)
@@ -85,8 +83,8 @@ def _estimate(key: Array, x: Sample, y: Sample, *given: Sample) -> Estimate:
     is_slow = split.is_slow[:num_x].any() & split.is_slow[-num_y:].any()
     is_supported = found.is_supported & ~is_slow & ~discrete.is_identifier(whole, weights).any()
     is_supported &= ~split.is_ambiguous
-    error = jnp.hypot(split.standard_error(found.terms), found.error)
-    value = jnp.maximum(found.value, 0)
+    error = xp.hypot(split.standard_error(found.terms), found.error)
+    value = xp.maximum(found.value, 0)
     return estimate.concluded(value, error, is_supported, (whole.views.normal, weights))
 
 
@@ -96,9 +94,9 @@ def _conditional(split: Split, sources: Views, y: Views, weights: Array, num_x: 
     def of_columns(is_kept: Array) -> Candidate:
         return information(split, jax.tree.map(lambda a: a * is_kept, sources), y, weights)
 
-    columns = jnp.arange(sources.codes.shape[1])
-    terms, shortfall, error, is_supported = lax.map(
-        of_columns, jnp.stack([columns >= 0, columns >= num_x])
+    columns = xp.arange(sources.codes.shape[1])
+    terms, shortfall, error, is_supported = xp.each(
+        of_columns, xp.stack([columns >= 0, columns >= num_x])
     )
     gain = Candidate(
         terms[0] - terms[1], shortfall[0] - shortfall[1], error.max(), is_supported.all()
@@ -126,7 +124,7 @@ def _fitted(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
     of_x, of_y = estimate.map_pair(
         lambda codes: samples.row_codes(codes * discrete.repeats(codes, weights)), x.codes, y.codes
     )
-    labelled = jnp.stack([of_x, of_x, of_y]), jnp.stack([of_y, best_y.codes, best_x.codes])
+    labelled = xp.stack([of_x, of_x, of_y]), xp.stack([of_y, best_y.codes, best_x.codes])
     best = candidates.chosen(
         split,
         _of_ratios(pairs, num_rows),
@@ -140,19 +138,19 @@ def _fitted(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
 def _of_ratios(pairs: Array, num_rows: int) -> Candidate:
     """The bounds of log density ratios with shape ``(folds, critics, shifts, rows)``."""
     matched, shortfall = folds.joined(pairs[:, :, 0], num_rows)
-    mismatched = jnp.moveaxis(pairs[:, :, 1:], 1, 0)
+    mismatched = xp.moveaxis(pairs[:, :, 1:], 1, 0)
     cap = 4 * mismatched.size / matched.size
-    bound = lax.map(lambda s: estimate.bridged_bound(s[0], s[1], cap), (matched, mismatched))
+    bound = xp.each(lambda s: estimate.bridged_bound(s[0], s[1], cap), (matched, mismatched))
     terms = matched + (bound.value - matched.mean(1))[:, None]
     return candidate(terms, shortfall, bound.error, bound.overlap >= estimate.LEAST_OVERLAP)
 
 
 def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
     """`_scores` once labels have useful codes, and whether they had enough rows for that."""
-    x, y = jax.tree.map(lambda *parts: jnp.vstack(parts), train[:2], test[:2])
+    x, y = jax.tree.map(lambda *parts: xp.vstack(parts), train[:2], test[:2])
     num_fitted = len(train[2])
     sides = discrete.recoded_pair(x, y, train[2], length)
-    frames = [jnp.stack([side.views.normal, side.views.plain], 1) for side in sides]
+    frames = [xp.stack([side.views.normal, side.views.plain], 1) for side in sides]
     pairs, *others = _scores([a[:num_fitted] for a in frames], [a[num_fitted:] for a in frames])
 
     def of_tables() -> Array:
@@ -161,7 +159,7 @@ def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
 
     if min(x.codes.shape[1], y.codes.shape[1]) > 1:
         has_tables = discrete.is_tabled(x.codes).any() & discrete.is_tabled(y.codes).any()
-        pairs = jnp.vstack([pairs, lax.cond(has_tables, of_tables, lambda: 0 * pairs[0])[None]])
+        pairs = xp.vstack([pairs, xp.cond(has_tables, of_tables, lambda: 0 * pairs[0])[None]])
     return (pairs, *others), sides[0].is_supported & sides[1].is_supported
 
 
@@ -175,41 +173,41 @@ def _scores(train: list[Array], test: list[Array]) -> tuple:
         fit = linear.canonical(train[0][:, frame], train[1][:, frame])
         return _pairs(fit.log_ratio, fit.of_x(test[0][:, frame]), fit.of_y(test[1][:, frame])), fit
 
-    scores, fits = lax.map(of_frame, jnp.arange(2))
+    scores, fits = xp.each(of_frame, xp.arange(2))
     fit = jax.tree.map(lambda a: a[0], fits)
     x, y, test_x, test_y = (side[:, 0] for side in (*train, *test))
     # Ranks that nearly agree show only that the noise is too fine for them.
-    rank_noise = jnp.sqrt(fit.slack.min()) * len(x)
-    scores = scores.at[0].set(jnp.where(rank_noise > 1, scores[0], 0))
+    rank_noise = xp.sqrt(fit.slack.min()) * len(x)
+    scores = xp.put(scores, 0, xp.where(rank_noise > 1, scores[0], 0))
     terms, usage = nonlinear.network_terms((x, y), (test_x, test_y))
-    of_x, of_y = (lax.top_k(used, min(len(used), _MIXTURE_COLUMNS))[1] for used in usage)
-    picked = jnp.hstack([x[:, of_x], y[:, of_y]])
+    of_x, of_y = (xp.argsort(-used)[:_MIXTURE_COLUMNS] for used in usage)
+    picked = xp.hstack([x[:, of_x], y[:, of_y]])
     for size in nonlinear.mixture_sizes((_NUM_COMPONENTS,), *picked.shape):
         model = nonlinear.mixture(picked, linear.gaussian(picked), size)
         of_mixture = _mixture_pairs(model, test_x[:, of_x], test_y[:, of_y])
         is_smooth = rank_noise > _LEAST_RANK_NOISE
-        scores = jnp.vstack([scores, jnp.where(is_smooth, of_mixture, 0)[None]])
+        scores = xp.vstack([scores, xp.where(is_smooth, of_mixture, 0)[None]])
     return scores, terms, (of_x[0], of_y[0])
 
 
 def _shifts(num_rows: int) -> Array:
     """0 matches the rows; any other shift of shuffled rows is a derangement."""
-    return jnp.arange(1 + min(max(_NUM_PAIRS // num_rows, _SHIFTS[0]), _SHIFTS[1], num_rows - 1))
+    return xp.arange(1 + min(max(_NUM_PAIRS // num_rows, _SHIFTS[0]), _SHIFTS[1], num_rows - 1))
 
 
 def _pairs(score: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
-    return lax.map(lambda shift: score(x, jnp.roll(y, shift, 0)), _shifts(len(x)))
+    return xp.each(lambda shift: score(x, xp.roll(y, shift, 0)), _shifts(len(x)))
 
 
-def _mixture_pairs(model: nonlinear.WhitenedMixture, x: Array, y: Array) -> Array:
+def _mixture_pairs(model: nonlinear.Mixture, x: Array, y: Array) -> Array:
     split = x.shape[1]
     of_x, of_y = estimate.map_pair(
         lambda side: model.marginal(side[0]).log_prob(side[1]),
-        (jnp.arange(split), x),
-        (split + jnp.arange(y.shape[1]), y),
+        (xp.arange(split), x),
+        (split + xp.arange(y.shape[1]), y),
     )
 
     def score(x: Array, y: Array) -> Array:
-        return model.log_prob(jnp.hstack([x, y[:, :-1]])) - of_x - y[:, -1]
+        return model.log_prob(xp.hstack([x, y[:, :-1]])) - of_x - y[:, -1]
 
-    return _pairs(score, x, jnp.column_stack([y, of_y]))
+    return _pairs(score, x, xp.column_stack([y, of_y]))

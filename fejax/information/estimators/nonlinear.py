@@ -1,34 +1,23 @@
 """Nonlinear models of a sample: a Gaussian mixture, a network critic, and a curve.
 
-The mixture is fitted by `fejax.latent`'s EM. The network embeds each variable, scores a pair by
+The mixture is fitted by EM. The network embeds each variable, scores a pair by
 its distance, and is trained on InfoNCE (van den Oord et al. 2018). The curve is a local regression
 on the values themselves, which resolves noise that is finer than the gaps between ranks.
 """
 
 import math
-from functools import partial
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
-from jax.flatten_util import ravel_pytree
-from jax.scipy.special import ndtr
+from jax import Array
 
-from fejax._base import linalg, training, triangular
-from fejax._base.inputs import PyTree
-from fejax._base.numerics import matmul
 from fejax._base.platform import block_rows
-from fejax._base.records import Record
-from fejax._base.rows import map_batches
-from fejax.core.bounds import dv_bound
-from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.core.gaussian import FullGaussian
+from fejax.information.estimators import arrays as xp
 from fejax.information.estimators.folds import MOST_FITTED_ROWS
+from fejax.information.estimators.linear import Gaussian, log_standard
 from fejax.information.estimators.marginal import surprisals_by_gap
-from fejax.latent import Gaussian, GaussianComponents, Mixture
-from fejax.latent._engine import loop
 
 # The mixture.
 _MOST_COLUMNS = 16
@@ -43,6 +32,7 @@ _EMBEDDING = 12
 _BATCH = 128
 _EPOCHS = 20
 _STEPS = 300, 4000
+_STEPS_AT_ONCE = 50
 _RATE = 2e-2
 _SPARSITY = 0.6
 _DECAY = 0.1
@@ -52,39 +42,62 @@ _WAVES = 16
 _COMPARED = 2500
 
 # The curve.
-_DEGREE = 3
 # Neighbours on each side.
 _REACH = 8, 32
 # A density could pile up on repeated values, so no more than this share may be.
 _MOST_REPEATED = 1e-3
 
 
-class WhitenedMixture(Record):
-    """A mixture in the coordinates that make ``frame`` standard."""
+class Mixture(NamedTuple):
+    """A Gaussian mixture in the coordinates that make ``frame`` standard."""
 
-    frame: FullGaussian
-    mixture: Mixture
+    frame: Gaussian
+    weights: Array
+    means: Array
+    covariances: Array
 
-    def marginal(self, columns: Array) -> "WhitenedMixture":
+    def marginal(self, columns: Array) -> "Mixture":
         """The density of some of the columns."""
-        basis, root = linalg.qr(self.frame.scale_tril[columns].T)
-        whole = self.mixture.components
-        means, scales = matmul(whole.means, basis), matmul(basis.T, whole.scales)
-        least = jnp.full_like(means, _RIDGE / 2)
-        whitening = triangular.inverse_cholesky(matmul(scales, scales.mT), least)
-        components = GaussianComponents(means, whitening, jnp.zeros_like(means))
-        frame = FullGaussian(self.frame.mean[columns], root.T)
-        return WhitenedMixture(frame, self.mixture.replace(components=components))
+        basis, root = xp.qr(self.frame.root[columns].T)
+        covariances = xp.matmul(xp.matmul(basis.T, self.covariances), basis)
+        frame = Gaussian(self.frame.mean[columns], root.T)
+        return Mixture(frame, self.weights, xp.matmul(self.means, basis), covariances)
+
+    def coefficients(self) -> Array:
+        """``log p(z, component)`` is the product of these with the `_monomials` of ``z``."""
+        root = xp.inverse_cholesky(self.covariances, xp.full_like(self.means, _RIDGE / 2))
+        centres = xp.einsum("kab,kb->ka", root, self.means)
+        logs = log_standard(centres) + xp.log(xp.diagonal(root, 0, 1, 2))
+        constant, slopes = (
+            xp.log(self.weights) + logs.sum(1),
+            xp.einsum("kab,ka->kb", root, centres),
+        )
+        curvature = xp.matmul(root.mT, root).reshape(len(root), -1)
+        return xp.narrowed(xp.column_stack([constant, slopes, -curvature / 2]))
 
     def log_prob(self, data: Array) -> Array:
         """The log density of each row."""
+        coefficients = self.coefficients()
 
         def of_block(z: Array) -> Array:
-            return -min_free_energy(self.mixture.joint_loss(z.T)[0], axis=0)
+            return _gibbs(xp.matmul(coefficients, _monomials(z)))[1]
 
-        z = self.frame.whiten(data - self.frame.mean)
-        size = block_rows(len(self.mixture.weights))
-        return map_batches(of_block, z, size) - self.frame.log_det()
+        size = block_rows(max(coefficients.shape))
+        return xp.in_blocks(of_block, self.frame.whiten(data), size) - self.frame.log_det()
+
+
+def _monomials(z: Array) -> Array:
+    """1, each column, and each product of two, with the rows along the last axis."""
+    z = xp.narrowed(z.T)
+    return xp.vstack([xp.ones_like(z[:1]), z, (z[:, None] * z).reshape(-1, z.shape[1])])
+
+
+def _gibbs(scores: Array) -> tuple[Array, Array]:
+    """Softmax and log-sum-exp along the first axis, with no subnormal numbers, which are slow."""
+    top = scores.max(0)
+    shares = xp.exp(xp.maximum(scores - top, -40))
+    total = shares.sum(0)
+    return shares / total, top + xp.log(total)
 
 
 def mixture_sizes(sizes: tuple[int, ...], num_rows: int, num_columns: int) -> list[int]:
@@ -93,47 +106,29 @@ def mixture_sizes(sizes: tuple[int, ...], num_rows: int, num_columns: int) -> li
     return sorted({min(size, most) for size in sizes} - {0, 1})
 
 
-def mixture(data: Array, frame: FullGaussian, num_components: int) -> WhitenedMixture:
+def mixture(data: Array, frame: Gaussian, num_components: int) -> Mixture:
     """A short run of EM on shuffled rows, whose `linear.gaussian` is ``frame``."""
-    z = frame.whiten(data[:MOST_FITTED_ROWS] - frame.mean)
-    size, one = z.shape[1], jnp.ones((), z.dtype)
+    z = frame.whiten(data[:MOST_FITTED_ROWS])
+    size, monomials = z.shape[1], _monomials(z)
+    identity = xp.eye(size, dtype=z.dtype)
     # A direction in which nothing varies gets the same variance in every component.
-    floor = jnp.where(jnp.mean(z**2, 0) < 1e-2, one, _RIDGE)
-    scatter = size / 2 * num_components ** (-2 / size)
-    problem = _ShrunkMixture(one, len(z) * one, jnp.array(True), z, floor, scatter * one)
+    floor = identity * xp.where(xp.mean(z**2, 0) < 1e-2, 1, _RIDGE)
+    # Against overfitting, each component also sees imaginary rows from its share of the volume.
+    scatter = identity * size / 2 * num_components ** (-2 / size)
+
+    def step(model: Mixture) -> Mixture:
+        shares, _ = _gibbs(xp.matmul(model.coefficients(), monomials))
+        sums = xp.matmul(shares, monomials.T).astype(z.dtype)
+        counts = sums[:, :1] + 1e-3
+        means = sums[:, 1 : size + 1] / counts
+        squares = (sums[:, size + 1 :].reshape(-1, size, size) + scatter) / counts[..., None]
+        covariances = squares - means[:, None] * means[..., None] + floor
+        return Mixture(frame, counts[:, 0] / counts.sum(), means, covariances)
+
     # The first rows seed the components, softly: hard cells would forget the correlations.
-    seeds = z[:num_components]
-    whitening = jnp.tile(jnp.eye(size, dtype=z.dtype) / scatter**0.5, (num_components, 1, 1))
-    components = GaussianComponents(seeds, whitening, jnp.zeros_like(seeds))
-    start = jnp.full(num_components, 1 / num_components, z.dtype), components
-    # The loop does not count its first step.
-    run = loop.advance(problem, loop.begin(problem, start, 0), _EM_STEPS - 1, 0)
-    return WhitenedMixture(frame, Mixture(*run.last.update))
-
-
-class _ShrunkMixture(loop.EMProblem):
-    """EM in which each component also sees a few imaginary rows, against overfitting.
-
-    Attributes:
-        rows: Whitened data.
-        floor: Added to each column's variance.
-        scatter: The imaginary rows' sum of squares, from a component's share of the volume.
-    """
-
-    rows: Array
-    floor: Array
-    scatter: Array
-
-    def step(self, params: PyTree) -> loop.EMStep:
-        model = Mixture(*params)
-        loss, _ = model.joint_loss(self.rows.T)
-        shares = gibbs(loss, self.temperature, axis=0)
-        free_energy = loop.minimum_at(shares, loss, self.temperature)
-        counts = shares.sum(1) + 1e-3
-        family = Gaussian(ridge=self.floor + self.scatter / counts[:, None, None])
-        statistics = family.statistics(model.components, self.rows, shares.T)
-        new = counts / counts.sum(), family.maximise(model.components, statistics, counts)
-        return loop.EMStep(free_energy.mean(), new, jnp.zeros_like(self.scatter))
+    weights = xp.full(num_components, 1 / num_components, z.dtype)
+    start = Mixture(frame, weights, z[:num_components], xp.tile(scatter, (num_components, 1, 1)))
+    return xp.iterated(step, start, _EM_STEPS)
 
 
 def network_ceiling(num_rows: int) -> float:
@@ -148,78 +143,101 @@ def network_terms(
     seen, scored, num_rows = list(map(_features, train)), list(map(_features, test)), len(train[0])
     # The rows are already in a random order, and random numbers take seconds to compile.
     rng = np.random.default_rng(0)
-    # One vector, since each leaf of the optimiser's state takes long to compile.
-    start, unravel = ravel_pytree([_tower(rng, side) for side in seen])
-
-    def loss(flat: Array, carry: None, key: Array, batch: PyTree) -> tuple[Array, tuple]:
-        params = unravel(flat)
-        # A group lasso, at the level of the gradient's noise, switches irrelevant inputs off.
-        penalty = sum(_usage(tower).sum() for tower in params) * _SPARSITY / num_rows**0.5
-        return penalty - _infonce_terms(params, batch).mean(), (None, None)
-
     num_steps = min(max(_EPOCHS * num_rows // _BATCH, _STEPS[0]), _STEPS[1])
-    optimizer = optax.adamw(
-        optax.cosine_decay_schedule(_RATE, num_steps), b2=0.99, weight_decay=_DECAY
-    )
+    num_steps += -num_steps % _STEPS_AT_ONCE
+    rates = _RATE * np.cos(np.pi / 2 * np.arange(num_steps) / num_steps) ** 2
+    size = min(_BATCH, 1 << num_rows.bit_length() - 1)
+    batches = [rng.choice(num_rows, size, replace=False) for _ in range(num_steps)]
+    plan = np.array(batches, np.int32), rates.astype(seen[0].dtype)
 
-    def step(state: training.TrainState, rows: Array) -> tuple[training.TrainState, None]:
-        return training.step(state, loss, optimizer, [a[rows] for a in seen])[0], None
+    def advance(state: tuple, steps: tuple[Array, Array]) -> tuple[tuple, None]:
+        # A group lasso, at the level of the gradient's noise, switches irrelevant inputs off.
+        lasso = _SPARSITY / num_rows**0.5
+        return _trained(state, [a[steps[0]] for a in seen], steps[1], lasso), None
 
-    # The loss draws nothing, so any key will do.
-    state = training.init(jax.random.key(0), start, optimizer)
-    params = unravel(lax.scan(step, state, _batches(rng, num_rows, num_steps))[0].params)
+    # One vector, since each leaf of the optimiser's state takes long to compile.
+    draws = [rng.normal(0, sd, math.prod(shape)) for side in seen for shape, sd in _layers(side)]
+    start = np.concatenate(draws).astype(seen[0].dtype)
+    state = start, optax.ScaleByAdamState(np.zeros((), np.int32), 0 * start, 0 * start)
+    plan = jax.tree.map(lambda a: a.reshape(-1, _STEPS_AT_ONCE, *a.shape[1:]), plan)
+    towers = _towers(xp.scan(advance, state, plan)[0][0], seen)
     usage = [
-        jnp.linalg.norm(_usage(tower).reshape(-1, side.shape[1]), axis=0)
-        for tower, side in zip(params, train, strict=True)
+        xp.linalg.norm(_usage(tower).reshape(-1, side.shape[1]), axis=0)
+        for tower, side in zip(towers, train, strict=True)
     ]
+
+    def terms(batch: list[Array]) -> Array:
+        matched, pairs = _critic(towers, batch)
+        return matched - _gibbs(pairs.T)[1] + math.log(len(pairs))
+
     # Two blocks at least, so that held-out rows are compared with each other.
-    size = min(_COMPARED, len(test[0]) // 2)
-    return map_batches(partial(_infonce_terms, params), scored, size), usage
+    return xp.in_blocks(terms, scored, min(_COMPARED, len(test[0]) // 2)), usage
+
+
+@xp.kernel
+def _trained(state: tuple, batches: list[Array], rates: Array, lasso: Array) -> tuple:
+    """The weights and Adam's state, after a step on each batch."""
+
+    def loss(flat: Array, batch: list[Array]) -> Array:
+        towers = _towers(flat, batch)
+        matched, pairs = _critic(towers, batch)
+        infonce = xp.mean(matched - jax.nn.logsumexp(pairs, 1))
+        return lasso * sum(_usage(tower).sum() for tower in towers) - infonce
+
+    def step(state: tuple, given: tuple) -> tuple[tuple, None]:
+        (flat, moments), (batch, rate) = state, given
+        move, moments = optax.scale_by_adam(b2=0.99).update(jax.grad(loss)(flat, batch), moments)
+        return (flat - rate * (move + _DECAY * flat), moments), None
+
+    return xp.scan(step, state, (batches, rates))[0]
 
 
 def _features(normal: Array) -> Array:
     """Of each column: its normal score, the square of that, and cosines of its rank."""
     num_columns = normal.shape[1]
-    frequencies = jnp.arange(1, _WAVES // num_columns + 1, dtype=normal.dtype)[:, None]
-    waves = jnp.cos(jnp.pi * frequencies * ndtr(normal)[:, None]) / jnp.sqrt(frequencies)
-    return jnp.hstack([normal, (normal**2 - 1) / 2**0.5, waves.reshape(len(normal), -1)])
+    frequencies = xp.arange(1, _WAVES // num_columns + 1, dtype=normal.dtype)[:, None]
+    waves = xp.cos(xp.pi * frequencies * xp.ndtr(normal)[:, None]) / xp.sqrt(frequencies)
+    return xp.narrowed(
+        xp.hstack([normal, (normal**2 - 1) / 2**0.5, waves.reshape(len(normal), -1)])
+    )
 
 
-def _batches(rng: np.random.Generator, num_rows: int, num_steps: int) -> Array:
-    """The distinct rows of each step."""
-    size = min(_BATCH, num_rows)
-    rows = [rng.choice(num_rows, size, replace=False) for _ in range(num_steps)]
-    return jnp.asarray(np.array(rows, np.int32))
-
-
-def _tower(rng: np.random.Generator, example: Array) -> PyTree:
-    shapes = (example.shape[1], 2 * _WIDTH), (_WIDTH, 2 * _WIDTH), (_WIDTH, _EMBEDDING + 1)
-    layers = [
-        (rng.normal(0, scale / shape[0] ** 0.5, shape), np.zeros(shape[1]))
+def _layers(features: Array) -> list[tuple[tuple[int, ...], float]]:
+    """The shape of each of a tower's weights and biases, and the spread of its first values."""
+    shapes = (features.shape[1], 2 * _WIDTH), (_WIDTH, 2 * _WIDTH), (_WIDTH, _EMBEDDING + 1)
+    return [
+        part
         for shape, scale in zip(shapes, (1, 1, 0.3), strict=True)
+        for part in ((shape, scale / shape[0] ** 0.5), (shape[1:], 0))
     ]
-    return jax.tree.map(lambda leaf: leaf.astype(example.dtype), layers)
 
 
-def _usage(tower: PyTree) -> Array:
-    return jnp.sqrt(jnp.sum(tower[0][0] ** 2, 1) + 1e-8)
+def _towers(flat: Array, sides: list[Array]) -> list[list[Array]]:
+    shapes = [shape for side in sides for shape, _ in _layers(side)]
+    parts = xp.split(flat, np.cumsum(list(map(math.prod, shapes)))[:-1])
+    parts = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return [parts[: len(parts) // 2], parts[len(parts) // 2 :]]
 
 
-def _embed(tower: PyTree, inputs: Array) -> tuple[Array, Array]:
-    for weights, bias in tower[:-1]:
+def _usage(tower: list[Array]) -> Array:
+    return xp.sqrt(xp.sum(tower[0] ** 2, 1) + 1e-8)
+
+
+def _embed(tower: list[Array], inputs: Array) -> tuple[Array, Array]:
+    for weights, bias in tower[:2], tower[2:4]:
         # Gates make products of inputs easy to learn.
-        value, gate = jnp.split(matmul(inputs, weights) + bias, 2, -1)
-        inputs = value * (1 + jnp.tanh(gate))
-    output = matmul(inputs, tower[-1][0]) + tower[-1][1]
+        value, gate = xp.split(xp.matmul(inputs, weights) + bias, 2, -1)
+        inputs = value * (1 + xp.tanh(gate))
+    output = xp.matmul(inputs, tower[4]) + tower[5]
     return output[:, 1:], output[:, 0]
 
 
-def _infonce_terms(params: PyTree, batch: PyTree) -> Array:
-    (f, _), (g, bias) = map(_embed, params, batch)
+def _critic(towers: list[list[Array]], batch: list[Array]) -> tuple[Array, Array]:
+    """The score of each row's own pair, and of every pair."""
+    (f, _), (g, bias) = map(_embed, towers, batch)
     # −½‖f − g‖², without the part in x alone, which InfoNCE ignores.
-    bias -= jnp.sum(g**2, 1) / 2
-    # A row's term is the Donsker-Varadhan bound of its own pair against all of its pairs.
-    return dv_bound((jnp.sum(f * g, 1) + bias)[:, None], matmul(f, g.T) + bias)
+    bias = bias - xp.sum(g**2, 1) / 2
+    return xp.sum(f * g, 1) + bias, xp.matmul(f, g.T) + bias
 
 
 def curve_shortfall(num_rows: int) -> float:
@@ -239,36 +257,32 @@ def curve_terms(x: Array, y: Array, weights: Array) -> Array:
     ``weights`` are 0 are copies: they are no row's neighbours, and their own terms mean nothing.
     """
     marginal, is_cell = surprisals_by_gap(y[:, None], weights)
-    order = jnp.argsort(jnp.where(weights > 0, x, jnp.inf))
-    x, y, num_rows = x[order], y[order], jnp.sum(weights > 0)
+    order = xp.argsort(xp.where(weights > 0, x, xp.inf))
+    x, y, num_rows = x[order], y[order], xp.sum(weights > 0)
     reach = _reach(len(x))
-    dof = 2 * reach - _DEGREE - 1
+    dof = 2 * reach - 4
     log_constant = math.lgamma((dof + 1) / 2) - math.lgamma(dof / 2) - math.log(math.pi) / 2
 
     def log_density(rows: Array) -> Array:
-        """Student's predictive density, after least squares by Gram-Schmidt."""
-        others = (
-            jnp.clip(rows - reach, 0, num_rows - 2 * reach - 1) + jnp.arange(2 * reach)[:, None]
-        )
+        """Student's predictive density, after fitting a cubic by Gram-Schmidt."""
+        first = xp.maximum(xp.minimum(rows - reach, num_rows - 2 * reach - 1), 0)
+        others = first + xp.arange(2 * reach)[:, None]
         # The row itself comes first. It is predicted, but not fitted.
-        window = jnp.vstack([rows, others + (others >= rows)])
+        window = xp.vstack([rows, others + (others >= rows)])
         t = x[window] - x[rows]
-        t /= jnp.maximum(abs(t).max(0), jnp.finfo(t.dtype).tiny)
-        columns = jnp.stack([*(t**power for power in range(_DEGREE + 1)), y[window] - y[rows]])
+        t /= xp.positive_or_one(abs(t).max(0))
+        columns, inflation = [xp.ones_like(t), t, t * t, t * t * t, y[window] - y[rows]], 1
+        while len(columns) > 1:
+            basis = columns.pop(0)
+            norm, *products = (xp.sum(a[1:] * basis[1:], 0) for a in (basis, *columns))
+            inverse = xp.where(norm > 1e-8, 1 / norm, 0)
+            columns = [a - p * inverse * basis for a, p in zip(columns, products, strict=True)]
+            inflation += basis[0] ** 2 * inverse
+        rounding = dof * (xp.eps(y) * xp.maximum(abs(y[window[1]]), 1e-6)) ** 2
+        square = (xp.sum(columns[0][1:] ** 2, 0) + rounding) * inflation
+        misfit = (dof + 1) * xp.log1p(columns[0][0] ** 2 / square)
+        return log_constant - (xp.log(square) + misfit) / 2
 
-        def project_out(power: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            columns, inflation = carry
-            products = jnp.sum(columns[:, 1:] * columns[power, 1:], 1)
-            inverse = jnp.where(products[power] > 1e-8, 1 / products[power], 0)
-            residuals = columns - (products * inverse)[:, None] * columns[power]
-            return residuals, inflation + columns[power, 0] ** 2 * inverse
-
-        columns, inflation = lax.fori_loop(0, _DEGREE + 1, project_out, (columns, 1 + 0 * t[0]))
-        rounding = dof * (jnp.finfo(y.dtype).eps * jnp.maximum(abs(y[window[1]]), 1e-6)) ** 2
-        square = (jnp.sum(columns[-1, 1:] ** 2, 0) + rounding) * inflation
-        misfit = (dof + 1) * jnp.log1p(columns[-1, 0] ** 2 / square)
-        return log_constant - (jnp.log(square) + misfit) / 2
-
-    conditional = map_batches(log_density, jnp.arange(len(x)), block_rows(8 * reach))
-    conditional = jnp.zeros_like(conditional).at[order].set(conditional)
-    return jnp.where(is_cell.mean() <= _MOST_REPEATED, conditional + marginal[:, 0], jnp.nan)
+    conditional = xp.in_blocks(log_density, xp.arange(len(x)), block_rows(16 * reach))
+    conditional = xp.put(xp.zeros_like(conditional), order, conditional)
+    return xp.where(is_cell.mean() <= _MOST_REPEATED, conditional + marginal[:, 0], xp.nan)

@@ -1,16 +1,14 @@
 """Samples: their checks, and the forms in which the models read them."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import ndtri
+from jax import Array
 
 from fejax._base import inputs, kernels, labels, standard
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax.information.estimators import arrays as xp
 
 _LEAST_ROWS = 20
 _MOST_COLUMNS = 1024
@@ -82,96 +80,87 @@ def as_paired(x: ArrayLike, y: ArrayLike, *, is_wide_allowed: bool = False) -> l
 
 def prepared(data: Numbers) -> Sample:
     """Host data is centred and sorted at its full width, before it is cut to float32."""
-    plain, log_spread = standard.by_median(data)
-    places = _places(np, data.astype(np.float64)) if inputs.on_host(data) else places_of(data)
-    with np.errstate(over="ignore"):
-        return _prepared(plain, log_spread, *places)
+    with xp.on_host(inputs.on_host(data)):
+        return (_prepared if inputs.on_host(data) else _prepared_on_device)(data)
 
 
-@kernels.jit
-def _prepared(
-    plain: Array, log_spread: Array, codes: Array, gaps: Array, is_whole: Array
-) -> Sample:
-    valid = inputs.nan_unless(jnp.isfinite(plain.sum(0) + gaps.sum(0)), plain.dtype)
+def _prepared(data: Numbers) -> Sample:
+    (plain, log_spread), (codes, gaps, is_whole) = standard.by_median(data), places_of(data)
     # Labels that were numbered as they first appeared would show the order of the rows.
-    steps = jnp.diff(lax.cummax(codes), axis=0, prepend=-1)
+    steps = xp.diff(xp.cummax(codes), axis=0, prepend=-1)
     is_numbered = (steps.max(0) == 1) & (codes.max(0) > MANY_VALUES) & is_whole
-    is_numbered &= (jnp.diff(codes, axis=0) < 0).any(0)
-    scrambled = ndtri(((hashed(codes) >> 9) + 0.5).astype(plain.dtype) / 2**23)
-    normal = jnp.where(is_numbered, scrambled, _scores_of_codes(codes, plain.dtype)) * valid
-    views = Views(jnp.where(is_numbered, scrambled, plain), normal, codes)
+    is_numbered &= (xp.diff(codes, axis=0) < 0).any(0)
+    scrambled = xp.ndtri(((hashed(codes) >> 9) + 0.5).astype(plain.dtype) / 2**23)
+    normal = xp.where(is_numbered, scrambled, _scores_of_codes(codes, plain.dtype))
+    normal = xp.where(xp.isfinite(plain.sum(0) + gaps.sum(0)), normal, xp.nan)
+    views = Views(xp.where(is_numbered, scrambled, plain), normal, codes)
     return Sample(views, gaps, log_spread, is_whole)
+
+
+_prepared_on_device = kernels.jit(_prepared)
 
 
 def side_by_side(*parts: Sample) -> Sample:
     """The columns of samples with the same rows."""
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves, -1), *parts)
 
 
-@kernels.jit
 def places_of(data: Array) -> tuple[Array, Array, Array]:
     """Returns ``(codes, gaps, is_whole)``, as in `Sample`."""
-    return _places(jnp, lax.stop_gradient(data).astype(int if data.dtype == bool else data.dtype))
-
-
-def _places(xp: Any, data: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    order, columns = xp.argsort(data, 0), xp.arange(data.shape[1])
+    dtype, columns = xp.float_dtype(data), xp.arange(data.shape[1])
+    order = xp.argsort(data, 0)
     values = data[order, columns]
-    steps = xp.diff(values, axis=0, append=values[-1:])
-    if jnp.issubdtype(data.dtype, jnp.integer):
+    if xp.issubdtype(data.dtype, xp.integer):
         # Unsigned, since a difference may overflow.
-        steps, is_whole = steps.astype(f"u{steps.dtype.itemsize}"), xp.ones(len(columns), bool)
+        values, is_whole = values.astype(f"u{data.dtype.itemsize}"), xp.ones(len(columns), bool)
     else:
         # Past 2²⁴ every float32 is whole. A float64 may have been any 64-bit identifier.
-        largest = 2.0**64 if data.dtype == np.float64 else 2 / jnp.finfo(data.dtype).eps
-        is_whole = ((values % 1 == 0) & (abs(values) <= largest)).all(0)
+        values, largest = values.astype(dtype), 2.0 ** (64 if data.dtype == np.float64 else 24)
+        is_whole = ((values == xp.floor(values)) & (abs(values) <= largest)).all(0)
+    steps = xp.diff(values, axis=0, append=values[-1:]).astype(dtype)
     ranks = xp.cumsum(steps != 0, 0, np.int32) - (steps != 0)
-    if xp is jnp:
-        gaps = jnp.zeros(data.shape, inputs.float_dtype(data))
-        gaps = gaps.at[ranks, columns].add(steps.astype(gaps.dtype))
-        return jnp.zeros_like(ranks).at[order, columns].set(ranks), gaps, is_whole
-    codes, gaps = np.empty_like(ranks), np.zeros_like(steps)
-    # The last of equal values is written last, and it holds the step.
-    codes[order, columns], gaps[ranks, columns] = ranks, steps
+    codes = xp.put(xp.zeros_like(ranks), (order, columns), ranks)
+    # Of equal values only the last holds a step. The others write their 0 to the last gap.
+    gaps = xp.put(xp.zeros_like(steps), (xp.where(steps != 0, ranks, -1), columns), steps)
     return codes, gaps, is_whole
 
 
-def tallies(codes: Array, weights: Any = 1, length: int | None = None) -> Array:
+def tallies(codes: Array, weights: Array | None = None, length: int | None = None) -> Array:
     """The total weight of the rows with each code, in each column."""
-    weights = jnp.broadcast_to(weights, len(codes))
-    totals = jnp.zeros((length or len(codes), codes.shape[1]), jnp.result_type(weights, np.int32))
-    return totals.at[codes, jnp.arange(codes.shape[1])].add(weights[:, None].astype(totals.dtype))
+    weights = xp.ones(len(codes), np.int32) if weights is None else weights
+    width = codes.shape[1]
+    cells, size = (codes * width + xp.arange(width)).ravel(), (length or len(codes)) * width
+    return xp.segment_sum(xp.repeat(weights, width), cells, size).reshape(-1, width)
 
 
-def normal_scores(data: Numbers) -> Array:
+def normal_scores(data: Array) -> Array:
     """The normal quantile of each value's rank in its column. Ties stay tied."""
-    if inputs.on_host(data):
-        return prepared(data).views.normal
-    dtype = inputs.float_dtype(data)
-    valid = inputs.nan_unless(jnp.isfinite(data).all(), dtype)
-    return _scores_of_codes(places_of(data)[0], dtype) * valid
+    scores = _scores_of_codes(places_of(data)[0], xp.float_dtype(data))
+    return xp.where(xp.isfinite(data).all(), scores, xp.nan)
 
 
-@partial(kernels.jit, static_argnames="dtype")
 def _scores_of_codes(codes: Array, dtype: Any) -> Array:
     counts = tallies(codes)
-    ranks = (2 * jnp.cumsum(counts, 0) - counts + 1).astype(dtype) / 2
-    return from_ranks(jnp.take_along_axis(ranks, codes, 0), len(codes))
+    ranks = (2 * xp.cumsum(counts, 0) - counts + 1).astype(dtype) / 2
+    return from_ranks(xp.take_along_axis(ranks, codes, 0))
 
 
-def from_ranks(ranks: Array, num_rows: Any) -> Array:
+def from_ranks(ranks: Array) -> Array:
     """`normal_scores` of ranks that start at 1."""
-    least = jnp.finfo(ranks.dtype).epsneg
-    return ndtri(jnp.clip((ranks - 0.5) / num_rows, least, 1 - least))
+    return xp.ndtri(xp.minimum((ranks - 0.5) / len(ranks), 1 - xp.eps(ranks) / 2))
 
 
-def hashed(codes: Array) -> Array:
-    """32 scrambled bits for each entry, by MurmurHash3's last step. Each column has its own."""
-    salts = np.random.default_rng(0).integers(2**32, size=codes.shape[1], dtype=np.uint32)
-    bits = codes.astype(np.uint32) + salts
+def mixed(bits: Array) -> Array:
+    """MurmurHash3's last step, which scrambles 32 bits one to one."""
     bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
     return bits ^ bits >> 16
+
+
+def hashed(codes: Array) -> Array:
+    """32 scrambled bits for each entry. Each column has its own."""
+    salts = np.random.default_rng(0).integers(2**32, size=codes.shape[1], dtype=np.uint32)
+    return mixed(codes.astype(np.uint32) + salts)
 
 
 def row_codes(codes: Array) -> Array:
@@ -184,5 +173,5 @@ def row_codes(codes: Array) -> Array:
 def is_irregular(gaps: Array) -> Array:
     """Whether each column's values lie on no lattice, as they would if they had been rounded."""
     is_gap = gaps > 0
-    least = jnp.min(gaps, 0, where=is_gap, initial=jnp.inf)
-    return 4 * jnp.sum(is_gap & (gaps < 1.5 * least), 0) < is_gap.sum(0)
+    least = xp.min(gaps, 0, where=is_gap, initial=xp.inf)
+    return 4 * xp.sum(is_gap & (gaps < 1.5 * least), 0) < is_gap.sum(0)
