@@ -79,6 +79,18 @@ def divergences():
         point = np.sqrt(10 * f) * np.eye(10)[0]
         return student(1).logpdf(point) - student(3).logpdf(point)
 
+    def corners(agreement):
+        def draw(rng, n):
+            signs = rng.choice([-1, 1], (n, 2))
+            signs[:, 1] = signs[:, 0] * np.where(rng.random(n) < agreement, 1, -1)
+            return 4 * signs + rng.normal(size=(n, 2))
+
+        return draw
+
+    def banana(rng, n):
+        x = rng.normal(size=(n, 3))
+        return x + (x[:, :1] ** 2 - 1) * [0, 0.7, 0]
+
     p, q = np.arange(1, 11) / 55, np.arange(1, 11)[[3, 9, 0, 5, 7, 1, 8, 2, 6, 4]] / 55
     covariance = correlated(10, 0.5)
     return {
@@ -102,5 +114,12 @@ def divergences():
         "beta to uniform, 10": independent(stats.beta(2, 2), stats.uniform(), 10),
         "Student ν=4, 10": task(
             joint(student(1)), joint(student(3)), stats.f(10, 4).expect(log_ratio)
+        ),
+        "four clusters, 2": task(corners(0.9), corners(0.5), stats.entropy([9, 1], [1, 1])),
+        "Gaussian to banana, 3": task(columns(stats.norm(), 3), banana, 0.7**2),
+        "log-normal correlation, 10": task(
+            lambda rng, n: np.exp(stats.multivariate_normal(cov=covariance).rvs(n, rng)),
+            columns(stats.lognorm(1), 10),
+            -np.linalg.slogdet(covariance)[1] / 2,
         ),
     }

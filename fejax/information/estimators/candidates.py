@@ -15,6 +15,9 @@ from fejax.information.estimators.folds import Split
 _MOST_DOUBT = 0.025
 # An error below this many nats, or below a twentieth of the value, is no ground for a flag.
 _TOLERANCE = 0.1
+# A flexible critic blurs edges and tails alike in every fold, so no spread in the sample shows it.
+# On tasks of known information I, ±2 standard errors cover 95% if they count this much times √I.
+_MISSED = 0.025
 
 
 class Candidate(NamedTuple):
@@ -25,12 +28,14 @@ class Candidate(NamedTuple):
         shortfall: How far below the information that mean is expected to be.
         error: The part of the standard error that the terms' spread does not show.
         is_supported: Whether the sample can check this value.
+        is_flexible: Whether its critic only ever approaches the true one, as a network does.
     """
 
     terms: Array
     shortfall: Array
     error: Array
     is_supported: Array
+    is_flexible: Array
 
     @property
     def value(self) -> Array:
@@ -38,11 +43,11 @@ class Candidate(NamedTuple):
         return self.terms.mean(-1) + self.shortfall
 
 
-def candidate(terms: Array, shortfall: Any, error: Any, is_supported: Any) -> Candidate:
+def candidate(terms: Array, shortfall: Any, error: Any, is_supported: Any, is_flexible: Any = False) -> Candidate:
     """A `Candidate` with full shapes, and with only the rows that some fold holds out."""
     fields = (xp.asarray(a, terms.dtype) for a in (shortfall, error))
     kept = terms.shape[-1] // folds.NUM_FOLDS * folds.NUM_FOLDS
-    full = (xp.broadcast_to(a, terms.shape[:-1]) for a in (*fields, is_supported))
+    full = (xp.broadcast_to(a, terms.shape[:-1]) for a in (*fields, is_supported, is_flexible))
     return Candidate(terms[..., :kept], *full)
 
 
@@ -59,18 +64,14 @@ def only_if(
     return xp.cond(is_needed, build, lambda: candidate(absent, 0, 0, False))
 
 
-def chosen(split: Split, *groups: Candidate, by_rank: Candidate) -> Candidate:
+def chosen(split: Split, *groups: Candidate) -> Candidate:
     """The candidate whose held-out mean is highest, less its standard error."""
-    rivals = jax.tree.map(lambda *fields: xp.concatenate(fields), *groups, by_rank)
+    rivals = jax.tree.map(lambda *fields: xp.concatenate(fields), *groups)
     errors = xp.hypot(split.standard_error(rivals.terms), rivals.error)
     index = estimate.best(rivals.terms.mean(1) - errors)
     best = jax.tree.map(lambda field: field[index], rivals)
-    # Labels that are too rare to measure a dependence can still show that the models missed one.
-    missed = by_rank.value - 3 * split.standard_error(by_rank.terms) - best.value
-    return best._replace(
-        error=xp.hypot(best.error, best.shortfall),
-        is_supported=best.is_supported & ~xp.any(missed > tolerance(best.value) / 2),
-    )
+    missed = _MISSED * xp.sqrt(abs(best.value)) * best.is_flexible
+    return best._replace(error=xp.sqrt(best.error**2 + best.shortfall**2 + missed**2))
 
 
 def counted_or(fitted: Callable[[], Candidate], x: Array, y: Array, weights: Array) -> Candidate:
@@ -100,7 +101,8 @@ def by_rank(split: Split, labels: Array, values: Array, weights: Array) -> Candi
         doubt = rarity * abs(terms.mean() * (1 + terms.mean())) / 2
         # It is no lower bound, so it must win by more than its bias and its own noise.
         margin = doubt + 0.5 / xp.sqrt(weights.sum())
-        is_supported = doubt < tolerance(terms.mean())
+        has_rows = (rarity <= discrete.MOST_LABELS) | (terms.mean() < _TOLERANCE / 2)
+        is_supported = has_rows & (doubt < tolerance(terms.mean()))
         return candidate(terms[split.original] - margin, margin, 0, is_supported)
 
     def if_labelled(pair: tuple[Array, Array]) -> Candidate:

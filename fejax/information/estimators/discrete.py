@@ -18,7 +18,7 @@ from fejax.information.estimators import linear, samples
 from fejax.information.estimators.samples import Sample, Views
 
 # With more labels than this for each row, a label's effect cannot be told from its rows' noise.
-_MOST_LABELS = 0.2
+MOST_LABELS = 0.2
 _TABLE_SIZE = 64
 _MOST_TABLED = 16
 _RATES = np.geomspace(1e-9, 100, 256)
@@ -45,7 +45,7 @@ def surprisals_by_count(codes: Array, weights: Array) -> Counted:
 
 
 def for_unseen(matches: Array, weights: Array) -> Counted:
-    """What ``−xp.digamma(matches + 1)`` lacks of ``−log`` of each row's expected number of matches."""
+    """What ``−digamma(matches + 1)`` lacks of ``−log`` of each row's expected number of matches."""
     none, one, two = (xp.matmul(weights, (matches == k).astype(weights.dtype)) for k in range(3))
     # Two estimates of that number for rare values, which agree if those are all equally likely.
     rates = xp.stack([(one + 2) / (none + 1), 2 * (two + 3) / (one + 2)])
@@ -209,7 +209,7 @@ def recoded(views: Views, targets: Array, weights: Array, length: int) -> Recode
     unchanged = views, xp.zeros(num_columns, bool)
     new, is_label = xp.cond(is_eligible.any(), backfitted, lambda: unchanged)
     num_labels = num_labels * is_label
-    return Recoded(new, num_labels, num_labels.sum() <= _MOST_LABELS * total)
+    return Recoded(new, num_labels, num_labels.sum() <= MOST_LABELS * total)
 
 
 def recoded_pair(x: Views, y: Views, weights: Array, length: int) -> tuple[Recoded, Recoded]:

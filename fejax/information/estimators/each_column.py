@@ -143,7 +143,7 @@ def _of_pair(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
         )
         codes = xp.hstack([x.codes, y.codes]).T
         by_rank = candidates.by_rank(split, codes, codes[::-1], weights)
-        best = candidates.chosen(split, tables, curves, by_rank=by_rank)
+        best = candidates.chosen(split, tables, curves, by_rank)
         return best._replace(is_supported=best.is_supported & has_rows.all())
 
     return candidates.counted_or(fitted, x.codes, y.codes, weights)

@@ -110,7 +110,7 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
     counts, num_distinct = samples.tallies(start[:, None])[start, 0], xp.sum(start == index)
     # A few very frequent rows are point masses, such as zeros.
     is_mass = (counts >= 16) & (counts > xp.sum(counts > 1) // 8)
-    ties = samples.tallies(codes).astype(dtype)
+    ties = samples.tallies(codes, length=len(sample.gaps)).astype(dtype)
     num_values = xp.sum(ties > 0, 0)
     has_many = num_values > MANY_VALUES
 
@@ -160,15 +160,16 @@ def _persistence(sample: Sample) -> tuple[Array, Array]:
     is_alike = (abs(share(z[1:] * z[:-1], z)) > limit) | (between > 2.5 / length)
 
     # Sorting by a measurement explains any likeness. A clock or an index is no measurement.
-    steps, num_values = xp.diff(codes, axis=0), xp.sum(samples.tallies(codes) > 0, 0)
+    counts = samples.tallies(codes, length=len(sample.gaps))
+    steps, num_values = xp.diff(codes, axis=0), xp.sum(counts > 0, 0)
     is_monotone = (steps >= 0).all(0) | (steps <= 0).all(0)
     is_sorted = xp.any(is_monotone & ~sample.is_whole & samples.is_irregular(sample.gaps))
     # So does grouping by a label, unless a measurement also persists within the groups.
     is_label = (xp.sum(steps != 0, 0) == num_values - 1) & (2 * num_values <= num_rows)
     is_label &= num_values > 1
-    groups = codes[:, xp.argmax(num_values * is_label)]
-    sizes = xp.positive_or_one(samples.tallies(groups[:, None]).astype(z.dtype))
-    within = z[:, 0] - (xp.segment_sum(z[:, 0], groups, num_rows) / sizes)[groups]
+    label = xp.argmax(num_values * is_label)
+    sums = xp.segment_sum(z[:, 0], codes[:, label], len(counts))
+    within = z[:, 0] - (sums / counts[:, label, None].astype(z.dtype))[codes[:, label]]
     persists = share(within[1:] * within[:-1], within) > limit
     is_sorted |= is_label.any() & ~xp.any(persists & ~is_label & (num_values > MANY_VALUES))
     is_alike &= ~is_sorted

@@ -95,10 +95,10 @@ def _conditional(split: Split, sources: Views, y: Views, weights: Array, num_x: 
         return information(split, jax.tree.map(lambda a: a * is_kept, sources), y, weights)
 
     columns = xp.arange(sources.codes.shape[1])
-    terms, shortfall, error, is_supported = xp.each(
+    terms, shortfall, error, is_supported, _ = xp.each(
         of_columns, xp.stack([columns >= 0, columns >= num_x])
     )
-    gain = Candidate(
+    gain = candidate(
         terms[0] - terms[1], shortfall[0] - shortfall[1], error.max(), is_supported.all()
     )
     # More columns cannot tell less, unless the models have failed on them.
@@ -124,13 +124,13 @@ def _fitted(split: Split, x: Views, y: Views, weights: Array) -> Candidate:
     of_x, of_y = estimate.map_pair(
         lambda codes: samples.row_codes(codes * discrete.repeats(codes, weights)), x.codes, y.codes
     )
-    labelled = xp.stack([of_x, of_x, of_y]), xp.stack([of_y, best_y.codes, best_x.codes])
+    labelled = xp.stack([of_x, of_y]), xp.stack([best_y.codes, best_x.codes])
     best = candidates.chosen(
         split,
         _of_ratios(pairs, num_rows),
-        candidate(terms, shortfall, 0, terms.mean(1) <= ceiling),
+        candidate(terms, shortfall, 0, terms.mean(1) <= ceiling, is_flexible=True),
         candidates.along_curves(split, best_x.plain, best_y.plain, weights),
-        by_rank=candidates.by_rank(split, *labelled, weights),
+        candidates.by_rank(split, *labelled, weights),
     )
     return best._replace(is_supported=best.is_supported & has_rows.all())
 
@@ -142,7 +142,9 @@ def _of_ratios(pairs: Array, num_rows: int) -> Candidate:
     cap = 4 * mismatched.size / matched.size
     bound = xp.each(lambda s: estimate.bridged_bound(s[0], s[1], cap), (matched, mismatched))
     terms = matched + (bound.value - matched.mean(1))[:, None]
-    return candidate(terms, shortfall, bound.error, bound.overlap >= estimate.LEAST_OVERLAP)
+    is_supported = bound.overlap >= estimate.LEAST_OVERLAP
+    # The first two are the Gaussian critics.
+    return candidate(terms, shortfall, bound.error, is_supported, xp.arange(len(terms)) >= 2)
 
 
 def _of_fold(train: tuple, test: tuple, length: int) -> tuple:
