@@ -1,4 +1,4 @@
-"""A new shape takes seconds to compile, so the cases share a few."""
+"""Each number of columns compiles a network, so the cases share a few."""
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from scipy import stats
 from benchmarks import dependence, distributions
 from fejax.information import (
     UnreliableEstimateWarning,
+    estimate_column_information,
     estimate_entropy,
     estimate_kl,
     estimate_mutual_information,
@@ -61,6 +62,57 @@ def test_noise_finer_than_the_gaps_between_rows_is_measured_along_a_curve():
     )
 
 
+@pytest.mark.slow
+def test_sharp_linear_relations_in_several_columns_are_measured():
+    x, noise = rng().normal(size=(2, ROWS, 3))
+    y = x + noise / np.sqrt(np.expm1(2 * 7 / 3))
+    for pair in (x**3, np.exp(y)), (x, y @ (np.eye(3) + 30)):
+        assert estimate_mutual_information(KEY, *pair).value == pytest.approx(7, abs=0.1)
+
+
+def test_the_error_bar_covers_what_a_critic_misses_at_a_hard_edge():
+    draw, nats = TASKS["additive 0.1"]
+    result = estimate_mutual_information(KEY, *draw(rng(), 10_000))
+    assert 0.03 < nats - result.value < 2 * result.standard_error < 0.1
+
+
+ESTIMATORS = {
+    "information": lambda key, x: estimate_mutual_information(key, x[:, 1], x[:, 2]),
+    "conditional": lambda key, x: estimate_mutual_information(key, *x.T[1:], given=x[:, 0]),
+    "columns": lambda key, x: estimate_column_information(key, x[:, :2], x[:, 2]),
+    "kl": lambda key, x: estimate_kl(key, x[1::2], x[::2] * np.array([1, 1.3, 1], "f")),
+    "entropy": estimate_entropy,
+}
+
+
+def table(rows):
+    """A label, a measurement, and a noisy function of both. Some rows are copies."""
+    x, noise, uniform = rng().normal(size=(3, rows))
+    label = np.digitize(uniform, [-1, -0.5, 0, 0.5, 1])
+    columns = label, x, abs(x) + label % 2 + noise / 2
+    return np.column_stack(columns).astype("f")[np.arange(rows) % (rows - 50)]
+
+
+@pytest.mark.parametrize("name", ["information", "columns", "kl", "entropy"])
+def test_a_new_number_of_rows_compiles_nothing(name, compilations):
+    ESTIMATORS[name](KEY, table(300))
+    before = compilations()
+    ESTIMATORS[name](KEY, table(555))
+    assert compilations() == before <= (name in ("information", "columns"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_direct_call_and_a_compiled_one_agree(name):
+    direct, compiled = (
+        fn(KEY, table(1203)) for fn in (ESTIMATORS[name], jax.jit(ESTIMATORS[name]))
+    )
+    np.testing.assert_allclose(direct.value, compiled.value, atol=1e-3)
+    np.testing.assert_allclose(direct.standard_error, compiled.standard_error, atol=1e-3)
+    np.testing.assert_array_equal(direct.is_reliable, compiled.is_reliable)
+    assert (direct.value != ESTIMATORS[name](jax.random.key(1), table(1203)).value).any()
+
+
 def test_an_exact_function_has_no_reliable_information():
     x = rng().normal(size=ROWS)
     with pytest.warns(UnreliableEstimateWarning, match="may be infinite"):
@@ -75,7 +127,6 @@ def test_labels_of_any_type_are_discrete_values():
     )
 
 
-@pytest.mark.slow
 def test_a_label_has_the_same_meaning_in_both_samples():
     p, q = ["a"] * 192 + ["b"] * 64, ["b"] * 128 + ["a"] * 128
     assert estimate_kl(KEY, p, q).value == pytest.approx(stats.entropy([3, 1], [1, 1]), abs=0.03)

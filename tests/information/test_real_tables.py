@@ -21,7 +21,7 @@ from fejax.information import (
     estimate_kl,
     estimate_mutual_information,
 )
-from fejax.information.estimators import folds, samples
+from fejax.information.estimators import arrays, folds, samples
 
 KEY, ROWS = jax.random.key(0), 3001
 NATS = dependence.gaussian_information(0.8)
@@ -89,12 +89,28 @@ def test_labels_that_hardly_repeat_are_flagged(rng, exponent):
         estimate_entropy(KEY, words)
 
 
-def test_identifiers_are_flagged(rng):
+@pytest.mark.parametrize("coding", ["strings", "64 bits"])
+def test_identifiers_are_flagged(rng, coding):
+    names = CODINGS[coding](rng.permutation(400))
     with pytest.warns(UnreliableEstimateWarning, match="hardly repeat"):
-        estimate_mutual_information(KEY, rng.permutation(ROWS).astype(str), rng.normal(size=ROWS))
+        estimate_mutual_information(KEY, names, rng.normal(size=400))
 
 
-@pytest.mark.slow
+def test_a_whole_measurement_that_never_repeats_is_no_identifier(rng):
+    x, y = dependence.sparse(rng, 400, 1, 0.8)
+    assert estimate_mutual_information(KEY, np.round(1e9 * x), y).is_reliable
+
+
+def test_labels_that_set_a_spread_are_measured_unless_they_are_rare(rng):
+    common, rare = (
+        families.scales(families.symbols(count), lambda x: 0.8 * families.effect(x[0]))
+        for count in (60, 400)
+    )
+    assert_covers(estimate_mutual_information(KEY, *common[0](rng, 1200)), common[1], 0.05)
+    with pytest.warns(UnreliableEstimateWarning, match="hardly repeat"):
+        estimate_mutual_information(KEY, *rare[0](rng, 1200))
+
+
 def test_the_divergence_of_many_labels_is_counted(rng):
     p = rng.permutation(np.resize([1, 5], 30)) / 90
     result = estimate_kl(KEY, rng.choice(30, 256, p=p).astype(str), rng.choice(30, 256).astype(str))
@@ -122,16 +138,32 @@ def test_copies_leave_an_entropy_as_it_is(rng, copies):
     assert result.value == pytest.approx(3 * stats.norm.entropy(), abs=0.08)
 
 
-def test_copies_share_a_fold(rng):
-    rows = rng.permutation(np.repeat(np.arange(100), 4))
-    split = jax.jit(folds.split)(jax.random.key_data(KEY), samples.prepared(rng.normal(size=(100, 2))[rows]))
-    assert [len(set(fold)) for fold in rows[split.order].reshape(4, -1)] == [25] * 4
+@pytest.mark.parametrize("most", [3, 8, 15])
+def test_copies_share_a_fold_however_unevenly_they_fill_it(rng, most):
+    rows = rng.permutation(np.repeat(np.arange(100), rng.integers(1, most, 100)))
+    sample = samples.prepared(rng.normal(size=(100, 2))[rows])
+    for seed in np.arange(40, dtype=np.uint32).reshape(-1, 2):
+        with arrays.on_host():
+            split = folds.split(seed, sample)
+        held_out = rows[split.order][: len(rows) // 4 * 4].reshape(4, -1)
+        assert sum(len(set(fold)) for fold in held_out) == len(set(held_out.flat)) >= 97
+        assert split.is_original.sum() == 100
 
 
-def test_whole_numbers_that_may_be_a_bootstrap_or_dependent_labels_are_flagged(rng):
-    x, y = rng.integers(200, size=(2, ROWS))[:, rng.integers(ROWS, size=ROWS)]
-    with pytest.warns(UnreliableEstimateWarning):
-        estimate_mutual_information(KEY, x, y)
+@pytest.mark.parametrize(("labels", "width"), [(200, 1), (25, 1), (6, 3)])
+def test_whole_numbers_that_may_be_a_bootstrap_or_dependent_labels_are_flagged(rng, labels, width):
+    x = rng.integers(labels, size=(1000, 2 * width))
+    with pytest.warns(UnreliableEstimateWarning, match="bootstrap"):
+        estimate_mutual_information(KEY, *np.hsplit(x[rng.integers(1000, size=1000)], 2))
+
+
+def test_independent_labels_are_no_bootstrap(rng):
+    assert estimate_mutual_information(KEY, *rng.integers(25, size=(2, 1000))).is_reliable
+
+
+def test_copies_in_two_samples_add_no_divergence(rng):
+    p, q = rng.normal(size=(2, 300, 2))[:, np.repeat(np.arange(300), rng.integers(1, 7, 300))]
+    assert estimate_kl(KEY, p, q).value < 0.05
 
 
 def test_a_series_has_an_error_bar_to_match_and_a_slow_one_is_flagged(rng):

@@ -43,7 +43,9 @@ class Candidate(NamedTuple):
         return self.terms.mean(-1) + self.shortfall
 
 
-def candidate(terms: Array, shortfall: Any, error: Any, is_supported: Any, is_flexible: Any = False) -> Candidate:
+def candidate(
+    terms: Array, shortfall: Any, error: Any, is_supported: Any, is_flexible: Any = False
+) -> Candidate:
     """A `Candidate` with full shapes, and with only the rows that some fold holds out."""
     fields = (xp.asarray(a, terms.dtype) for a in (shortfall, error))
     kept = terms.shape[-1] // folds.NUM_FOLDS * folds.NUM_FOLDS

@@ -161,7 +161,7 @@ def _of_fold(train: tuple, test: tuple, length: int, sizes: tuple) -> tuple[Arra
     scores = xp.take(log_ratios, cells[num_fitted:], 1)
     u, v = (side.views.normal[:, 0] for side in sides)
     is_untied = xp.maximum(*sizes) > 0.97 * length * weights.mean()
-    gaussian = _gaussian_ratios(u, v, num_fitted, is_untied)
+    gaussian = xp.narrowed(_gaussian_ratios(u, v, num_fitted, is_untied))
     scores, lost = xp.vstack([0 * gaussian, gaussian, scores]), xp.pad(lost, (2, 0))
     return scores, lost, sides[0].is_supported & sides[1].is_supported
 

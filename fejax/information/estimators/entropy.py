@@ -27,7 +27,7 @@ from fejax.information.estimators.estimate import Estimate
 from fejax.information.estimators.folds import Split
 from fejax.information.estimators.samples import Sample, Views
 
-_MIXTURE_SIZES = 4, 24
+_NUM_COMPONENTS = 24
 # Of a count, in nats: below the first it beats the models, and above the second it is unreliable.
 _MOST_DOUBT = 0.05, 0.1
 # A sample that is this thin in some direction lies in a subspace, as far as float32 can tell.
@@ -122,28 +122,27 @@ def _fitted(
         + log_spread
         - linear.log_determinant(unmixing)
     )
-    frames = xp.stack([untied, samples.normal_scores(sources), x.plain], 1)
-    scores, thickness = folds.cross_fit(_log_densities, frames)
-    logs, shortfalls = folds.joined(scores, len(own))
-    # In each frame, −log p(x) is its base less the log density of its coordinates.
-    bases = xp.stack([own, of_sources]) + linear.log_standard(frames[:, :2]).sum(2).T
-    bases, kept = xp.pad(bases, ((0, 1), (0, 0)), constant_values=log_spread), logs.shape[-1]
-    # Each frame also has a model that needs no held-out rows.
-    whole = xp.stack([own, of_sources, _elliptical(x.plain, weights) + log_spread])
-    terms = xp.hstack([whole[:, None, :kept], bases[:, None, :kept] - logs])
-    # A density in any frame but the first could pile up on the repeated values.
-    terms = xp.put(terms, slice(1, None), xp.where(has_cells, xp.nan, terms[1:]))
-    values, errors = terms.mean(-1).ravel(), split.standard_error(terms).ravel()
+    scores, thickness = folds.cross_fit(_log_densities, xp.stack([untied, x.plain], 1))
+    (of_copulas, of_plain), shortfalls = folds.joined(scores, len(own))
+    kept = of_plain.shape[-1]
+    # A copula is a density of the normal scores over that of independent ones.
+    base = own + linear.log_standard(untied).sum(1)
+    on_ranks = xp.vstack([own[:kept], base[:kept] - of_copulas])
+    unfolded = xp.stack([of_sources, _elliptical(x.plain, weights) + log_spread])
+    on_values = xp.vstack([log_spread - of_plain, unfolded[:, :kept]])
+    # A density of the values themselves could pile up on those that repeat.
+    terms = xp.vstack([on_ranks, xp.where(has_cells, xp.nan, on_values)])
+    values, errors = terms.mean(1), split.standard_error(terms)
     chosen = estimate.best(-values - errors)
-    shortfall = xp.pad(shortfalls, ((0, 0), (1, 0))).ravel()[chosen]
+    shortfall = xp.pad(shortfalls.ravel(), (1, 2))[chosen]
     is_thin = thickness.max(0) < _THINNEST * xp.eps(own)
-    is_flat = is_thin[0] | (is_thin[2] & ~has_cells)
+    is_flat = is_thin[0] | (is_thin[1] & ~has_cells)
     return values[chosen] - shortfall, xp.hypot(errors[chosen], shortfall), ~is_flat
 
 
 def _log_densities(train: Array, test: Array) -> tuple[Array, Array]:
     """Shape ``(frames, models, rows)``, and each frame's least spread across the other columns."""
-    sizes = nonlinear.mixture_sizes(_MIXTURE_SIZES, len(train), train.shape[2])
+    sizes = nonlinear.mixture_sizes(_NUM_COMPONENTS, len(train), train.shape[2])
 
     def of_frame(frame: Array) -> tuple[Array, Array]:
         rows = train[:, frame]

@@ -39,8 +39,8 @@ class Estimate(Result):
 
     Attributes:
         value: In nats.
-        standard_error: The noise of ``value``, from the sample and from fitting a model to it. It
-            leaves out what the models miss.
+        standard_error: The noise of ``value``, from the sample and from fitting a model to it.
+            Of what the models miss, it counts at most what they typically do.
         is_reliable: False if the sample is known not to support the estimate.
     """
 
@@ -144,8 +144,9 @@ def estimator(fn: Callable[..., Estimate]) -> Callable[..., Estimate]:
         seed, tables = jax.device_get((jax.random.key_data(key), tables))
         with xp.on_host():
             found = fn(seed, *map(prepared, tables), **sizes)
-        numbers = (np.asarray(a, dtype) for a in (found.value, found.standard_error))
-        return jax.device_put(Estimate(*numbers, np.asarray(found.is_reliable)))
+        return jax.device_put(
+            jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), found)
+        )
 
     return run
 
@@ -161,9 +162,9 @@ def announced(name: str, estimate: Estimate, reason: str, subject: str = "") -> 
     if not np.asarray(estimate.is_reliable).all():
         message = (
             f"The sample cannot support {name}{subject}. Either {reason}; or its labels hardly "
-            "repeat, as identifiers do; or its rows are a series that changes too slowly; or it "
-            f"has fewer than {_LEAST_ROWS_PER_COLUMN} distinct rows for each column. Treat the "
-            "value as a guess."
+            "repeat, as identifiers do; or its rows repeat as a bootstrap's would, or are a series "
+            f"that changes too slowly; or it has fewer than {_LEAST_ROWS_PER_COLUMN} distinct rows "
+            "for each column. Treat the value as a guess."
         )
         inputs.warn(message, UnreliableEstimateWarning)
     return estimate

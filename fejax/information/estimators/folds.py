@@ -25,6 +25,7 @@ _MOST_SEEN_ROWS = 8192
 _NUM_BLOCKS = 32
 # In a bootstrap sample, a row's value is present twice on average.
 _MOST_RESAMPLED = 2.4
+# With more equal rows than this, a bootstrap would add under a twentieth of a nat.
 _MOST_AMBIGUOUS = 12
 
 
@@ -72,10 +73,11 @@ def split(seed: Array, sample: Sample) -> Split:
     # The few rows after the last fold are in none.
     length = num_rows // NUM_FOLDS
     fold = xp.minimum(index // length, NUM_FOLDS)
-    # Copies that spill over a fold's end give way to more copies of the next fold's last row.
-    is_spilt = (_run_starts(original[order]) < fold * length) & (fold < NUM_FOLDS)
-    order = order[xp.where(is_spilt, (fold + 1) * length - 1, index)]
+    # Copies that spill over a fold's end are replaced by copies of the next fold's last row.
     first = _run_starts(original[order])
+    is_spilt = (first < fold * length) & (fold < NUM_FOLDS)
+    source = xp.where(is_spilt, (fold + 1) * length - 1, index)
+    order, first = order[source], first[source]
     # Each fold is shuffled too, since models take neighbouring rows as mismatched pairs.
     shuffle = xp.argsort(fold.astype(np.uint32) << 29 | _draws(~seed, index) >> 3)
     order, back = order[shuffle], xp.put(xp.zeros_like(index), shuffle, index)
@@ -112,7 +114,7 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
     is_mass = (counts >= 16) & (counts > xp.sum(counts > 1) // 8)
     ties = samples.tallies(codes, length=len(sample.gaps)).astype(dtype)
     num_values = xp.sum(ties > 0, 0)
-    has_many = num_values > MANY_VALUES
+    has_many, is_varied = num_values > MANY_VALUES, num_distinct > MANY_VALUES
 
     # A real measurement does not come up twice. Alone, one that often does is a label.
     is_real = has_many & ~sample.is_whole & samples.is_irregular(sample.gaps)
@@ -125,10 +127,10 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
     # Whole numbers that depend on each other do so too, but some rows far more than others.
     has_fractions = xp.any(has_many & ~sample.is_whole)
     is_even = (repeats > 1.6) & (counts.astype(dtype).var() < 2 * (repeats - 1))
-    is_resampled &= (repeats > 1.2) & (has_fractions | is_even)
+    is_resampled &= is_varied & (repeats > 1.2) & (has_fractions | is_even)
     # A join repeats every row equally. So does a balanced design, but more often.
     divisor = counts.min()
-    is_joined = (num_distinct > MANY_VALUES) & xp.all(counts % divisor == 0)
+    is_joined = is_varied & xp.all(counts % divisor == 0)
     is_joined &= (divisor <= 4) | (counts.max() > divisor)
 
     is_copied = (is_measured | is_resampled) & ~is_mass
@@ -137,8 +139,7 @@ def _originals(sample: Sample) -> tuple[Array, Array]:
     is_plain = has_fractions | (is_joined & (divisor > 1))
     is_plain |= has_many.any() & (num_columns > 2) & (repeats - 1 > 100 * by_chance)
     # Where chance repeats rows too, a bootstrap adds one match to each, and so might dependence.
-    # With few matches, that one would pass for a twentieth of a nat or more.
-    has_one_more = (abs(repeats - 2 - by_chance) < 0.25) & (repeats < _MOST_AMBIGUOUS)
+    has_one_more = is_varied & (abs(repeats - 2 - by_chance) < 0.25) & (repeats < _MOST_AMBIGUOUS)
     return first, (is_resampled | has_one_more) & ~is_plain
 
 

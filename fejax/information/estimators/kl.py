@@ -21,13 +21,13 @@ from fejax.information.estimators.estimate import Estimate
 from fejax.information.estimators.folds import Split
 from fejax.information.estimators.samples import Sample, Views
 
-_MIXTURE_SIZES = 4, 16
+_NUM_COMPONENTS = 16
 # A higher cap trusts the fitted ratio less, and is noisier.
 _CAP = 8.0
 # The knots of all columns together, and of one.
 _KNOTS = 96, 32
 # On the features that summarise a whole row, and on those of one column.
-_RIDGES = (0.5, 1e5), (40.0, 40.0), (2.0, 2.0)
+_RIDGES = (0.5, 1e5), (2.0, 2.0)
 # In median absolute deviations: no outlier may set a feature's scale.
 _FARTHEST = 30.0
 # Counting is preferred to the models while unseen values could shift it by less than this.
@@ -184,7 +184,7 @@ def _scores(train: tuple[Array, Array], test: tuple[Array, Array]) -> tuple:
         frame = jax.tree.map(lambda leaf: leaf[1], gaussians)
         of_mixtures = [
             nonlinear.mixture(sample[:, 1], frame, size).log_prob(rows[num_fitted:, 1])
-            for size in nonlinear.mixture_sizes(_MIXTURE_SIZES, num_least, rows.shape[2])
+            for size in nonlinear.mixture_sizes(_NUM_COMPONENTS, num_least, rows.shape[2])
         ]
         of_gaussians = -halves - xp.each(linear.Gaussian.log_det, gaussians)[:, None]
         return of_gaussians, xp.log1p(xp.stack([halves[1], robust])), of_mixtures

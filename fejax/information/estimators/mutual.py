@@ -184,7 +184,7 @@ def _scores(train: list[Array], test: list[Array]) -> tuple:
     terms, usage = nonlinear.network_terms((x, y), (test_x, test_y))
     of_x, of_y = (xp.argsort(-used)[:_MIXTURE_COLUMNS] for used in usage)
     picked = xp.hstack([x[:, of_x], y[:, of_y]])
-    for size in nonlinear.mixture_sizes((_NUM_COMPONENTS,), *picked.shape):
+    for size in nonlinear.mixture_sizes(_NUM_COMPONENTS, *picked.shape):
         model = nonlinear.mixture(picked, linear.gaussian(picked), size)
         of_mixture = _mixture_pairs(model, test_x[:, of_x], test_y[:, of_y])
         is_smooth = rank_noise > _LEAST_RANK_NOISE

@@ -80,7 +80,7 @@ class Mixture(NamedTuple):
         coefficients = self.coefficients()
 
         def of_block(z: Array) -> Array:
-            return _gibbs(xp.matmul(coefficients, _monomials(z)))[1]
+            return _exponentials(xp.matmul(coefficients, _monomials(z)))[1]
 
         size = block_rows(max(coefficients.shape))
         return xp.in_blocks(of_block, self.frame.whiten(data), size) - self.frame.log_det()
@@ -92,18 +92,18 @@ def _monomials(z: Array) -> Array:
     return xp.vstack([xp.ones_like(z[:1]), z, (z[:, None] * z).reshape(-1, z.shape[1])])
 
 
-def _gibbs(scores: Array) -> tuple[Array, Array]:
-    """Softmax and log-sum-exp along the first axis, with no subnormal numbers, which are slow."""
+def _exponentials(scores: Array) -> tuple[Array, Array]:
+    """Gibbs weights along the first axis, not normalised, and the log-sum-exp of the scores."""
     top = scores.max(0)
-    shares = xp.exp(xp.maximum(scores - top, -40))
-    total = shares.sum(0)
-    return shares / total, top + xp.log(total)
+    # The floor keeps out subnormal numbers, which are slow.
+    weights = xp.exp(xp.maximum(scores - top, -40))
+    return weights, top + xp.log(weights.sum(0))
 
 
-def mixture_sizes(sizes: tuple[int, ...], num_rows: int, num_columns: int) -> list[int]:
-    """The distinct numbers of components above 1, once they are cut to what the rows can fit."""
-    most = num_rows // (_ROWS_PER_COLUMN * num_columns) if num_columns <= _MOST_COLUMNS else 0
-    return sorted({min(size, most) for size in sizes} - {0, 1})
+def mixture_sizes(most: int, num_rows: int, num_columns: int) -> list[int]:
+    """As many components as the rows can fit, in a list that is empty if no mixture can be."""
+    size = min(most, num_rows // (_ROWS_PER_COLUMN * num_columns))
+    return [size] if size > 1 and num_columns <= _MOST_COLUMNS else []
 
 
 def mixture(data: Array, frame: Gaussian, num_components: int) -> Mixture:
@@ -117,8 +117,8 @@ def mixture(data: Array, frame: Gaussian, num_components: int) -> Mixture:
     scatter = identity * size / 2 * num_components ** (-2 / size)
 
     def step(model: Mixture) -> Mixture:
-        shares, _ = _gibbs(xp.matmul(model.coefficients(), monomials))
-        sums = xp.matmul(shares, monomials.T).astype(z.dtype)
+        shares, _ = _exponentials(xp.matmul(model.coefficients(), monomials))
+        sums = xp.matmul(shares / shares.sum(0), monomials.T).astype(z.dtype)
         counts = sums[:, :1] + 1e-3
         means = sums[:, 1 : size + 1] / counts
         squares = (sums[:, size + 1 :].reshape(-1, size, size) + scatter) / counts[..., None]
@@ -168,7 +168,7 @@ def network_terms(
 
     def terms(batch: list[Array]) -> Array:
         matched, pairs = _critic(towers, batch)
-        return matched - _gibbs(pairs.T)[1] + math.log(len(pairs))
+        return matched - _exponentials(pairs.T)[1] + math.log(len(pairs))
 
     # Two blocks at least, so that held-out rows are compared with each other.
     return xp.in_blocks(terms, scored, min(_COMPARED, len(test[0]) // 2)), usage
