@@ -97,9 +97,8 @@ def ratios_by_rank(labels: Array, values: Array, weights: Array) -> tuple[Array,
     has_lower, has_upper = has_lower & (index > 0), has_upper & (index < len(index) - 1)
     span, enclosed = ranks[index + has_upper] - ranks[index - has_lower], 1 * has_lower + has_upper
     counts, total = samples.tallies(labels[:, None], weights)[:, 0], weights.sum()
-    within = xp.digamma(enclosed.astype(weights.dtype)) - xp.digamma(
-        counts[ordered % len(labels)] + 1
-    )
+    sizes = counts[ordered % len(labels)]
+    within = xp.digamma(enclosed.astype(weights.dtype)) - xp.digamma(sizes + 1)
     terms = within - xp.digamma(span.astype(weights.dtype)) + xp.digamma(total + 1)
     is_known = (enclosed > 0) & (ordered < len(labels))
     terms = xp.where(is_known, terms, xp.sum(terms, where=is_known) / (is_known.sum() + 1))
@@ -198,9 +197,7 @@ def recoded(views: Views, targets: Array, weights: Array, length: int) -> Recode
         (_, effects, _, is_label), _ = xp.scan(step, start, sweeps)
 
         def replaced() -> Views:
-            plain = (effects - effects.mean(1, keepdims=True)).T / xp.positive_or_one(
-                effects.std(1)
-            )
+            plain = (effects.T - effects.mean(1)) / xp.positive_or_one(effects.std(1))
             new = Views(plain, samples.normal_scores(plain), views.codes)
             return jax.tree.map(lambda new, old: xp.where(is_label, new, old), new, views)
 

@@ -197,9 +197,8 @@ def _binned(column: Views, num_values: Array) -> tuple[Array, Array]:
     # Between equal shares, which would blur the tails, and equal widths, which blur the middle.
     place = 0.5 * xp.ndtr(normal) + 0.5 * (normal / 6 + 0.5)
     bins = xp.clip(place * _BINS, 0, _BINS - 1).astype(column.codes.dtype)
-    return xp.where(is_few, column.codes[:, 0], bins), xp.where(is_few, 1e-3, 1).astype(
-        normal.dtype
-    )
+    scale = xp.where(is_few, 1e-3, 1).astype(normal.dtype)
+    return xp.where(is_few, column.codes[:, 0], bins), scale
 
 
 def _lost_to_bins(joint: Array, is_binned_x: Array, is_binned_y: Array) -> Array:

@@ -94,10 +94,8 @@ def _with_labels_ordered(x: Views, weights: Array) -> tuple[Views, Array, Array]
         column = jax.tree.map(lambda a: a[:, j, None], x)
         others = normal * (xp.arange(normal.shape[1]) != j)
         new = discrete.recoded(column, others, weights, len(weights))
-        return xp.put(normal, (slice(None), j), new.views.normal[:, 0]), (
-            new.num_labels,
-            new.is_supported,
-        )
+        normal = xp.put(normal, (slice(None), j), new.views.normal[:, 0])
+        return normal, (new.num_labels, new.is_supported)
 
     found: tuple[Array, tuple] = xp.scan(reorder, x.normal, xp.arange(x.normal.shape[1]))
     normal, (num_labels, has_rows) = found

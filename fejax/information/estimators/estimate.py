@@ -91,13 +91,13 @@ def bridged_bound(scores_p: Array, scores_q: Array, cap: float) -> Bridge:
     of_p, of_q = shares(offset)
     slope = xp.sum(of_q * (1 - of_q)) + weight * xp.sum(of_p * (1 - of_p)) + _PRIOR_SCALE**-2
     noise = xp.sqrt(of_q.size * of_q.var() + weight**2 * of_p.size * of_p.var())
-    # The offset is log E_q[exp f].
     overlap = xp.minimum(of_q.sum(), weight * of_p.sum())
+    # The offset is log E_q[exp f].
     return Bridge(scores_p.mean() - offset, noise / slope, overlap)
 
 
 def sigmoid(x: Array) -> Array:
-    """By a function that NumPy vectorises."""
+    """`expit`, written out since SciPy's is several times slower."""
     return 1 / (1 + xp.exp(-xp.clip(x, -60, 60)))
 
 
@@ -144,9 +144,8 @@ def estimator(fn: Callable[..., Estimate]) -> Callable[..., Estimate]:
         seed, tables = jax.device_get((jax.random.key_data(key), tables))
         with xp.on_host():
             found = fn(seed, *map(prepared, tables), **sizes)
-        return jax.device_put(
-            jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), found)
-        )
+        found = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), found)
+        return jax.device_put(found)
 
     return run
 

@@ -57,10 +57,9 @@ def estimate_kl(key: Array, samples_p: ArrayLike, samples_q: ArrayLike) -> Estim
             f"samples_p has {p.shape[1]} columns and samples_q has {q.shape[1]}. Pass the same "
             "variables in each, with one row for each draw."
         )
-    is_read = padding.is_direct(p, q) or (
-        not is_traced((p, q)) and any(map(inputs.on_host, (p, q)))
-    )
-    result = _estimate(key, (np if is_read else xp).vstack([p, q]), num_p=len(p))
+    is_read = padding.is_direct(p, q) or inputs.on_host(p) or inputs.on_host(q)
+    pooled = (np if is_read and not is_traced((p, q)) else xp).vstack([p, q])
+    result = _estimate(key, pooled, num_p=len(p))
     reason = "samples_p lies where samples_q hardly reaches, and the divergence may be infinite"
     return estimate.announced("estimate_kl", result, reason)
 
@@ -99,14 +98,9 @@ def _counted(splits: list[Split], p: Array, q: Array, weights: list[Array]) -> t
         xp.segment_sum(w, side, len(codes)) for w, side in zip(weights, (p, q), strict=True)
     )
     num_p, num_q = in_p.sum(), in_q.sum()
-    own, cross = (
-        discrete.for_unseen(in_p[p] - 1, weights[0]),
-        discrete.for_unseen(in_q[p], weights[0]),
-    )
-    terms = (
-        xp.digamma(in_p[p]) - xp.digamma(num_p) - xp.digamma(in_q[p] + 1) + xp.digamma(num_q + 1)
-    )
-    terms += cross.terms - own.terms
+    own, cross = (discrete.for_unseen(matches, weights[0]) for matches in (in_p[p] - 1, in_q[p]))
+    terms = xp.digamma(in_p[p]) - xp.digamma(num_p) - own.terms
+    terms -= xp.digamma(in_q[p] + 1) - xp.digamma(num_q + 1) - cross.terms
     ratios, doubt = in_p[q] / num_p * num_q / in_q[q], xp.hypot(own.doubt, cross.doubt)
     errors = splits[0].standard_error(terms), splits[1].standard_error(ratios), doubt
     # A value that is common under p, and that q never shows, may be impossible under q.

@@ -90,9 +90,8 @@ def canonical(x: Array, y: Array) -> Canonical:
     is_kept = correlations > min((x.shape[1] ** 0.5 + y.shape[1] ** 0.5) / len(x) ** 0.5, 0.99)
 
     def unit(data: Array, matrix: Array) -> Array:
-        return (
-            is_kept * matrix / xp.positive_or_one(xp.sqrt(xp.mean(xp.matmul(data, matrix) ** 2, 0)))
-        )
+        spread = xp.sqrt(xp.mean(xp.matmul(data, matrix) ** 2, 0))
+        return is_kept * matrix / xp.positive_or_one(spread)
 
     to_u, to_v = unit(x, xp.matmul(white_x, left)), unit(y, xp.matmul(white_y, right.T))
     slack = xp.mean((xp.matmul(x, to_u) - xp.matmul(y, to_v)) ** 2, 0) / 2

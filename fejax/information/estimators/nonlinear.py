@@ -1,8 +1,8 @@
 """Nonlinear models of a sample: a Gaussian mixture, a network critic, and a curve.
 
-The mixture is fitted by EM. The network embeds each variable, scores a pair by
-its distance, and is trained on InfoNCE (van den Oord et al. 2018). The curve is a local regression
-on the values themselves, which resolves noise that is finer than the gaps between ranks.
+The mixture is fitted by EM. The network embeds each variable, scores a pair by its distance, and is
+trained on InfoNCE (van den Oord et al. 2018). The curve is a local regression on the values
+themselves, which resolves noise that is finer than the gaps between ranks.
 """
 
 import math
@@ -41,8 +41,7 @@ _WAVES = 16
 # InfoNCE saturates at the logarithm of the number of rows that are compared.
 _COMPARED = 2500
 
-# The curve.
-# Neighbours on each side.
+# The curve: its neighbours on each side.
 _REACH = 8, 32
 # A density could pile up on repeated values, so no more than this share may be.
 _MOST_REPEATED = 1e-3
@@ -68,10 +67,8 @@ class Mixture(NamedTuple):
         root = xp.inverse_cholesky(self.covariances, xp.full_like(self.means, _RIDGE / 2))
         centres = xp.einsum("kab,kb->ka", root, self.means)
         logs = log_standard(centres) + xp.log(xp.diagonal(root, 0, 1, 2))
-        constant, slopes = (
-            xp.log(self.weights) + logs.sum(1),
-            xp.einsum("kab,ka->kb", root, centres),
-        )
+        constant = xp.log(self.weights) + logs.sum(1)
+        slopes = xp.einsum("kab,ka->kb", root, centres)
         curvature = xp.matmul(root.mT, root).reshape(len(root), -1)
         return xp.narrowed(xp.column_stack([constant, slopes, -curvature / 2]))
 
@@ -146,6 +143,7 @@ def network_terms(
     num_steps = min(max(_EPOCHS * num_rows // _BATCH, _STEPS[0]), _STEPS[1])
     num_steps += -num_steps % _STEPS_AT_ONCE
     rates = _RATE * np.cos(np.pi / 2 * np.arange(num_steps) / num_steps) ** 2
+    # A power of two, so that short samples share their kernels too.
     size = min(_BATCH, 1 << num_rows.bit_length() - 1)
     batches = [rng.choice(num_rows, size, replace=False) for _ in range(num_steps)]
     plan = np.array(batches, np.int32), rates.astype(seen[0].dtype)
@@ -197,9 +195,8 @@ def _features(normal: Array) -> Array:
     num_columns = normal.shape[1]
     frequencies = xp.arange(1, _WAVES // num_columns + 1, dtype=normal.dtype)[:, None]
     waves = xp.cos(xp.pi * frequencies * xp.ndtr(normal)[:, None]) / xp.sqrt(frequencies)
-    return xp.narrowed(
-        xp.hstack([normal, (normal**2 - 1) / 2**0.5, waves.reshape(len(normal), -1)])
-    )
+    features = normal, (normal**2 - 1) / 2**0.5, waves.reshape(len(normal), -1)
+    return xp.narrowed(xp.hstack(features))
 
 
 def _layers(features: Array) -> list[tuple[tuple[int, ...], float]]:
