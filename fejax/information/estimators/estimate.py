@@ -6,13 +6,14 @@ Each estimator fits several models, and keeps the one that does best on held-out
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from threadpoolctl import ThreadpoolController
 
 from fejax._base import inputs, kernels, padding
 from fejax._base.inputs import PyTree
@@ -28,6 +29,7 @@ _PRIOR_SCALE = 0.1
 LEAST_OVERLAP = 5.0
 _LEAST_ROWS_PER_COLUMN = 20
 _HALVINGS = 22
+_thread_pools = cache(ThreadpoolController)
 
 
 class UnreliableEstimateWarning(UserWarning):
@@ -142,7 +144,8 @@ def estimator(fn: Callable[..., Estimate]) -> Callable[..., Estimate]:
                 return compiled(jax.random.key_data(key), *parts, sizes=tuple(sizes.items()))
         dtype = inputs.float_dtype(*tables)
         seed, tables = jax.device_get((jax.random.key_data(key), tables))
-        with xp.on_host():
+        # The products are small. On a busy machine, BLAS's threads make them 100 times slower.
+        with xp.on_host(), _thread_pools().limit(limits=1, user_api="blas"):
             found = fn(seed, *map(prepared, tables), **sizes)
         found = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), found)
         return jax.device_put(found)
