@@ -21,7 +21,8 @@ from fejax.sampling import moves, multistate, tempering
 from fejax.sampling.moves import Moves, halves, joined
 from fejax.sampling.proposal import Proposal
 from fejax.sampling.tempering import TemperingState
-from fejax.variational.target import Target, nth_key
+from fejax.variational.streams import nth_key
+from fejax.variational.target import Target
 
 if TYPE_CHECKING:
     from fejax.sampling.parameters import ParameterWalk

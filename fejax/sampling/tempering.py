@@ -26,7 +26,7 @@ from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax._base.stored import by_name
 from fejax.core.budgets import solve_temperature
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.variational.target import nth_key
+from fejax.variational.streams import nth_key
 
 NUM_POPULATIONS = 16
 # Each particle leaves a record of this many stages, chosen at random; some leave their states too.

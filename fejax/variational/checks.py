@@ -16,14 +16,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 from jax.scipy.special import ndtr
-from optax.tree import where
 
-from fejax._base import callables, kernels, programs
+from fejax._base import programs
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, iterate, pursue
+from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
+from fejax.variational import host
 from fejax.variational.evidence import LARGEST_SHIFT, LARGEST_SPREAD, Assessment, Misfit
 from fejax.variational.families import Diagonal, Full
-from fejax.variational.target import Target, nth_key
+from fejax.variational.streams import nth_key
+from fejax.variational.target import Target
 
 _LARGEST_PARETO_K = 0.7
 _LARGEST_GAP = 0.5
@@ -60,8 +61,8 @@ class Verdict(Record):
 
 def judge(target: Target, found: Assessment, misfit: Misfit, mode_weights: Array) -> Verdict:
     """Hold each measurement against its limit."""
-    missed_mass = jnp.where(mode_weights.any(), 1 - mode_weights.max(), 0)
-    rounding = rounding_error(target.energy, found.point)
+    missed_mass = mode_weights.any() * (1 - mode_weights.max())
+    rounding = _rounding(found.point, target)
     passes = {
         "support": found.outside < _NEGLIGIBLE_SHARE_OUTSIDE,
         "rounding": rounding <= _LARGEST_ROUNDING,
@@ -71,6 +72,11 @@ def judge(target: Target, found: Assessment, misfit: Misfit, mode_weights: Array
     if target.penalty is None:
         passes |= {"gap": found.largest_gap <= _LARGEST_GAP, "moments": misfit.is_small}
     return Verdict(passes, misfit, missed_mass, rounding)
+
+
+@host.kernel
+def _rounding(point: Array, target: Target) -> Array:
+    return rounding_error(target.energy, point)
 
 
 def explain_outside(share: Array) -> str:
@@ -139,32 +145,33 @@ def measure_misfit(
     """How far the posterior's moments are from those of ``q``: by weights, or if need be chains."""
     if target.penalty is not None:
         return found.misfit
-    advance = partial(_advance, seed, target, q)
+    is_needed, chains = _begin(noise, status, found)
+    if not is_traced(is_needed) and not is_needed:
+        return found.misfit
     work = _NUM_CHAINS * (target.width + q.mean.size * (1 + q.columns))
-    chains = pursue("fit: checking", advance, _begin(noise, status, found), _TOTAL, work)
+    chains = pursue("fit: checking", partial(_advance, seed, target, q), chains, _TOTAL, work)
     return _best_misfit(chains, found.misfit)
 
 
-@kernels.jit
+@host.jit
 def _best_misfit(chains: _Chains, by_weights: Misfit) -> Misfit:
-    return where(chains.num_steps > 0, _misfit(chains.moments, 2), by_weights)
+    return host.where(chains.num_steps > 0, _misfit(chains.moments, 2), by_weights)
 
 
-@kernels.jit
-def _begin(noise: Array, status: Array, found: Assessment) -> _Chains:
+@host.jit
+def _begin(noise: Array, status: Array, found: Assessment) -> tuple[Array, _Chains]:
     is_light = (found.pareto_k <= _LARGEST_PARETO_K) | (found.gap < _NEGLIGIBLE_GAP)
     is_close = (found.misfit.shift <= _CLEAR_SHIFT) & (found.misfit.spread <= _CLEAR_SPREAD)
     may_pass = (status == Status.CONVERGED.value) & (found.largest_gap <= _LARGEST_GAP)
     is_needed = may_pass & ~(is_light & is_close)
-    first = noise[:_NUM_CHAINS]
-    zeros = jnp.zeros_like(first)
-    infinity = jnp.full(_NUM_CHAINS, jnp.inf, zeros.dtype)
-    status = first_status((~is_needed, Status.CONVERGED))
-    fields = (zeros, infinity, zeros), infinity, first, zeros, zeros[:, :1], jnp.stack([zeros] * 2)
-    return _Chains(*fields, status=status, num_steps=jnp.int32(0))
+    xp, first = host.namespace(noise), noise[:_NUM_CHAINS]
+    zeros, infinity = xp.zeros_like(first), xp.full(_NUM_CHAINS, np.inf, first.dtype)
+    fields = (zeros, infinity, zeros), infinity, first, zeros, zeros[:, :1], xp.stack([zeros] * 2)
+    chains = _Chains(*fields, status=xp.int32(Status.CONVERGED), num_steps=xp.int32(0))
+    return is_needed, host.with_status(chains, is_needed, Status.RUNNING)
 
 
-@callables.jit
+@host.kernel
 def _advance(seed: Array, target: Target, q: Diagonal, chains: _Chains, limit: Any) -> _Chains:
     def leap(chains: _Chains) -> _Chains:
         energy, gradient = target.whitened(q, chains.trial)
@@ -187,17 +194,17 @@ def _turn(
     seed: Array, q: Diagonal, chains: _Chains, energy: Array, gradient: Array
 ) -> tuple[_Chains, Array]:
     """Accept or refuse each trajectory, and begin the next."""
-    size, gaussian = q.mean.size, q.gaussian()
+    size = q.mean.size
     noise = jax.random.normal(
         nth_key(seed, chains.num_steps), (_NUM_CHAINS, size + 2), energy.dtype
     )
     momentum, uniform = noise[:, :size], ndtr(noise[:, size:])
     gain = chains.kept[1] - energy + chains.kinetic - jnp.sum(chains.momentum**2, 1) / 2
     is_accepted = (jnp.log(uniform[:, 0]) < gain) & jnp.isfinite(energy)
-    kept = jax.vmap(where)(is_accepted, (chains.trial, energy, gradient), chains.kept)
+    kept = jax.vmap(host.where)(is_accepted, (chains.trial, energy, gradient), chains.kept)
     # Short steps get into narrow places, and long ones far out.
     length = 0.9 * min(1, math.sqrt(math.sqrt(8 / size))) * 6 ** -uniform[:, 1:]
-    scores = gaussian.colour(kept[0]) / gaussian.flat_stddev()
+    scores = q.colour(kept[0]) / q.stddev()
     count = chains.num_steps // _NUM_LEAPS - _NUM_DISCARDED
     change = jnp.stack([scores, scores**2]) - chains.moments
     moments = chains.moments + change / jnp.maximum(count, 1)

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from fejax._base import callables, inputs, labels
@@ -211,8 +210,11 @@ def is_constrained(transforms: Any) -> bool:
 
 def push_forward(base: Gaussian, transforms: Any, noise: Array) -> Gaussian | Transformed:
     """The distribution of the constrained parameters, with moments from rows of normal noise."""
-    if not is_constrained(transforms):
-        return base
+    return _transformed(base, transforms, noise) if is_constrained(transforms) else base
+
+
+@callables.jit
+def _transformed(base: Gaussian, transforms: Any, noise: Array) -> Transformed:
     centre, unravel = base.flat_mean()
     # Mirrored and rescaled draws leave only the transforms' curvature to chance.
     deviations = base.colour(noise)
@@ -220,10 +222,11 @@ def push_forward(base: Gaussian, transforms: Any, noise: Array) -> Gaussian | Tr
     points = centre + jnp.concatenate([deviations, -deviations])
 
     def shown(point: Array) -> PyTree:
-        return optax.tree.cast(constrain(transforms, unravel(point))[0], centre.dtype)
+        params = constrain(transforms, unravel(point))[0]
+        return jax.tree.map(lambda leaf: leaf.astype(centre.dtype), params)
 
     def sums(block: Array) -> list[PyTree]:
-        offsets = optax.tree.sub(jax.vmap(shown)(block), middle)
+        offsets = jax.tree.map(jnp.subtract, jax.vmap(shown)(block), middle)
         powers = [offsets, jax.tree.map(jnp.square, offsets)]
         return jax.tree.map(lambda x: x.sum(0) / len(points), powers)
 
@@ -232,4 +235,4 @@ def push_forward(base: Gaussian, transforms: Any, noise: Array) -> Gaussian | Tr
     middle = shown(centre)
     shift, square = blocked_sum(sums, points, rows=rows)
     stddev = jax.tree.map(lambda m, s: jnp.sqrt(jnp.maximum(s - m**2, 0)), shift, square)
-    return Transformed(optax.tree.add(middle, shift), stddev, base, transforms)
+    return Transformed(jax.tree.map(jnp.add, middle, shift), stddev, base, transforms)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fejax._base import linalg
@@ -18,6 +19,8 @@ from fejax.core.gaussian import (
     Gaussian,
     LowRankGaussian,
 )
+from fejax.variational import host
+from fejax.variational.streams import nth_key
 
 # Past this many parameters a full covariance, which costs d³ a step, is no longer the default.
 LARGEST_FULL_BY_DEFAULT = 256
@@ -47,9 +50,22 @@ class Diagonal(Record):
     def gaussian(self) -> Gaussian:
         return DiagonalGaussian(self.mean, jnp.exp(self.log_scale))
 
+    # These four are the Gaussian's, which `Full` can also give on the `host`.
+    def colour(self, noise: Array) -> Array:
+        return self.gaussian().colour(noise)
+
+    def whiten(self, deviations: Array) -> Array:
+        return self.gaussian().whiten(deviations)
+
+    def stddev(self) -> Array:
+        return self.gaussian().flat_stddev()
+
+    def log_det(self) -> Array:
+        return self.gaussian().log_det()
+
     def deviations(self, noise: Array) -> Array:
         """Draws, less the mean, from rows of `noise_size` standard normals."""
-        return self.gaussian().colour(noise)
+        return self.colour(noise)
 
     def precondition(self, gradient: Self) -> Self:
         """The gradient times an approximate inverse of the Fisher information."""
@@ -95,12 +111,33 @@ class Full(Diagonal):
 
     @classmethod
     def of(cls, q: FullGaussian) -> Self:
-        scale = jnp.diagonal(q.scale_tril)
-        return cls(q.mean, jnp.log(scale), jnp.tril(q.scale_tril / scale, -1))
+        xp, scale = host.namespace(q), q.scale_tril.diagonal()
+        return cls(q.mean, xp.log(scale), xp.tril(q.scale_tril / scale, -1))
 
     def gaussian(self) -> FullGaussian:
-        unit = jnp.tril(self.mixing, -1) + jnp.eye(self.mean.size, dtype=self.mean.dtype)
-        return FullGaussian(self.mean, unit * jnp.exp(self.log_scale))
+        return FullGaussian(self.mean, self._factor())
+
+    def _factor(self) -> Array:
+        xp = host.namespace(self)
+        unit = xp.tril(self.mixing, -1) + xp.eye(self.mean.size, dtype=self.mean.dtype)
+        return xp.tril(unit * xp.exp(self.log_scale))
+
+    def colour(self, noise: Array) -> Array:
+        return host.matmul(noise, self._factor().T)
+
+    def whiten(self, deviations: Array) -> Array:
+        if host.namespace((self, deviations)) is jnp:
+            return super().whiten(deviations)
+        rows: Any = np.array(deviations)
+        for i in range(self.mean.size):
+            rows[:, i] -= rows[:, :i] @ self.mixing[i, :i]
+        return rows / np.exp(self.log_scale)
+
+    def stddev(self) -> Array:
+        return host.namespace(self).linalg.norm(self._factor(), axis=1)
+
+    def log_det(self) -> Array:
+        return self.log_scale.sum()
 
     def precondition(self, gradient: Self) -> Self:
         tril = self.gaussian().scale_tril
@@ -133,15 +170,16 @@ def choose(family: str | None, rank: int | None, size: int) -> tuple[type[Diagon
     return _FAMILIES[family], int(columns[family])
 
 
-def around(key: Array, family: type[Diagonal], columns: int, mean: Array, scale: Any) -> Diagonal:
+def around(seed: Array, family: type[Diagonal], columns: int, mean: Array, scale: Any) -> Diagonal:
     """A member with nearly independent coordinates."""
-    scale = jnp.broadcast_to(jnp.asarray(scale, mean.dtype), mean.shape)
-    mixing = jnp.zeros((mean.size, columns), mean.dtype) if columns else None
+    xp = host.namespace((seed, mean))
+    scale = xp.broadcast_to(xp.asarray(scale, mean.dtype), mean.shape)
+    mixing = xp.zeros((mean.size, columns), mean.dtype) if columns else None
     if family is LowRank:
         # A factor of zero is a saddle point, which no gradient leaves.
-        noise = jax.random.normal(key, (mean.size, columns), mean.dtype)
+        noise = jax.random.normal(nth_key(seed, 0), (mean.size, columns), mean.dtype)
         mixing = noise * scale[:, None] / mean.size**0.5
-    return family(mean, jnp.log(scale), mixing)
+    return family(mean, xp.log(scale), mixing)
 
 
 def structured(q: Gaussian, unravel: Callable[[Array], PyTree]) -> Gaussian:

@@ -29,6 +29,7 @@ from fejax.variational import families, modes, natural
 from fejax.variational.constraints import is_constrained
 from fejax.variational.families import Diagonal, Full
 from fejax.variational.posterior import Approximation
+from fejax.variational.streams import as_seed
 from fejax.variational.target import Target, as_gaussian, pose
 
 _SAMPLE_ROWS, _PILOT_STEPS = 4096, 40
@@ -131,7 +132,8 @@ def fit_minibatch(
     gaussian = as_gaussian(prior, space.start) if is_plain else None
 
     init_key, train_key, result_key, sample_key, pilot_key = jax.random.split(key, 5)
-    first = families.around(init_key, target.family, target.columns, space.flat_start(), init_scale)
+    seed = as_seed(init_key)
+    first = families.around(seed, target.family, target.columns, space.flat_start(), init_scale)
     sampled = _on_sample(sample_key, target, losses[sample_rows], data) if is_default else None
     frame = None
     if sampled is not None and space.flat.size <= families.LARGEST_FULL_BY_DEFAULT:
@@ -205,7 +207,7 @@ def _pilot(key: Array, target: Target, first: Diagonal) -> tuple[_Frame, Diagona
     identity = jnp.eye(size, dtype=zeros.dtype)
     precisions = jnp.sum(pilot.whiten(identity) ** 2, 1)
     frame = _Frame(pilot.mean, pilot.scale_tril, -jnp.log(precisions) / 2)
-    unit = families.around(factor_key, target.family, target.columns, zeros, 1.0)
+    unit = families.around(as_seed(factor_key), target.family, target.columns, zeros, 1.0)
     is_usable = ~state.is_searching & jnp.isfinite(state.value + precisions.sum())
     return where(is_usable, (frame, unit), (_Frame(zeros, identity, zeros), first))
 

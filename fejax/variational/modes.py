@@ -15,16 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from optax.tree import where
 
-from fejax._base import callables, inputs, kernels
+from fejax._base import inputs, padding
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue
-from fejax.core.free_energy import gibbs
-from fejax.variational import natural, quasi_newton
+from fejax._base.solver import Solution, Status, has_answer, iterate, pursue
+from fejax.variational import families, host, natural, quasi_newton
 from fejax.variational.families import Diagonal, Full
+from fejax.variational.host import is_running, where, with_status
 from fejax.variational.quasi_newton import Memory, times_inverse_hessian
-from fejax.variational.target import Target, nth_key
+from fejax.variational.streams import words
+from fejax.variational.target import Target
 
 # The steps that a search gets before it is compared with the others.
 _STEPS_PER_SEARCH = 100
@@ -59,7 +59,7 @@ class Scout(Record):
 
     def points(self, frame: Diagonal) -> Array:
         """Where the scouts are, as flat unconstrained vectors."""
-        return frame.mean + frame.gaussian().colour(self.position)
+        return frame.mean + frame.colour(self.position)
 
 
 class Modes(Solution):
@@ -84,6 +84,7 @@ class _Starts(Solution):
         best: Its state at the end of the best search.
         found: The Gaussian of each search.
         values: Their ``J/T``.
+        log_dets: The logarithms of their volumes.
         is_repeat: Whether a better search found the same mode.
         count: The searches that have ended.
         is_refining: Whether they all have.
@@ -100,6 +101,7 @@ class _Starts(Solution):
     best: Any
     found: Diagonal
     values: Array
+    log_dets: Array
     is_repeat: Array
     count: Array
     is_refining: Array
@@ -118,143 +120,149 @@ def as_num_starts(num_starts: int | None, size: int) -> int:
     return default if num_starts is None else inputs.as_count("num_starts", num_starts)
 
 
+def placed(key: Array, target: Target, *settings: Any) -> tuple[Array, Target]:
+    """The key's data, and the target: on the `host`, for a direct call on a small full Gaussian."""
+    data = jax.random.key_data(inputs.as_key(key))
+    is_small = _solver(target) is natural and target.columns <= families.LARGEST_FULL_BY_DEFAULT
+    if not (is_small and padding.is_direct(data, target, settings)):
+        return data, target
+    data, start, temperature = jax.device_get((data, target.space.start, target.temperature))
+    space, terms = target.space.replace(start=start), jax.device_put(target.terms)
+    return data, target.replace(space=space, terms=terms, temperature=temperature)
+
+
 def solve(
     name: str, seed: Array, target: Target, num_starts: int, max_steps: Any, tol: Any
 ) -> Modes:
     """Search from every start, and refine the best Gaussian."""
     search = _begin(seed, target, num_starts)
     total = max_steps + len(search.values) * (_STEPS_PER_SEARCH + _SCOUT_STEPS) + 1
-    advance = partial(_advance, seed, target, max_steps, tol)
+    advance = partial(_advance, seed, target, jax.device_get(max_steps), tol)
     return _end(pursue(name, advance, search, total, target.work))
 
 
 def is_unbounded(q: Diagonal) -> Array:
     """Whether some direction has spread until its variance overflows."""
-    return ~jnp.isfinite(q.gaussian().flat_stddev() ** 2).all()
+    return ~host.namespace(q).isfinite(q.stddev() ** 2).all()
 
 
 def _solver(target: Target) -> Any:
     return natural if target.family is Full and target.penalty is None else quasi_newton
 
 
-@partial(callables.jit, static_argnames="num_starts")
+@partial(host.jit, static_argnames="num_starts")
 def _begin(seed: Array, target: Target, num_starts: int) -> _Starts:
-    first = _solver(target).init(nth_key(seed, 0), target)
-    slots = min(num_starts, max(8, num_starts // 3))
-    idle = _scouts_at(jnp.zeros((max(num_starts - 1, 1), first.q.mean.size), first.value.dtype))
-    zero, infinity = jnp.int32(0), jnp.full_like(first.value, jnp.inf)
+    xp = host.namespace(seed)
+    first = _solver(target).begin(words(seed, (2,)), target, target.space.flat_start(xp))
+    q, slots = first.q, min(num_starts, max(8, num_starts // 3))
+    idle = _scouts_at(xp.zeros((max(num_starts - 1, 1), q.mean.size), q.mean.dtype))
+    zero, infinity = xp.int32(0), xp.full_like(first.value, np.inf)
     return _Starts(
         current=first,
         best=first,
-        found=jax.tree.map(lambda a: jnp.broadcast_to(a, (slots, *a.shape)), first.q),
-        values=jnp.broadcast_to(infinity, slots),
-        is_repeat=jnp.zeros(slots, bool),
+        found=jax.tree.map(lambda a: xp.broadcast_to(a, (slots, *a.shape)), q),
+        values=xp.broadcast_to(infinity, slots),
+        log_dets=xp.broadcast_to(infinity, slots),
+        is_repeat=xp.zeros(slots, bool),
         count=zero,
-        is_refining=jnp.bool_(False),
+        is_refining=xp.bool_(False),
         scouts=idle,
-        frame=first.q,
+        frame=q,
         frame_value=infinity,
         steps_left=zero,
-        is_open=jnp.zeros(len(idle.energy), bool),
+        is_open=xp.zeros(len(idle.energy), bool),
         num_compared=zero,
         lowest=infinity,
-        status=first_status(),
+        status=first.status,
         num_steps=zero,
     )
 
 
-@kernels.jit
+@host.jit
 def _end(search: _Starts) -> Modes:
-    weights = gibbs(jnp.where(search.is_repeat, jnp.inf, search.values))
-    state, best = search.current, search.best
+    xp, state, best = host.namespace(search), search.current, search.best
+    weights, _ = host.softmax(xp.where(search.is_repeat, -np.inf, -search.values))
     # Nothing checks a step of the refinement, so if it strays the search's answer stands.
-    has_strayed = ~jnp.isfinite(state.value) & jnp.isfinite(best.value) & ~is_unbounded(state.q)
-    state = _with_status(where(has_strayed, best, state), has_strayed, Status.STALLED)
-    state = _with_status(state, ~has_answer(search.status), Status.INVALID)
+    has_strayed = ~xp.isfinite(state.value) & xp.isfinite(best.value) & ~is_unbounded(state.q)
+    state = with_status(where(has_strayed, best, state), has_strayed, Status.STALLED)
+    state = with_status(state, ~has_answer(search.status), Status.INVALID)
     return Modes(state.q, search.found, weights, status=state.status, num_steps=state.num_steps)
 
 
-@callables.jit
+@host.jit
 def _advance(
     seed: Array, target: Target, max_steps: Any, tol: Any, search: _Starts, limit: Any
 ) -> _Starts:
     """Go on until ``limit``. One loop runs every search, to compile the solver once."""
-    solver = _solver(target)
-
-    def descend(search: _Starts) -> tuple[_Starts, Array]:
-        def step(state: Any) -> Any:
-            state = solver.step(state, target, tol)
-            is_found = ~search.is_refining & ~state.is_searching & _is_running(state)
-            return _with_status(state, is_found, Status.CONVERGED)
-
-        before = search.current.num_steps
-        most = jnp.where(search.is_refining, max_steps, jnp.minimum(max_steps, _STEPS_PER_SEARCH))
-        state = iterate(step, search.current, jnp.minimum(most, before + limit - search.num_steps))
-        is_over = (state.status != Status.MAX_STEPS.value) | (state.num_steps >= most)
-        num_steps = search.num_steps + state.num_steps - before
-        return search.replace(current=state, num_steps=num_steps), is_over
+    xp = host.namespace(seed)
 
     def is_scouting(search: _Starts) -> Array:
         return (search.steps_left > 0) & search.scouts.is_running.any()
 
     def scout(search: _Starts) -> _Starts:
-        moved = _step_scouts(target, search.frame, search.scouts)
-        counts = {"steps_left": search.steps_left - 1, "num_steps": search.num_steps + 1}
-        return search.replace(scouts=moved, **counts)
+        most = xp.minimum(search.steps_left, limit - search.num_steps)
+        count, scouts = _run_scouts(search.scouts, target, search.frame, most)
+        counts = {"steps_left": search.steps_left - count, "num_steps": search.num_steps + count}
+        return search.replace(scouts=scouts, **counts)
 
     def go_on(search: _Starts) -> _Starts:
-        search = lax.while_loop(lambda s: is_scouting(s) & (s.num_steps < limit), scout, search)
-        search, is_over = descend(search)
+        search = host.when(is_scouting(search), scout, search)
+        before, is_refining = search.current.num_steps, search.is_refining
+        most = xp.where(is_refining, max_steps, xp.minimum(max_steps, _STEPS_PER_SEARCH))
+        end = xp.minimum(most, before + limit - search.num_steps).astype(np.int32)
+        state = _descend(search.current, target, tol, is_refining, end)
+        is_over = (state.status != Status.MAX_STEPS.value) | (state.num_steps >= most)
         is_over &= ~is_scouting(search)
-        search = _with_status(search, is_over & search.is_refining, Status.CONVERGED)
-        is_due = is_over & ~search.is_refining
-        return lax.cond(is_due, partial(_next, seed, target), lambda search: search, search)
+        num_steps = search.num_steps + state.num_steps - before
+        search = search.replace(current=state, num_steps=num_steps)
+        search = with_status(search, is_over & is_refining, Status.CONVERGED)
+        return host.when(is_over & ~is_refining, partial(_next, seed, target), search)
 
-    return iterate(go_on, search, limit)
-
-
-def _is_running(state: Any) -> Array:
-    return state.status == Status.RUNNING.value
+    return host.iterate(go_on, search, limit)
 
 
-def _with_status(state: Any, condition: Array, status: Status) -> Any:
-    return state.replace(status=first_status((condition, status), default=state.status))
+@host.kernel
+def _descend(state: Any, target: Target, tol: Any, is_refining: Array, limit: Array) -> Any:
+    def step(state: Any) -> Any:
+        state = _solver(target).step(state, target, tol)
+        is_found = ~is_refining & ~state.is_searching & is_running(state)
+        return with_status(state, is_found, Status.CONVERGED)
+
+    return iterate(step, state, limit)
 
 
 def _next(seed: Array, target: Target, search: _Starts) -> _Starts:
     """After a search or a round of scouts: search again, send out scouts, or refine."""
     # While scouts run, the solver's state is that of a search which is already recorded.
-    is_new = search.num_compared == search.count
-    search = where(is_new, _recorded(search), search)
-    search = lax.fori_loop(search.num_compared, search.count, partial(_compare, target), search)
+    xp, is_new = host.namespace(seed), search.num_compared == search.count
+    search = host.when(is_new, _recorded, search)
+    search = host.repeat(lambda s: s.num_compared < s.count, partial(_compare, target), search)
     best, scout, size = search.best, search.scouts, target.space.flat.size
 
     # A higher point matters only if its mode is over a hundred times as wide in every direction.
     is_low = (scout.energy < search.lowest + 20 + 5 * size) | scout.is_on_plateau
-    energies = jnp.where(search.is_open & is_low, scout.energy, jnp.inf)
+    energies = xp.where(search.is_open & is_low, scout.energy, np.inf)
     has_room = search.count < len(search.values)
-    searches = has_room & jnp.isfinite(energies.min())
+    searches = has_room & xp.isfinite(energies.min())
     is_far_better = best.value < search.frame_value - _LARGE_GAIN
     launches = has_room & ~searches & is_new & ((search.count == 1) | is_far_better)
     refines = ~searches & ~launches
 
-    chosen = jnp.argmin(energies)
+    chosen = xp.argmin(energies)
     start, frame = scout.points(search.frame)[chosen], search.frame
     # A much lower point may be a funnel's neck. A Gaussian climbs out of one so slowly that it
     # stops short, so the second search comes from far out on the other side.
     is_neck = (search.count == 1) & (energies[chosen] < search.lowest - _margin(size))
-    beyond = frame.mean + _REACH * jnp.sign(frame.mean - start) * frame.gaussian().flat_stddev()
-    start = jnp.where(is_neck, beyond, start)
-    # All searches share a key, and so their points: their free energies can be compared.
-    fresh = _solver(target).init(nth_key(seed, 0), target, start).replace(key=best.key)
-    resumed = _with_status(best, has_answer(best.status), Status.RUNNING)
+    beyond = frame.mean + _REACH * xp.sign(frame.mean - start) * frame.stddev()
+    # All searches share a seed, and so their points: their free energies can be compared.
+    fresh = _solver(target).begin(best.key, target, xp.where(is_neck, beyond, start))
+    resumed = with_status(best, has_answer(best.status), Status.RUNNING)
     search = search.replace(
         current=where(searches, fresh, where(refines, resumed, search.current)),
-        is_open=search.is_open.at[chosen].min(is_neck),
-        num_compared=search.count,
+        is_open=search.is_open & (is_neck | (xp.arange(len(energies)) != chosen)),
         is_refining=refines,
     )
-    return lax.cond(launches, partial(_launch, seed, target), lambda search: search, search)
+    return host.when(launches, partial(_launch, seed, target), search)
 
 
 def _margin(size: int) -> float:
@@ -263,101 +271,120 @@ def _margin(size: int) -> float:
 
 
 def _recorded(search: _Starts) -> _Starts:
-    state, index = search.current, search.count
-    return search.replace(
-        best=where((index == 0) | (state.value < search.best.value), state, search.best),
-        found=jax.tree.map(lambda a, x: a.at[index].set(x, mode="drop"), search.found, state.q),
-        values=search.values.at[index].set(state.value, mode="drop"),
-        count=index + 1,
+    xp, state, index = host.namespace(search), search.current, search.count
+    is_own = xp.arange(len(search.values)) == index
+    found, values, log_dets = jax.tree.map(
+        lambda rows, row: xp.where(is_own.reshape(-1, *[1] * row.ndim), row, rows),
+        (search.found, search.values, search.log_dets),
+        (q := state.q, state.value, q.log_det()),
     )
+    best = where((index == 0) | (state.value < search.best.value), state, search.best)
+    return search.replace(best=best, found=found, values=values, log_dets=log_dets, count=index + 1)
 
 
 def _launch(seed: Array, target: Target, search: _Starts) -> _Starts:
-    best = search.best
-    plain = target.around(nth_key(seed, 0), target.space.flat_start())
-    frame = where(jnp.isfinite(best.value) & ~is_unbounded(best.q), best.q, plain)
+    xp, best = host.namespace(seed), search.best
+    plain = target.around(best.key, target.space.flat_start(xp))
+    frame = where(xp.isfinite(best.value) & ~is_unbounded(best.q), best.q, plain)
+    own_seed = seed + search.count.astype(seed.dtype)
     return search.replace(
-        scouts=_new_scouts(nth_key(seed, search.count), target, frame, len(search.is_open)),
+        scouts=_new_scouts(own_seed, target, frame, len(search.is_open)),
         frame=frame,
         frame_value=best.value,
-        steps_left=jnp.int32(_SCOUT_STEPS),
-        is_open=jnp.ones_like(search.is_open),
-        num_compared=jnp.int32(0),
+        steps_left=xp.int32(_SCOUT_STEPS),
+        is_open=xp.ones_like(search.is_open),
+        num_compared=xp.int32(0),
     )
 
 
-def _compare(target: Target, index: Array, search: _Starts) -> _Starts:
-    """Mark the scouts and the other searches that are on this search's mode."""
+def _compare(target: Target, search: _Starts) -> _Starts:
+    """Mark the scouts and the other searches that are on the mode of the next search."""
+    xp, index = host.namespace(search), search.num_compared
     found, values, size = search.found, search.values, target.space.flat.size
     mean, count = found.mean[index], len(search.is_open)
-    ends = jnp.vstack([search.scouts.points(search.frame), found.mean])
+    ends = xp.vstack([search.scouts.points(search.frame), found.mean])
     fractions = np.array(_FRACTIONS, mean.dtype)[:, None, None]
     lines = (mean + fractions * (ends - mean)).reshape(-1, size)
-    energies = target.map(target.energy, jnp.vstack([target.space.flat_start(), mean, lines]))
+    loss, log_prior = target.terms_at(xp.vstack([target.space.flat_start(xp), mean, lines]), "fit")
+    energies = loss / target.temperature - log_prior
     at_guess, own, along = energies[0], energies[1], energies[2:].reshape(len(fractions), -1)
-    higher = jnp.maximum(own, along[-1])
-    rounding = 4 * jnp.finfo(own.dtype).eps * jnp.abs(higher)
-    is_joined = jnp.all(along[2:] <= higher + _BARRIER + rounding, 0) & jnp.isfinite(values[index])
+    higher = xp.maximum(own, along[-1])
+    rounding = 4 * xp.finfo(own.dtype).eps * abs(higher)
+    is_joined = xp.all(along[2:] <= higher + _BARRIER + rounding, 0) & xp.isfinite(values[index])
 
     # With no barrier, a deep well or a plateau may still hold mass that this Gaussian misses.
     rise, margin = along[-1, :count] - own, _margin(size) + rounding[:count]
     is_apart = (rise < -margin) | (search.scouts.is_on_plateau & (rise > margin))
     # A Gaussian that sits on a pass between two modes accounts for neither.
-    is_apart |= jnp.any(jnp.maximum(along[:2], along[2:4]) < own - _BARRIER - rounding)
-    log_dets = jax.vmap(lambda q: q.gaussian().log_det())(found)
-    is_same = is_joined[count:] & (jnp.abs(log_dets - log_dets[index]) < 2 + size / 10)
-    is_same &= jnp.arange(len(values)) < index
-    is_repeat = search.is_repeat | (is_same & (values > values[index]))
-    is_valid = (target.temperature > 0) & jnp.isfinite(at_guess)
-    return _with_status(search, ~is_valid, Status.INVALID).replace(
-        is_repeat=is_repeat.at[index].max(jnp.any(is_same & (values <= values[index]))),
+    is_apart |= xp.any(xp.maximum(along[:2], along[2:4]) < own - _BARRIER - rounding)
+    order = xp.arange(len(values))
+    is_same = is_joined[count:] & (abs(search.log_dets - search.log_dets[index]) < 2 + size / 10)
+    is_same &= order < index
+    is_beaten = (order == index) & xp.any(is_same & (values <= values[index]))
+    is_valid = (target.temperature > 0) & xp.isfinite(at_guess)
+    return with_status(search, ~is_valid, Status.INVALID).replace(
+        is_repeat=search.is_repeat | is_beaten | (is_same & (values > values[index])),
         is_open=search.is_open & (is_apart | ~is_joined[:count]),
-        lowest=jnp.fmin(search.lowest, own),
+        lowest=xp.fmin(search.lowest, own),
+        num_compared=index + 1,
     )
 
 
-def _new_scouts(key: Array, target: Target, frame: Diagonal, count: int) -> Scout:
+def _new_scouts(seed: Array, target: Target, frame: Diagonal, count: int) -> Scout:
     """Pairs of scouts: from the prior, and on either side of 0, the first guess and ``frame``."""
-    guess, best, gaussian = target.space.flat_start(), frame.mean, frame.gaussian()
+    xp = host.namespace(seed)
+    guess, best = target.space.flat_start(xp), frame.mean
     rounds, size = -(-count // 8), best.size
-    bits = jax.random.bits(key, (4, rounds, size + 1), jnp.uint32)
+    bits = words(seed, (4, rounds, size + 1))
     uniform = bits[..., 1:].astype(best.dtype) / 2.0**31 - 1
-    corners = jnp.sign(uniform) * (1 + jnp.abs(uniform)) / 2
+    corners = xp.sign(uniform) * (1 + abs(uniform)) / 2
     sides = np.array([1, -1], best.dtype)[:, None, None]
 
-    draws = jax.vmap(target.draw)(bits[..., 0].reshape(-1, 2))
-    draws = draws.reshape(2, rounds, size)
-    from_prior = jnp.where(jnp.isfinite(draws), draws, 2 * sides * uniform[0])
+    draws = _draw(bits[..., 0].reshape(-1, 2), target.draw).reshape(2, rounds, size)
+    from_prior = xp.where(xp.isfinite(draws), draws, 2 * sides * uniform[0])
     # A symmetry of sign puts a mode at a mirror image, where chance would seldom look.
-    images = (sides * jnp.sign(uniform[1]) * best).at[:, 0].set([-best, 2 * guess - best])
-    near_guess = guess + sides * corners[2] * (2 + 2 * jnp.abs(guess))
+    mirrored = xp.stack([-best, 2 * guess - best])[:, None]
+    images = xp.concatenate([mirrored, sides * xp.sign(uniform[1, 1:]) * best], 1)
+    near_guess = guess + sides * corners[2] * (2 + 2 * abs(guess))
     # A random direction has a share of 1/√size along any given one.
     reach = (3 * math.sqrt(size + 3) * 4.0 ** (np.arange(rounds) % 4)).astype(best.dtype)
-    near_best = best + sides * corners[3] * reach[:, None] * gaussian.flat_stddev()
+    near_best = best + sides * corners[3] * reach[:, None] * frame.stddev()
 
-    points = jnp.stack([from_prior, images, near_guess, near_best]).transpose(2, 0, 1, 3)
-    return _scouts_at(gaussian.whiten(points.reshape(-1, size)[:count] - best))
+    points = xp.stack([from_prior, images, near_guess, near_best]).transpose(2, 0, 1, 3)
+    return _scouts_at(frame.whiten(points.reshape(-1, size)[:count] - best))
+
+
+@host.kernel
+def _draw(seeds: Array, draw: Any) -> Array:
+    return jax.vmap(draw)(seeds)
 
 
 def _scouts_at(position: Array) -> Scout:
     """A scout at each row, before its first step."""
-    (count, size), dtype = position.shape, position.dtype
-    zeros, empty = jnp.zeros_like(position), jnp.zeros((count, _SCOUT_MEMORY, size), dtype)
-    radius = (1 + jnp.linalg.norm(position, axis=1)) / 16
-    energy, is_running = jnp.full(count, jnp.inf, dtype), jnp.ones(count, bool)
+    xp, (count, size), dtype = host.namespace(position), position.shape, position.dtype
+    zeros, empty = xp.zeros_like(position), xp.zeros((count, _SCOUT_MEMORY, size), dtype)
+    radius = (1 + xp.linalg.norm(position, axis=1)) / 16
+    energy, is_running = xp.full(count, np.inf, dtype), xp.ones(count, bool)
     return Scout(position, energy, zeros, Memory(empty, empty), zeros, radius, is_running)
 
 
 def downhill(target: Target, q: Diagonal) -> Array:
     """Where one scout gets to from the mean of ``q``."""
-    scout = _scouts_at(jnp.zeros_like(q.mean)[None])
-    scout = lax.fori_loop(0, _SCOUT_STEPS, lambda _, s: _step_scouts(target, q, s), scout)
+    _, scout = _run_scouts(_scouts_at(jnp.zeros_like(q.mean)[None]), target, q, _SCOUT_STEPS)
     return scout.points(q)[0]
 
 
-def _step_scouts(target: Target, frame: Diagonal, scouts: Scout) -> Scout:
-    moved = jax.vmap(_move)(scouts, *target.whitened(frame, scouts.position + scouts.move))
-    return jax.vmap(where)(scouts.is_running, moved, scouts)
+@host.kernel
+def _run_scouts(scouts: Scout, target: Target, frame: Diagonal, most: Any) -> tuple[Array, Scout]:
+    """How many steps it took for all to stop, and where they did."""
+
+    def step(carry: tuple[Array, Scout]) -> tuple[Array, Scout]:
+        count, scouts = carry
+        moved = jax.vmap(_move)(scouts, *target.whitened(frame, scouts.position + scouts.move))
+        return count + 1, jax.vmap(where)(scouts.is_running, moved, scouts)
+
+    first = jnp.int32(0), scouts
+    return lax.while_loop(lambda c: (c[0] < most) & c[1].is_running.any(), step, first)
 
 
 def _move(scout: Scout, energy: Array, gradient: Array) -> Scout:

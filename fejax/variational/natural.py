@@ -9,6 +9,7 @@ and averages, until the noise that is left is under the tolerance.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import kernels, linalg
@@ -17,8 +18,10 @@ from fejax._base.records import Record
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, Status, first_status
 from fejax.core.gaussian import FullGaussian
+from fejax.variational import host
 from fejax.variational.families import Full
-from fejax.variational.target import Target, as_seed, nth_key
+from fejax.variational.streams import as_seed, nth_key
+from fejax.variational.target import Target
 
 __all__ = ["State", "init", "step"]
 
@@ -70,7 +73,7 @@ class State(Solution):
     @per_member
     def q(self) -> Full:
         """The current answer, over the flat unconstrained vector."""
-        return Full.of(lax.cond(self.num_refined == 0, lambda: self.site.q, lambda: self.trial))
+        return Full.of(host.where(self.num_refined == 0, self.site.q, self.trial))
 
     @property
     def value(self) -> Array:
@@ -81,26 +84,30 @@ class State(Solution):
 @kernels.broadcasting
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
-    mean = target.space.flat_start() if mean is None else mean
-    seed = as_seed(key)
-    q = target.around(nth_key(seed, 0), mean).gaussian()
+    return begin(as_seed(key), target, target.space.flat_start() if mean is None else mean)
+
+
+def begin(seed: Array, target: Target, mean: Array) -> State:
+    """`init` from a seed, on the `host` if that is."""
+    xp = host.namespace(seed)
+    q = target.around(seed, xp.asarray(mean)).gaussian()
     if not isinstance(q, FullGaussian) or target.penalty is not None:
         raise ValueError("This solver needs the full family and KL. Use `quasi_newton`.")
-    one, zero = jnp.ones((), mean.dtype), jnp.int32(0)
-    site = Site(q, one * jnp.inf, jnp.zeros_like(mean), jnp.zeros_like(q.scale_tril))
+    one, zero = xp.ones((), mean.dtype), xp.int32(0)
+    site = Site(q, one * np.inf, xp.zeros_like(mean), xp.zeros_like(q.scale_tril))
     count = 1 + 2 * _num_frames(target) * mean.size
-    rule = jnp.zeros((count, mean.size), mean.dtype), jnp.zeros(count, mean.dtype)
+    rule = xp.zeros((count, mean.size), mean.dtype), xp.zeros(count, mean.dtype)
     return State(
         trial=q,
         site=site,
-        is_searching=jnp.bool_(True),
+        is_searching=xp.bool_(True),
         length=one,
         rate=one,
         noise=0 * one,
         num_refined=zero,
         rule=rule,
         key=seed,
-        status=first_status(),
+        status=xp.int32(Status.RUNNING),
         num_steps=zero,
     )
 

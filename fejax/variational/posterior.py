@@ -12,29 +12,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
-from fejax._base import callables, inputs, kernels
+from fejax._base import inputs
 from fejax._base.derivatives import unknown_slope
 from fejax._base.implicit import as_minimiser, as_minimum
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.solver import Solution, Status, first_status, has_answer, is_traced, report
+from fejax._base.solver import Solution, Status, has_answer, is_traced, report
 from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
-from fejax.variational import checks, evidence, families, modes
-from fejax.variational.constraints import Transformed
+from fejax.variational import checks, evidence, families, host, modes
+from fejax.variational.constraints import Transformed, push_forward
 from fejax.variational.evidence import Assessment, Misfit
 from fejax.variational.families import Diagonal
 from fejax.variational.numpyro_model import NumPyroModel
-from fejax.variational.target import Target, explain_invalid, nth_key, pose
+from fejax.variational.streams import nth_key, words
+from fejax.variational.target import Target, explain_invalid, pose
 
 # With more of q than this outside the support, its moments mean nothing.
 _LARGEST_SHARE_OUTSIDE = 0.002
 _PAIRS_FOR_DERIVATIVES = 128
-# A fit whose steps compute fewer values than this ends too soon to need interrupting.
-_MOST_WORK_AT_ONCE = 2**15
 
 
 def objective(q: Diagonal, target: Target, noise: Array) -> Array:
@@ -149,11 +147,11 @@ def fit(
     if inputs.as_count("num_samples", num_samples) < 64:
         raise ValueError(f"num_samples = {num_samples} cannot show a tail. Pass at least 64.")
     tol = inputs.as_non_negative("tol", tol)
-    kernel = _fit_at_once if target.work <= _MOST_WORK_AT_ONCE else _fit
-    result, verdict, found = kernel(key, target, max_steps, tol, num_starts, num_samples)
+    data, target = modes.placed(key, target, max_steps, tol)
+    result, verdict, found = _fit(data, target, max_steps, tol, num_starts, num_samples)
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
-        Status.INFEASIBLE: lambda: checks.explain_outside(lax.stop_gradient(result.outside)),
+        Status.INFEASIBLE: lambda: checks.explain_outside(host.fixed(result.outside)),
         Status.STALLED: lambda: (
             "fit could not refine its answer, since the loss overflows nearby. Try another init, "
             "another parameterisation, or float64."
@@ -165,9 +163,11 @@ def fit(
     }
     report("fit", result, explain)
     if not is_traced(result.status) and result.converged:
-        doubts = checks.doubts(*lax.stop_gradient((verdict, found)), target)
+        doubts = checks.doubts(*host.fixed((verdict, found)), target)
         if doubts:
             inputs.warn(" ".join(doubts), ApproximationWarning)
+    if host.namespace(data) is np:
+        result = jax.device_put(result)
     if isinstance(loss, NumPyroModel):
         # The kernels hold the model as a traced program, which cannot be pickled.
         return result.replace(q=result.q.replace(transforms=loss))
@@ -175,11 +175,11 @@ def fit(
 
 
 def _fit(
-    key: Array, target: Target, max_steps: int, tol: float, num_starts: int, num_samples: int
+    key_data: Array, target: Target, max_steps: int, tol: float, num_starts: int, num_samples: int
 ) -> tuple[Posterior, checks.Verdict, Assessment]:
-    """Minimise, weigh and check. Each stage is a kernel that a direct call can interrupt."""
-    fixed = lax.stop_gradient(target)
-    (solver_seed, chain_seed, slope_seed), noise = _draw(key, fixed.space.flat, num_samples)
+    """Minimise, weigh and check, in stages between which a direct call can be interrupted."""
+    fixed = host.fixed(target)
+    (solver_seed, chain_seed, slope_seed), noise = _draw(key_data, fixed.space.flat, num_samples)
     best = modes.solve("fit", solver_seed, fixed, num_starts, max_steps, tol)
     found = evidence.assess(fixed, best.q, noise)
     misfit = checks.measure_misfit(chain_seed, fixed, best.status, best.q, noise, found)
@@ -187,49 +187,51 @@ def _fit(
     return result, verdict, found
 
 
-_fit_at_once = callables.jit(_fit, static_argnames=("num_starts", "num_samples"))
+@partial(host.jit, static_argnames=("flat", "count"))
+def _draw(key_data: Array, flat: jax.ShapeDtypeStruct, count: int) -> tuple[list[Array], Array]:
+    seed, *others = words(key_data, (4, 2))
+    return others, _normal(seed, (count, flat.size), flat.dtype)
 
 
-@partial(kernels.jit, static_argnames=("flat", "num_samples"))
-def _draw(key: Array, flat: jax.ShapeDtypeStruct, num_samples: int) -> tuple[list[Array], Array]:
-    seed, *others = jax.random.bits(key, (4, 2), jnp.uint32)
-    return others, jax.random.normal(nth_key(seed, 0), (num_samples, flat.size), flat.dtype)
+@partial(host.kernel, static_argnames=("shape", "dtype"))
+def _normal(seed: Array, shape: tuple[int, int], dtype: np.dtype) -> Array:
+    return jax.random.normal(nth_key(seed, 0), shape, dtype)
 
 
-@callables.jit
+@host.jit
 def _conclude(
     seed: Array, target: Target, best: modes.Modes, noise: Array, found: Assessment, misfit: Misfit
 ) -> tuple[Posterior, checks.Verdict]:
     """The result, with its derivatives by the envelope and implicit function theorems."""
+    xp, fixed, is_unbounded = host.namespace(seed), host.fixed(target), modes.is_unbounded(best.q)
     # The gradient's noise near an edge of the support can keep the solver from settling.
-    share = jnp.where(best.converged, _LARGEST_SHARE_OUTSIDE, 0)
-    is_unbounded = modes.is_unbounded(best.q)
-    status = first_status(
-        (best.status == Status.INVALID.value, Status.INVALID),
-        (~(found.outside <= share) | is_unbounded, Status.INFEASIBLE),
-        default=best.status,
-    )
-    fixed = lax.stop_gradient(target)
+    is_inside = found.outside <= xp.where(best.converged, _LARGEST_SHARE_OUTSIDE, 0)
+    has_no_minimum = (best.status != Status.INVALID.value) & (~is_inside | is_unbounded)
+    status = host.with_status(best, has_no_minimum, Status.INFEASIBLE).status
     verdict, has_looked = checks.judge(fixed, found, misfit, best.weights), len(best.weights) > 1
-    is_reliable = (status == Status.CONVERGED.value) & jnp.stack([*verdict.passes.values()]).all()
-    loss_rounding = jnp.where(jnp.isinf(fixed.temperature), 0, fixed.temperature) * verdict.rounding
+    is_reliable = (status == Status.CONVERGED.value) & xp.stack([*verdict.passes.values()]).all()
+    loss_rounding = xp.where(xp.isinf(fixed.temperature), 0, fixed.temperature) * verdict.rounding
 
-    q = as_minimiser(_smooth_objective, target.family.precondition, best.q, (target, seed))
-    values = found.free_energy, found.log_evidence, found.gap
-    free_energy, log_evidence, gap = as_minimum(_estimates, values, q, (target, noise, seed))
-    unknown = unknown_slope(free_energy) + unknown_slope(log_evidence)
-    factor = inputs.nan_unless(has_answer(status), noise.dtype)
+    q, values = best.q, (found.free_energy, found.log_evidence, found.gap)
+    unknown = xp.zeros((), noise.dtype)
+    if xp is jnp:
+        q = as_minimiser(_smooth_objective, target.family.precondition, q, (target, seed))
+        values = as_minimum(_estimates, values, q, (target, noise, seed))
+        unknown = unknown_slope(values[0]) + unknown_slope(values[1])
+    free_energy, log_evidence, gap = values
+    factor = xp.where(has_answer(status), 1, np.nan).astype(noise.dtype)
+    base = families.structured(q.gaussian(), target.space.unravel)
     result = Posterior(
-        q=target.space.distribution(optax.tree.scale(factor, q.gaussian()), noise),
+        q=push_forward(jax.tree.map(lambda a: a * factor, base), target.space.transforms, noise),
         free_energy=free_energy * factor,
-        free_energy_error=jnp.hypot(found.free_energy_error, loss_rounding) * factor + unknown,
+        free_energy_error=xp.hypot(found.free_energy_error, loss_rounding) * factor + unknown,
         log_evidence=log_evidence * factor,
-        log_evidence_error=jnp.hypot(found.log_evidence_error, verdict.rounding) * factor + unknown,
+        log_evidence_error=xp.hypot(found.log_evidence_error, verdict.rounding) * factor + unknown,
         pareto_k=found.pareto_k * factor + unknown,
         # Only under KL does q minimise the gap, which the envelope theorem needs.
         gap=gap * factor if target.penalty is None else gap * factor + unknown,
-        missed_mass=(verdict.missed_mass if has_looked else jnp.nan) + unknown,
-        outside=jnp.where(is_unbounded, jnp.nan, found.outside) + unknown,
+        missed_mass=(verdict.missed_mass if has_looked else np.nan) + unknown,
+        outside=xp.where(is_unbounded, np.nan, found.outside) + unknown,
         is_reliable=is_reliable & has_looked,
         status=status,
         num_steps=best.num_steps,

@@ -11,17 +11,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from optax.tree import where
 
 from fejax._base import kernels, linalg
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
 from fejax.variational.families import Diagonal, matched_noise
-from fejax.variational.target import Target, as_seed, nth_key
+from fejax.variational.host import where
+from fejax.variational.streams import as_seed, nth_key
+from fejax.variational.target import Target
 
 __all__ = ["State", "init", "step"]
 
@@ -113,8 +113,12 @@ class State(Solution):
 @kernels.broadcasting
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
-    seed = as_seed(key)
-    q = target.around(nth_key(seed, 0), target.space.flat_start() if mean is None else mean)
+    return begin(as_seed(key), target, target.space.flat_start() if mean is None else mean)
+
+
+def begin(seed: Array, target: Target, mean: Array) -> State:
+    """`init` from a seed."""
+    q = target.around(seed, mean)
     empty = jnp.zeros((_MEMORY, q.mean.size * (1 + target.columns)), q.mean.dtype)
     one, zero = jnp.ones((), q.mean.dtype), jnp.int32(0)
     return State(
@@ -170,9 +174,9 @@ def _measure(target: Target, q: Diagonal, noise: Array) -> tuple[Array, Diagonal
     (gradient,) = pull_back(jnp.where(weights == 0, 0, weights * gradients))
     weights = mean_over_pairs(jnp.isfinite(values))
     rest, rest_gradient = jax.value_and_grad(target.regulariser)(q)
-    gradient = optax.tree.add(gradient, rest_gradient)
+    gradient = jax.tree.map(jnp.add, gradient, rest_gradient)
     value = jnp.sum(jnp.where(weights == 0, 0, weights * values)) + rest
-    value = jnp.where(jnp.isfinite(value + optax.tree.sum(gradient)), value, jnp.inf)
+    value = jnp.where(jnp.isfinite(value + ravel_pytree(gradient)[0].sum()), value, jnp.inf)
     return value, gradient, jnp.subtract(*jnp.split(gradients, 2)) * jnp.exp(q.log_scale) / 2
 
 
@@ -222,7 +226,7 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
     curvature = jnp.sum(pushed.steps[0] * change)
     is_informative = (curvature > 0) & (curvature < jnp.inf) & (-slope * length > rounding / 1000)
     # Where most draws are not finite, draw in towards the mean.
-    narrower = q.replace(log_scale=q.log_scale - 2, mixing=optax.tree.scale(1 / 8, q.mixing))
+    narrower = jax.tree.map(lambda a: a / 8, q).replace(mean=q.mean, log_scale=q.log_scale - 2)
     q = where(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
     position = state.position + 1
     square = jnp.mean(jnp.fmin(gradient.log_scale**2, 1e3))

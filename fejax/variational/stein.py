@@ -24,7 +24,8 @@ from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import modes
 from fejax.variational.numpyro_model import NumPyroModel
 from fejax.variational.posterior import as_chains
-from fejax.variational.target import Target, as_seed, explain_invalid, pose
+from fejax.variational.streams import as_seed
+from fejax.variational.target import Target, explain_invalid, pose
 
 __all__ = ["State", "init", "step"]
 

@@ -18,20 +18,24 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import block_diag
 
-from fejax._base import callables, inputs, linalg
+from fejax._base import callables, inputs, linalg, padding, progress
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.platform import block_rows
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
+from fejax._base.solver import is_traced
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
 from fejax.core.penalties import KL, Penalty
-from fejax.variational import constraints, families
+from fejax.variational import constraints, families, host
 from fejax.variational.families import Diagonal
 from fejax.variational.numpyro_model import NumPyroModel
+from fejax.variational.streams import nth_key
 
 # Fewer points than this at once would waste the matrix products in a loss.
 _SMALLEST_BATCH = 32
+# A direct call takes any number of points in blocks of one size, which compiles once.
+_LARGEST_BLOCK = 512
 
 
 class Space(Record):
@@ -45,12 +49,13 @@ class Space(Record):
     start: PyTree
     transforms: Any
 
-    def flat_start(self) -> Array:
-        return ravel_pytree(self.start)[0]
+    def flat_start(self, xp: Any = jnp) -> Array:
+        return xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(self.start)])
 
     def unravel(self, point: Array) -> PyTree:
         leaves, structure = jax.tree.flatten(self.start)
-        parts = lax.split(point, [leaf.size for leaf in leaves]) if leaves[1:] else [point]
+        ends = np.cumsum([leaf.size for leaf in leaves[:-1]])
+        parts = host.namespace(point).split(point, ends) if leaves[1:] else [point]
         shaped = [x.reshape(y.shape) for x, y in zip(parts, leaves, strict=True)]
         return jax.tree.unflatten(structure, shaped)
 
@@ -130,16 +135,32 @@ class Target(Record):
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""
         return map_rows(fn, points, self.batch_size)
 
+    def terms_at(self, points: Array, name: str) -> Array:
+        """A row of losses and one of log priors. A direct call shows a bar with this name."""
+        if is_traced((self, points)):
+            return _terms_at(points, self)
+        rows = min(self.batch_size, _LARGEST_BLOCK)
+        count = -(-len(points) // rows)
+        blocks = np.split(padding.extended(points, count * rows), count)
+        spells = progress.paced(count, rows * self.width, name)
+        terms: Any = np.hstack([_terms_at(blocks[i], self) for spell in spells for i in spell])
+        return terms[:, : len(points)]
+
     def whitened(self, q: Diagonal, noise: Array) -> tuple[Array, Array]:
         """The energy at each draw that rows of ``noise`` give, and its gradient in that row."""
-        deviations, pull_back = jax.vjp(q.gaussian().colour, noise)
+        deviations, pull_back = jax.vjp(q.colour, noise)
         values, gradients = self.map(jax.value_and_grad(self.energy), q.mean + deviations)
         return values, *pull_back(gradients)
 
-    def around(self, key: Array, mean: Array) -> Diagonal:
+    def around(self, seed: Array, mean: Array) -> Diagonal:
         """A narrow member of the family, from which the first steps are nearly Newton's."""
-        scale = jnp.maximum(0.1, jnp.abs(mean) / 1000)
-        return families.around(key, self.family, self.columns, mean, scale)
+        scale = host.namespace(mean).maximum(0.1, abs(mean) / 1000)
+        return families.around(seed, self.family, self.columns, mean, scale)
+
+
+@host.kernel
+def _terms_at(points: Array, target: Target) -> Array:
+    return jnp.stack(target.map(target.terms, points))
 
 
 class Renyi(Record):
@@ -274,17 +295,6 @@ def explain_invalid(target: Target) -> str:
         "The loss, its gradient or the penalty is not finite close to init. Start inside the "
         "support, and pass a transform for each constrained parameter."
     )
-
-
-def as_seed(key: Array) -> Array:
-    """Two raw words, which a state can hold and save like any other array. It uses the key up."""
-    return jax.random.bits(inputs.as_key(key), (2,), jnp.uint32)
-
-
-def nth_key(seed: Array, count: Array | int) -> Array:
-    """The key of this number in a seed's stream."""
-    # Threefry allows consecutive keys, and each `fold_in` would be another loop to compile.
-    return jax.random.wrap_key_data(seed + jnp.asarray(count, jnp.uint32), impl="threefry2x32")
 
 
 def _as_space(init: PyTree, prior: Any, transform: PyTree) -> Space:

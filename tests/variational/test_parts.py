@@ -93,11 +93,11 @@ def test_scouts_set_out_from_the_prior_where_it_can_be_sampled():
     target = variational.pose(lambda p: 0.0, dict.fromkeys("abc", 1.0), 1.0, prior)
 
     @jax.jit
-    def first_pair(key):
-        frame = target.around(key, jnp.zeros(3))
-        return modes._new_scouts(key, target, frame, 2).points(frame)
+    def first_pair(seed):
+        frame = target.around(seed, jnp.zeros(3))
+        return modes._new_scouts(seed, target, frame, 2).points(frame)
 
-    np.testing.assert_allclose(first_pair(jax.random.key(0)), [[50, -900, 0]] * 2, atol=5)
+    np.testing.assert_allclose(first_pair(np.uint32([0, 0])), [[50, -900, 0]] * 2, atol=5)
 
 
 def test_a_correlation_prior_takes_a_numpy_init_under_jit():
