@@ -1,13 +1,14 @@
 """Variational inference beside NumPyro and BlackJAX, and a VAE beside a hand-written Flax loop.
 
-Every Gaussian is scored by one ELBO estimator on the same draws. On the small models NumPyro takes
-10,000 steps of Adam at 0.01. In the rows "to the same ELBO", each peer has a cosine schedule with
-the peak rate and the fewest steps, from a grid, that bring it within the stated margin of fejax;
-that search is not timed, and a peer marked "short" did not get there. fejax runs with its defaults,
-and its time includes tracing the loss, the evidence and the diagnostics.
+The time is that to reach fejax's ELBO, less a margin; one estimator scores every Gaussian on the
+same draws. Each peer is one jitted program, at the fastest setting on a grid of particles, learning
+rates, schedules and steps. That search is not timed, and a peer marked "short" did not get there.
+fejax is called directly with its defaults, and its time includes tracing the loss, the evidence and
+the checks.
 """
 
 import functools
+import itertools
 import warnings
 
 import jax
@@ -19,12 +20,20 @@ from jax.scipy.stats import norm
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 
 import fejax
-from benchmarks.harness import Case, Contender, installed
+from benchmarks.harness import Case, Contender, installed, timed
 from fejax import latent, variational
 
 KEY = jax.random.key(0)
-RATES = 0.1, 0.03, 0.01, 0.003
-STEPS = 250, 350, 500, 700, 1000, 1400, 2000, 4000, 8000
+PARTICLES, RATES = (1, 8), (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+SCHEDULES = {
+    "constant": jnp.ones_like,
+    "cosine": lambda share: (1 + jnp.cos(jnp.pi * share)) / 2,
+    "exponential": lambda share: 0.01**share,
+}
+STEPS = [round(50 * 2 ** (i / 2)) for i in range(24)]
+# The seconds for the runs at one length, which go to the settings that did best at the last; and
+# those after which one run has fallen short.
+SECONDS_PER_LENGTH, LONGEST_RUN = 0.5, 0.7
 
 
 def linear_regression():
@@ -105,8 +114,8 @@ def ours(loss, size):
     return Contender("fejax", fit, answer=lambda result: scorer(loss)(result.q))
 
 
-def numpyro_svi(loss, size, is_full):
-    """A function of a learning rate, or schedule, and a number of steps that gives a Gaussian."""
+def numpyro_svi(loss, size, is_full, particles):
+    """A function of a schedule and a number of steps that gives a Gaussian."""
     import numpyro
     from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
@@ -116,15 +125,12 @@ def numpyro_svi(loss, size, is_full):
         )
         numpyro.factor("loss", -loss(numpyro.sample("u", flat)))
 
-    def run(rate, num_steps, through_run=False):
+    def run(rate, num_steps):
         kind = autoguide.AutoMultivariateNormal if is_full else autoguide.AutoDiagonalNormal
         guide = kind(model, init_loc_fn=init_to_value(values={"u": jnp.zeros(size)}))
-        svi = SVI(model, guide, optax.adam(rate), Trace_ELBO())
-        if through_run:
-            params = svi.run(KEY, num_steps, progress_bar=False).params
-        else:
-            state = jax.lax.fori_loop(0, num_steps, lambda _, s: svi.update(s)[0], svi.init(KEY))
-            params = svi.get_params(state)
+        svi = SVI(model, guide, optax.adam(rate), Trace_ELBO(particles))
+        state = jax.lax.fori_loop(0, num_steps, lambda _, s: svi.update(s)[0], svi.init(KEY))
+        params = svi.get_params(state)
         if is_full:
             return fejax.FullGaussian(params["auto_loc"], params["auto_scale_tril"])
         return fejax.DiagonalGaussian(params["auto_loc"], params["auto_scale"])
@@ -132,12 +138,12 @@ def numpyro_svi(loss, size, is_full):
     return run
 
 
-def blackjax_vi(loss, size, is_full):
+def blackjax_vi(loss, size, is_full, particles):
     import blackjax
 
     def run(rate, num_steps):
         kind = blackjax.fullrank_vi if is_full else blackjax.meanfield_vi
-        vi = kind(lambda u: -loss(u), optax.adam(rate), num_samples=4)
+        vi = kind(lambda u: -loss(u), optax.adam(rate), num_samples=particles)
         state = jax.lax.fori_loop(
             0,
             num_steps,
@@ -160,23 +166,43 @@ def within(margin):
     return check
 
 
-def tuned(name, run, score, goal):
-    """The peer at the first setting on the grid that reaches the goal, or else at its best."""
+def shortest_run(name, run, score, goal, most_seconds):
+    """How far short of the goal the peer falls, in how many seconds, and the peer so set."""
 
     @jax.jit
-    def annealed(peak, num_steps):
-        return run(lambda step: peak * (1 + jnp.cos(jnp.pi * step / num_steps)) / 2, num_steps)
+    def fit(rate, schedule, num_steps):
+        def rate_at(step):
+            return rate * jnp.stack([f(step / num_steps) for f in SCHEDULES.values()])[schedule]
 
-    rates = RATES
+        return run(rate_at, num_steps)
+
+    settings = list(itertools.product(RATES, range(len(SCHEDULES))))
+    fit(*settings[0], 1)
     for num_steps in STEPS:
-        scores = [np.nan_to_num(score(annealed(rate, num_steps)), nan=-np.inf) for rate in rates]
-        best = rates[np.argmax(scores)]
-        if max(scores) >= goal:
+        trials = []
+        for setting in settings:
+            q, seconds = timed(Contender(name, fit, (*setting, num_steps)))
+            shortfall = max(np.nan_to_num(goal - score(q), nan=np.inf), 0)
+            trials.append((shortfall, seconds, setting))
+            if not shortfall or (len(trials) > 1 and len(trials) * seconds > SECONDS_PER_LENGTH):
+                break
+        shortfall, seconds, (rate, schedule) = min(trials)
+        if not shortfall or seconds > most_seconds:
             break
-        rates = (best, best / 3) if num_steps > 1000 else RATES
-    label = f"{name}, {num_steps:,} steps from {best:.2g}"
-    label += "" if max(scores) >= goal else ", short"
-    return Contender(label, annealed, (best, num_steps), answer=score)
+        settings = [setting for *_, setting in sorted(trials)] + settings[len(trials) :]
+    label = f"{name}, {num_steps:,} steps, {list(SCHEDULES)[schedule]} from {rate:g}"
+    label += ", short" if shortfall else ""
+    return shortfall, seconds, Contender(label, fit, (rate, schedule, num_steps), answer=score)
+
+
+def tuned(name, peer, score, goal):
+    """The peer at its fastest setting that reaches the goal, or else at its best."""
+    best = np.inf, LONGEST_RUN, None
+    for count in PARTICLES:
+        label = f"{name}, {count} particle{'s' * (count > 1)}"
+        found = shortest_run(label, peer(count), score, goal, LONGEST_RUN if best[0] else best[1])
+        best = min(found, best, key=lambda run: run[:2])
+    return best[2]
 
 
 class ToTheSameElbo:
@@ -184,26 +210,20 @@ class ToTheSameElbo:
 
     floor, describe = 2, "ELBO {:.2f}".format
 
-    def __init__(self, name, model, is_full, margin):
-        self.name, self.is_full, self.margin = (
-            f"{name}, to the same ELBO ± {margin}",
-            is_full,
-            margin,
-        )
-        self.loss, self.size = model()
+    def __init__(self, name, model, margin, libraries):
+        self.name = f"{name}, to the same ELBO ± {margin}"
+        (self.loss, self.size), self.margin, self.libraries = model(), margin, libraries
         self.ours, self.check = ours(self.loss, self.size), within(margin)
 
     @functools.cached_property
     def peers(self):
-        goal = self.ours.answer(self.ours.fn()) - self.margin
-        libraries = ("NumPyro", numpyro_svi), ("BlackJAX", blackjax_vi)
-        peers = [
-            tuned(name, peer(self.loss, self.size, self.is_full), scorer(self.loss), goal)
-            for name, peer in libraries
+        result, score = self.ours.fn(), scorer(self.loss)
+        problem = self.loss, self.size, isinstance(result.q, fejax.FullGaussian)
+        return [
+            tuned(name, functools.partial(peer, *problem), score, score(result.q) - self.margin)
+            for name, peer in self.libraries.items()
             if installed(name.lower())
         ]
-        jax.clear_caches()  # Or the first calls would find the search's kernels.
-        return peers
 
 
 class Dense(linen.Module):
@@ -268,22 +288,13 @@ def autoencoders(name, data, num_steps, latent_dim=8, batch_size=128):
 
 
 def cases():
-    for name, model in (
-        ("Hierarchical means, 10 parameters", hierarchical),
-        ("Diabetes regression, 12 parameters", linear_regression),
-        ("Breast cancer logistic, 30 parameters", breast_cancer),
-    ):
-        loss, size = model()
-        peers = []
-        if installed("numpyro"):
-            run = functools.partial(numpyro_svi(loss, size, True), 0.01, 10_000)
-            peers = [
-                Contender("NumPyro, one jitted loop", jax.jit(run), answer=scorer(loss)),
-                Contender("NumPyro, SVI.run", run, (True,), jittable=False, answer=scorer(loss)),
-            ]
-        yield Case(name, ours(loss, size), peers, 5, within(0.02), "ELBO {:.2f}".format)
-    yield ToTheSameElbo("Logistic, 2,000 × 100", generated_logistic, True, 1)
-    yield ToTheSameElbo("Count field, 10,000 parameters", count_field, False, 1)
+    numpyro = {"NumPyro": numpyro_svi}
+    both = numpyro | {"BlackJAX": blackjax_vi}
+    yield ToTheSameElbo("Hierarchical means, 10 parameters", hierarchical, 0.1, numpyro)
+    yield ToTheSameElbo("Diabetes regression, 12 parameters", linear_regression, 0.1, numpyro)
+    yield ToTheSameElbo("Breast cancer logistic, 30 parameters", breast_cancer, 0.3, numpyro)
+    yield ToTheSameElbo("Logistic, 2,000 × 100", generated_logistic, 1, both)
+    yield ToTheSameElbo("Count field, 10,000 parameters", count_field, 1, numpyro)
     yield autoencoders("digits, 64 pixels", load_digits().data / 16, 3000)
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(10_000, 8)) @ rng.normal(size=(8, 784))

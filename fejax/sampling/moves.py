@@ -86,7 +86,6 @@ def random_parts(key: Array, proposal: Proposal, count: int) -> tuple[Array, Arr
     """For each half: normal noise, uniform numbers for `Proposal.draws`, and two more rows."""
     size, dtype = proposal.size, proposal.means.dtype
     shape = 2, size + proposal.freedom // 2 + 2, count
-    # From one generator, since each takes a third of a second to compile.
     signed = jax.random.uniform(key, shape, dtype, jnp.finfo(dtype).eps - 1, 1)
     uniforms = (signed[:, size:] + 1) / 2
     return 2**0.5 * lax.erf_inv(signed[:, :size]), uniforms[:, 2:], uniforms[:, :2]

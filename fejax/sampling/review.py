@@ -1,7 +1,7 @@
 """What a run on continuous parameters does when its particles have settled.
 
-1. `mbar` between the draws and the proposal, whose normaliser is known, gives a second ``log Z``
-   that owes nothing to the start.
+1. Bennett's ratio (`mbar` for two states) between the draws and the proposal, whose normaliser is
+   known, gives a second ``log Z`` that owes nothing to the start.
 2. Hot particles are let descend, in case they lie near a mode that tempering passed by. While it is
    hot, a mode's share goes as its volume, so a narrow one may get no particle.
 3. If the two values of ``log Z`` disagree, or both are rough, the run is made again with care.
@@ -16,11 +16,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import logsumexp
 
-from fejax._base.solver import first_status
-from fejax.sampling import moves, multistate, tempering
+from fejax._base import callables
+from fejax._base.roots import find_root
+from fejax._base.solver import Status, first_status
+from fejax.sampling import moves, tempering
 from fejax.sampling.moves import Moves, halves, joined
 from fejax.sampling.proposal import Proposal
 from fejax.sampling.tempering import TemperingState
+from fejax.variational import host
 from fejax.variational.streams import nth_key
 from fejax.variational.target import Target
 
@@ -40,15 +43,25 @@ _MOST_FINDS, _DESCENT_STEPS = 8, 8
 
 def reviewed(state: TemperingState, walk: "ParameterWalk") -> TemperingState:
     """The state as it is if all is well, and otherwise one that is running again."""
+    bridged, mode, is_suspect, is_doubtful = _inspect(state, walk)
+    state = state.replace(tuning=state.tuning.replace(bridged=bridged))
+    if mode is not None:
+        state = host.when(is_suspect, partial(_with_mode_if_missed, walk, mode), state)
+    is_due = jax.device_get(is_doubtful) & (jax.device_get(state.status) == Status.CONVERGED.value)
+    return host.when(is_due, partial(_with_second_pass, walk), state)
+
+
+@callables.jit
+def _inspect(state: TemperingState, walk: "ParameterWalk") -> tuple:
+    """The second ``log Z``, a mode, whether it may be missed, and whether to run again."""
     tuning = state.tuning.replace(bridged=_bridge(state, walk))
-    state, again = state.replace(tuning=tuning), partial(_with_second_pass, walk)
-    if not walk.has_gradient():
-        return again(state)
-    proposal = jax.tree.map(lambda a: a[0], tuning.moves.proposal)
-    mode = _candidate(state, walk.target, proposal)
-    is_missed = _missed_mass(state, walk, proposal, mode) > _LEAST_MASS
-    is_missed &= (tuning.moves.jumps_accepted > _SOME_JUMPS) & (tuning.num_finds < _MOST_FINDS)
-    return lax.cond(is_missed, partial(_with_mode, mode), again, state)
+    state = state.replace(tuning=tuning)
+    is_rough = jnp.fmin(tempering.log_evidence(state)[1], tuning.bridged[1]) > _ROUGH
+    has_room = 4 * state.num_steps < len(state.betas)
+    is_doubtful = (~agree(state) | is_rough) & has_room & jnp.isnan(tuning.earlier)
+    mode, is_suspect = _candidate(state, walk.target) if walk.has_gradient() else (None, False)
+    is_suspect &= (tuning.moves.jumps_accepted > _SOME_JUMPS) & (tuning.num_finds < _MOST_FINDS)
+    return tuning.bridged, mode, is_suspect, is_doubtful
 
 
 def agree(state: TemperingState) -> Array:
@@ -69,41 +82,58 @@ def _bridge(state: TemperingState, walk: "ParameterWalk") -> Array:
     fresh = jax.tree.map(halves, walk.cloud_at(state.tuning.start, joined(points)))
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), own, fresh)
     log_proposal = logsumexp(jax.vmap(Proposal.log_joint)(proposal, both.states), 1)
-    gaps = (both.remaining(walk.temperature()) - both.log_start + log_proposal).ravel()
-    losses = jnp.stack([jnp.zeros_like(gaps), gaps - gaps[0]], 1)
-    found = multistate.solve(losses, jnp.full(2, count, gaps.dtype), jnp.zeros(2, gaps.dtype))
-    error = jnp.where(found.converged, found.errors[1], jnp.inf)
-    return jnp.stack([-gaps[0] - found.free_energies[1], error])
+    gaps = both.remaining(walk.temperature()) - both.log_start + log_proposal
+    origin = gaps[0, 0]
+    gaps, sides = gaps - origin, jnp.where(jnp.arange(count) < count // 2, -1, 1)
+
+    def balance(free_energy: Array) -> tuple[Array, Array]:
+        """How much more of the draws the proposal claims than the reverse, and its slope."""
+        claimed = jax.nn.sigmoid(sides * (free_energy - gaps))
+        return -jnp.sum(sides * claimed), jnp.sum(claimed * (1 - claimed))
+
+    def newton(free_energy: Array) -> tuple[Array, Array]:
+        excess, overlap = balance(free_energy)
+        return excess, excess / overlap
+
+    reach = jnp.max(jnp.abs(gaps), where=jnp.isfinite(gaps), initial=0) + 30
+    root = find_root(newton, jnp.zeros_like(reach), -reach, reach, 0.01)
+    error = jnp.sqrt(jnp.maximum(1 / balance(root.value)[1] - 2 / count, 0))
+    error = jnp.where(root.converged & ~jnp.isnan(error), error, jnp.inf)
+    return jnp.stack([-origin - root.value, error])
 
 
-def _is_thin(state: TemperingState, proposal: Proposal, points: Array, energy: Array) -> Array:
+def _first_proposal(state: TemperingState) -> Proposal:
+    return jax.tree.map(lambda a: a[0], state.tuning.moves.proposal)
+
+
+def _is_thin(state: TemperingState, points: Array, energy: Array) -> Array:
     """Whether ``q*`` is far denser than the proposal at each point."""
-    log_ratio = -energy - state.tuning.bridged[0] - logsumexp(proposal.log_joint(points), 0)
-    return log_ratio > math.log(_LEAST_RATIO)
+    log_proposal = logsumexp(_first_proposal(state).log_joint(points), 0)
+    return -energy - state.tuning.bridged[0] - log_proposal > math.log(_LEAST_RATIO)
 
 
-def _candidate(state: TemperingState, target: Target, proposal: Proposal) -> Proposal:
-    """A component at the end of that descent where Laplace's method finds most mass unseen."""
+def _candidate(state: TemperingState, target: Target) -> tuple[Proposal, Array]:
+    """A component where Laplace's method finds most mass unseen after a descent, and if any is."""
+    proposal = _first_proposal(state)
     hot = state.trail.states[:, : tempering.NUM_SLOTS // 2].reshape(proposal.size, -1)
     frame = jax.tree.map(lambda a: a[jnp.argmax(proposal.log_weights), None], proposal)
     points, energy, slope, variance = _descended(target, hot, frame)
     has_arrived = variance * jnp.sum(slope**2, 0) < proposal.size
     log_mass = proposal.size / 2 * jnp.log(variance) - energy
-    is_candidate = has_arrived & _is_thin(state, proposal, points, energy)
+    is_candidate = has_arrived & _is_thin(state, points, energy)
     best = jnp.argmax(jnp.where(is_candidate, log_mass, -jnp.inf))
     width, mean = jnp.sqrt(variance[best]), points[None, :, best, None]
-    return frame.replace(means=mean, roots=frame.roots * width, inverses=frame.inverses / width)
+    mode = frame.replace(means=mean, roots=frame.roots * width, inverses=frame.inverses / width)
+    return mode, is_candidate.any()
 
 
-def _missed_mass(
-    state: TemperingState, walk: "ParameterWalk", proposal: Proposal, mode: Proposal
-) -> Array:
+def _missed_mass(state: TemperingState, walk: "ParameterWalk", mode: Proposal) -> Array:
     """About how many particles would jump to the mode, and to where the proposal is thin."""
     noise, stretches, _ = moves.random_parts(nth_key(state.seed, 2), mode, 256)
     points = mode.draws(jnp.ones((1, 1), bool), noise[0], stretches[0])
     energy = walk.target.map(walk.target.energy, points.T)
     weights = jnp.exp(jnp.minimum(-energy - state.tuning.bridged[0] - mode.log_joint(points)[0], 0))
-    return jnp.mean(jnp.where(_is_thin(state, proposal, points, energy), weights, 0))
+    return jnp.mean(jnp.where(_is_thin(state, points, energy), weights, 0))
 
 
 def _descended(target: Target, points: Array, frame: Proposal) -> tuple[Array, ...]:
@@ -130,13 +160,18 @@ def _descended(target: Target, points: Array, frame: Proposal) -> tuple[Array, .
     return lax.fori_loop(0, _DESCENT_STEPS, step, first)
 
 
-def _with_mode(mode: Proposal, state: TemperingState) -> TemperingState:
+@callables.jit
+def _with_mode_if_missed(
+    walk: "ParameterWalk", mode: Proposal, state: TemperingState
+) -> TemperingState:
     """Offer jumps to a missed mode for two stages, after which the particles must settle anew."""
     tuning = state.tuning
     tuning = tuning.replace(moves=tuning.moves.including(mode), num_finds=tuning.num_finds + 1)
-    return state.replace(tuning=tuning, num_settled=jnp.int32(-2), status=first_status())
+    offering = state.replace(tuning=tuning, num_settled=jnp.int32(-2), status=first_status())
+    return host.when(_missed_mass(state, walk, mode) > _LEAST_MASS, lambda _: offering, state)
 
 
+@callables.jit
 def _with_second_pass(walk: "ParameterWalk", state: TemperingState) -> TemperingState:
     """The estimates disagree when the particles came late to the bulk of ``q*``.
 
@@ -144,26 +179,19 @@ def _with_second_pass(walk: "ParameterWalk", state: TemperingState) -> Tempering
     the draws do, and the second pass takes finer steps.
     """
     tuning, (log_z, error) = state.tuning, tempering.log_evidence(state)
-    is_late, is_rough = ~agree(state), jnp.fmin(error, tuning.bridged[1]) > _ROUGH
-    has_room = 4 * state.num_steps < len(state.betas)
-
-    def again() -> TemperingState:
-        start, points = tuning.start, tuning.first
-        if start.is_own:
-            centre, old = start.frame.mean[:, None], start.frame.scale
-            reach = jnp.sqrt(jnp.mean((state.cloud.states - centre) ** 2, 1))
-            widths = jnp.where(is_late, jnp.maximum(old, 2 * reach), reach)
-            widths = jnp.where(start.is_prior, old, widths)
-            start = start.replace(frame=start.frame.replace(scale=widths))
-            points += (points - centre) * (widths / old - 1)[:, None]
-        fresh = tuning.replace(
-            start=start,
-            moves=Moves.around(points),
-            bridged=tuning.bridged * jnp.nan,
-            earlier=jnp.fmax(log_z - 4 * error, tuning.bridged[0] - 4 * tuning.bridged[1]),
-            num_finds=jnp.int32(0),
-        )
-        return tempering.restarted(state, walk.cloud_at(start, points), fresh, _FINE_SHARE)
-
-    is_due = (is_late | is_rough) & has_room & jnp.isnan(tuning.earlier)
-    return lax.cond(is_due, again, lambda: state)
+    start, points = tuning.start, tuning.first
+    if start.is_own:
+        centre, old = start.frame.mean[:, None], start.frame.scale
+        reach = jnp.sqrt(jnp.mean((state.cloud.states - centre) ** 2, 1))
+        widths = jnp.where(agree(state), reach, jnp.maximum(old, 2 * reach))
+        widths = jnp.where(start.is_prior, old, widths)
+        start = start.replace(frame=start.frame.replace(scale=widths))
+        points += (points - centre) * (widths / old - 1)[:, None]
+    fresh = tuning.replace(
+        start=start,
+        moves=Moves.around(points),
+        bridged=tuning.bridged * jnp.nan,
+        earlier=jnp.fmax(log_z - 4 * error, tuning.bridged[0] - 4 * tuning.bridged[1]),
+        num_finds=jnp.int32(0),
+    )
+    return tempering.restarted(state, walk.cloud_at(start, points), fresh, _FINE_SHARE)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import callables, inputs, kernels
+from fejax._base import callables, inputs, kernels, padding
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import positive_or_one
 from fejax._base.records import Record
@@ -26,7 +26,8 @@ from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax._base.stored import by_name
 from fejax.core.budgets import solve_temperature
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.variational.streams import nth_key
+from fejax.variational import host
+from fejax.variational.streams import as_seed, nth_key, words
 
 NUM_POPULATIONS = 16
 # Each particle leaves a record of this many stages, chosen at random; some leave their states too.
@@ -148,8 +149,8 @@ class TemperingState(Solution):
 
 def stage(state: TemperingState, walk: Walk) -> TemperingState:
     """Cool, reweight, resample and move."""
-    key, other = jax.random.split(jax.random.fold_in(nth_key(state.seed, 0), state.num_steps))
-    uniforms = jax.random.uniform(other, state.cloud.loss.shape, state.beta.dtype)
+    seed = jax.random.key_data(jax.random.fold_in(nth_key(state.seed, 0), state.num_steps))
+    uniforms = jax.random.uniform(nth_key(seed, 0), state.cloud.loss.shape, state.beta.dtype)
     loss = state.cloud.remaining(walk.temperature())
 
     ess = jnp.maximum(state.kept_share * jnp.isfinite(loss).sum(), 1)
@@ -162,7 +163,7 @@ def stage(state: TemperingState, walk: Walk) -> TemperingState:
 
     cloud = _spread(_resampled(state.cloud, weights, by_population(uniforms)[:, :1]))
     tuning = walk.adapt(cloud, state.tuning, state.correlations)
-    cloud, tuning, correlations, drift = _mixed(key, walk, cloud, tuning, beta, state.num_settled)
+    cloud, tuning, correlations, drift = _mixed(seed, walk, cloud, tuning, beta, state.num_settled)
 
     variance = jnp.mean(jnp.sum(weights**2, 1) - 1 / loss.shape[1]) / NUM_POPULATIONS
     num_settled = jnp.where(is_cooling | (drift > _LARGEST_DRIFT), 0, state.num_settled + 1)
@@ -182,8 +183,7 @@ def stage(state: TemperingState, walk: Walk) -> TemperingState:
         num_steps=state.num_steps + 1,
         num_stages=state.num_stages + 1,
     )
-    state = _recorded(state, uniforms[::-1])
-    return lax.cond(state.converged, walk.review, lambda state: state, state)
+    return _recorded(state, uniforms[::-1])
 
 
 def restarted(state: TemperingState, cloud: Cloud, tuning: Any, kept_share: Any) -> TemperingState:
@@ -238,7 +238,7 @@ def ranks(features: Array, others: Array) -> Array:
 
 
 def _mixed(
-    key: Array, walk: Walk, cloud: Cloud, tuning: Any, beta: Array, num_settled: Array
+    seed: Array, walk: Walk, cloud: Cloud, tuning: Any, beta: Array, num_settled: Array
 ) -> tuple:
     """Move until the particles forget where they were, or more moves no longer help.
 
@@ -252,7 +252,7 @@ def _mixed(
     def move(carry: tuple) -> tuple:
         count, _, cloud, tuning, _, _, earlier = carry
         cloud, tuning = walk.move(
-            jax.random.fold_in(key, count), cloud, tuning, Turn(beta, count, num_settled)
+            nth_key(seed, count + 1), cloud, tuning, Turn(beta, count, num_settled)
         )
         change = ranks(walk.features(cloud), features) - before
         squares = jnp.mean(change**2, 1)
@@ -298,7 +298,7 @@ def begin(
     key: Array, walk: Walk, num_particles: int, num_samples: int, max_steps: int
 ) -> TemperingState:
     """The state at ``β = 0``, with room for ``max_steps`` stages."""
-    seeds = jax.random.bits(key, (2, 2), jnp.uint32)
+    seeds = words(as_seed(key), (2, 2))
     walk = lax.stop_gradient(walk)
     cloud, tuning = walk.begin(nth_key(seeds[0], 0), num_particles)
     cloud, temperature = _spread(cloud), walk.temperature()
@@ -332,12 +332,34 @@ def begin(
     return _placed(_recorded(state, cloud.loss))
 
 
-@callables.jit
 def advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
-    """Take stages until there have been ``limit``, or the particles have settled."""
-    walk, state = lax.stop_gradient((walk, state))
-    limit = jnp.minimum(limit, len(state.betas) - 1)
-    return _placed(iterate(partial(stage, walk=walk), state, limit))
+    """Take stages until there have been ``limit``, or the particles have settled.
+
+    A direct call goes from kernel to kernel, and so compiles only the parts that it comes to.
+    """
+    run = _advance if padding.is_direct(walk, state, limit) else _advance_at_once
+    return run(*host.fixed((walk, state)), limit)
+
+
+def _advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
+    def go_on(carry: tuple[Any, TemperingState]) -> tuple[Any, TemperingState]:
+        has_settled, state = _take_stages(walk, carry[1], limit)
+        state = host.when(has_settled, walk.review, state)
+        return jax.device_get(state.status) == Status.RUNNING.value, state
+
+    return host.repeat(lambda carry: carry[0], go_on, (True, state))[1]
+
+
+@callables.jit
+def _advance_at_once(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
+    return _placed(_advance(walk, state, limit))
+
+
+@callables.jit
+def _take_stages(walk: Walk, state: TemperingState, limit: Any) -> tuple[Array, TemperingState]:
+    """Whether the particles have just settled, and the state."""
+    new = iterate(partial(stage, walk=walk), state, jnp.minimum(limit, len(state.betas) - 1))
+    return new.converged & ~state.converged, new
 
 
 def _placed(state: TemperingState) -> TemperingState:

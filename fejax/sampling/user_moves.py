@@ -23,6 +23,7 @@ from fejax.variational.target import as_temperature
 
 # The loss is evaluated, and the mixing checked, after this many of the user's moves.
 _MOVES_AT_ONCE = 8
+_USUAL = "threefry2x32"
 
 
 def sample_with(
@@ -51,7 +52,7 @@ def sample_with(
     """
     sizes = tempering.as_sizes(num_particles, num_samples, max_steps)
     key, temperature = inputs.as_key(key), as_temperature(temperature)
-    some_key = jax.eval_shape(partial(jax.random.key, 0, impl="threefry2x32"))
+    some_key = jax.eval_shape(partial(jax.random.key, 0, impl=_USUAL))
     prior = undifferentiated("The prior of sample_with", trace("draw", draw, some_key))
     state = prior.outputs
     energy = trace_scalar("loss", loss, state, args=args)
@@ -108,7 +109,7 @@ class _UserWalk(Walk):
         return Cloud(states, jnp.where(jnp.isnan(loss), jnp.inf, loss), zeros, zeros)
 
     def begin(self, key: Array, count: int) -> tuple[Cloud, None]:
-        return self._cloud(jax.vmap(self.draw)(jax.random.split(key, count))), None
+        return self._cloud(jax.vmap(self.draw)(_usual_keys(key, count))), None
 
     def move(self, key: Array, cloud: Cloud, tuning: None, turn: Turn) -> tuple:
         def chain(row: tuple[Array, PyTree]) -> PyTree:
@@ -117,5 +118,10 @@ class _UserWalk(Walk):
 
             return lax.scan(step, row[1], row[0])[0]
 
-        keys = jax.random.split(key, (cloud.loss.size, _MOVES_AT_ONCE))
+        keys = _usual_keys(key, cloud.loss.size, _MOVES_AT_ONCE)
         return self._cloud(self._map(chain, (keys, self.shown(cloud.states)))), None
+
+
+def _usual_keys(key: Array, *shape: int) -> Array:
+    """Keys for the user's functions, since some of JAX's samplers take no other kind."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (*shape, 2), "uint32"), impl=_USUAL)

@@ -62,7 +62,7 @@ def when[State](condition: Array, change: Callable[[State], State], state: State
 
 def repeat[State](goes_on: Callable[[State], Array], step: Callable, state: State) -> State:
     """`lax.while_loop`."""
-    if namespace(state) is jnp:
+    if solver.is_traced(state):
         return lax.while_loop(goes_on, step, state)
     while goes_on(state):
         state = step(state)
@@ -91,7 +91,8 @@ def fixed[Tree](tree: Tree) -> Tree:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    return a @ b if namespace((a, b)) is np else numerics.matmul(a, b)
+    # NumPy's own product wakes threads, which then spin on the cores that XLA needs.
+    return np.einsum("...i,ij", a, b) if namespace((a, b)) is np else numerics.matmul(a, b)
 
 
 def softmax(scores: Array) -> tuple[Array, Array]:
