@@ -19,11 +19,13 @@ from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.arguments import as_loss
 from fejax.core.free_energy import free_energy, gibbs
+from fejax.variational.streams import as_seed, nth_key
 
 __all__ = ["State", "init", "step"]
 
 # Sweeps that compute fewer values than this end too soon to need interrupting.
 _MOST_WORK_AT_ONCE = 2**15
+_FEW_STATES = 8
 
 
 class PairwiseModel(Record):
@@ -99,30 +101,43 @@ def step(
     state: State, model: PairwiseModel, temperature: ArrayLike = 1.0, tol: float | Array = 1e-5
 ) -> State:
     """One sweep: each colour's sites in turn take the Gibbs distribution of their expected loss."""
-    model = _cast(model, state.q.dtype)
+    model, axis = _cast(model, state.q.dtype), _states_axis(state.q)
 
     def update(colour: Array, q: Array) -> Array:
-        updated = gibbs(model.unary + _field(q, model), temperature)
-        return jnp.where(state.colours[:, None] == colour, updated, q)
+        loss = jnp.moveaxis(model.unary, 1, axis) + _field(q, model)
+        is_due = jnp.expand_dims(state.colours == colour, axis)
+        return jnp.where(is_due, gibbs(loss, temperature, axis=axis), q)
 
-    q = lax.fori_loop(0, state.colours.max() + 1, update, state.q)
+    q = lax.fori_loop(0, state.colours.max() + 1, update, jnp.moveaxis(state.q, 1, axis))
+    q = jnp.moveaxis(q, axis, 1)
     is_done = ~(jnp.abs(q - state.q).max() > tol)
     status = first_status((is_done, Status.CONVERGED))
     return state.replace(q=q, status=status, num_steps=state.num_steps + 1)
 
 
+def _states_axis(by_site: Array) -> int:
+    """Where sweeps keep the states. A CPU vectorises the last axis, so few of them go first."""
+    return 0 if by_site.shape[1] <= _FEW_STATES else 1
+
+
 def _field(q: Array, model: PairwiseModel) -> Array:
     """The pairwise loss that each state of each site expects from its neighbours."""
-    i, j = model.edges.T
-    from_second = jnp.sum(model.pairwise * q[j][:, None, :], 2)
-    from_first = jnp.sum(model.pairwise * q[i][:, :, None], 1)
-    return jnp.zeros_like(q).at[i].add(from_second).at[j].add(from_first)
+    (i, j), tables = model.edges.T, model.pairwise
+    if _states_axis(model.unary):
+        from_second = jnp.sum(tables * q[j][:, None, :], 2)
+        from_first = jnp.sum(tables * q[i][:, :, None], 1)
+        return jnp.zeros_like(q).at[i].add(from_second).at[j].add(from_first)
+    tables = jnp.moveaxis(tables.reshape(-1, len(q), len(q)), 0, 2)
+    from_second = sum(tables[:, k] * q[k, j] for k in range(len(q)))
+    from_first = sum(tables[k] * q[k, i] for k in range(len(q)))
+    return jnp.zeros_like(q).at[:, i].add(from_second).at[:, j].add(from_first)
 
 
 def _free_energy(q: Array, problem: tuple[PairwiseModel, Array]) -> Array:
-    model, temperature = problem
+    (model, temperature), axis = problem, _states_axis(q)
+    q, unary = (jnp.moveaxis(a, 1, axis) for a in (q, model.unary))
     # Each edge is seen from both of its ends.
-    return jnp.sum(free_energy(q, model.unary + _field(q, model) / 2, temperature))
+    return jnp.sum(free_energy(q, unary + _field(q, model) / 2, temperature, axis=axis))
 
 
 def mean_field(
@@ -218,7 +233,7 @@ _solve_at_once = kernels.jit(_solve, static_argnames=("num_starts", "work"))
 
 @partial(kernels.jit, static_argnames="num_starts")
 def _begin(key: Array, model: PairwiseModel, num_starts: int) -> State:
-    colour_key, start_key = jax.random.split(key)
+    colour_key, start_key = jax.random.split(nth_key(as_seed(key), 0))
     first = init(colour_key, model)
     # Uniform sites are a saddle of a symmetric model, and random ones leave walls between domains.
     order = jnp.arange(num_starts)[:, None, None]

@@ -32,8 +32,8 @@ from fejax.variational.families import Diagonal
 from fejax.variational.numpyro_model import NumPyroModel
 from fejax.variational.streams import nth_key
 
-# Fewer points than this at once would waste the matrix products in a loss.
-_SMALLEST_BATCH = 32
+# With this many points at once, the matrix products in a loss run at full speed.
+_FULL_BATCH = 32
 # A direct call takes any number of points in blocks of one size, which compiles once.
 _LARGEST_BLOCK = 512
 
@@ -129,7 +129,10 @@ class Target(Record):
     @property
     def batch_size(self) -> int:
         """How many points at once the loss's scratch memory allows."""
-        return 2 * max(block_rows(1) // self.width, _SMALLEST_BATCH)
+        # A batch shares the reading of the data, so its scratch may be about as large as they are.
+        data = max(map(np.size, jax.tree.leaves(self.terms)), default=0)
+        least = min(max(data // self.width, _FULL_BATCH // 4), _FULL_BATCH)
+        return 2 * max(block_rows(1) // self.width, least)
 
     def map(self, fn: Callable[[Array], Any], points: Array) -> Any:
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""
@@ -139,7 +142,7 @@ class Target(Record):
         """A row of losses and one of log priors. A direct call shows a bar with this name."""
         if is_traced((self, points)):
             return _terms_at(points, self)
-        rows = min(self.batch_size, _LARGEST_BLOCK)
+        rows = min(max(self.batch_size, 2 * _FULL_BATCH), _LARGEST_BLOCK)
         count = -(-len(points) // rows)
         blocks = np.split(padding.extended(points, count * rows), count)
         spells = progress.paced(count, rows * self.width, name)
