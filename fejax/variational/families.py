@@ -123,7 +123,7 @@ class Full(Diagonal):
         return xp.tril(unit * xp.exp(self.log_scale))
 
     def colour(self, noise: Array) -> Array:
-        return host.matmul(noise, self._factor().T)
+        return host.einsum("...j,ij->...i", noise, self._factor())
 
     def whiten(self, deviations: Array) -> Array:
         if host.namespace((self, deviations)) is jnp:

@@ -20,6 +20,8 @@ from fejax._base.solver import Status
 
 def namespace(tree: Any) -> Any:
     """`numpy` or `jax.numpy`."""
+    if isinstance(tree, np.ndarray | np.generic):
+        return np
     return jnp if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(tree)) else np
 
 
@@ -90,9 +92,19 @@ def fixed[Tree](tree: Tree) -> Tree:
     return lax.stop_gradient(tree) if solver.is_traced(tree) else tree
 
 
-def matmul(a: Array, b: Array) -> Array:
-    # NumPy's own product wakes threads, which then spin on the cores that XLA needs.
-    return np.einsum("...i,ij", a, b) if namespace((a, b)) is np else numerics.matmul(a, b)
+def einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """Products. NumPy's `matmul` would wake threads, which spin on the cores that XLA needs."""
+    return (np if namespace(a) is namespace(b) is np else numerics).einsum(subscripts, a, b)
+
+
+def scan(step: Callable, carry: Any, rows: tuple, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan` over a tuple of arrays. On the host, its outputs are a list."""
+    if namespace(rows) is jnp:
+        return lax.scan(step, carry, rows, reverse=reverse)
+    outputs: list[Any] = [None] * len(rows[0])
+    for i in range(len(outputs))[:: -1 if reverse else 1]:
+        carry, outputs[i] = step(carry, [array[i] for array in rows])
+    return carry, outputs
 
 
 def softmax(scores: Array) -> tuple[Array, Array]:

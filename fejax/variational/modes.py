@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import inputs, padding
 from fejax._base.records import Record
@@ -42,7 +42,7 @@ _REACH = 24.0
 
 
 class Scout(Record):
-    """One scout in whitened coordinates, or a row for each. ``move`` is the step to try next."""
+    """A row for each scout, in whitened coordinates. ``move`` is the step to try next."""
 
     position: Array
     energy: Array
@@ -55,7 +55,7 @@ class Scout(Record):
     @property
     def is_on_plateau(self) -> Array:
         """Whether it stopped without meeting any curvature."""
-        return ~self.is_running & ~self.memory.steps.any((-2, -1))
+        return ~self.is_running & ~self.memory.steps.any((0, 2))
 
     def points(self, frame: Diagonal) -> Array:
         """Where the scouts are, as flat unconstrained vectors."""
@@ -362,7 +362,7 @@ def _draw(seeds: Array, draw: Any) -> Array:
 def _scouts_at(position: Array) -> Scout:
     """A scout at each row, before its first step."""
     xp, (count, size), dtype = host.namespace(position), position.shape, position.dtype
-    zeros, empty = xp.zeros_like(position), xp.zeros((count, _SCOUT_MEMORY, size), dtype)
+    zeros, empty = xp.zeros_like(position), xp.zeros((_SCOUT_MEMORY, count, size), dtype)
     radius = (1 + xp.linalg.norm(position, axis=1)) / 16
     energy, is_running = xp.full(count, np.inf, dtype), xp.ones(count, bool)
     return Scout(position, energy, zeros, Memory(empty, empty), zeros, radius, is_running)
@@ -374,46 +374,54 @@ def downhill(target: Target, q: Diagonal) -> Array:
     return scout.points(q)[0]
 
 
-@host.kernel
 def _run_scouts(scouts: Scout, target: Target, frame: Diagonal, most: Any) -> tuple[Array, Scout]:
     """How many steps it took for all to stop, and where they did."""
 
     def step(carry: tuple[Array, Scout]) -> tuple[Array, Scout]:
         count, scouts = carry
-        moved = jax.vmap(_move)(scouts, *target.whitened(frame, scouts.position + scouts.move))
-        return count + 1, jax.vmap(where)(scouts.is_running, moved, scouts)
+        return count + 1, _move(scouts, *_slopes(scouts.position + scouts.move, target, frame))
 
-    first = jnp.int32(0), scouts
-    return lax.while_loop(lambda c: (c[0] < most) & c[1].is_running.any(), step, first)
+    first = np.int32(0), scouts
+    return host.repeat(lambda c: (c[0] < most) & c[1].is_running.any(), step, first)
+
+
+@host.kernel
+def _slopes(positions: Array, target: Target, frame: Diagonal) -> tuple[Array, Array]:
+    return target.whitened(frame, positions)
 
 
 def _move(scout: Scout, energy: Array, gradient: Array) -> Scout:
-    """Accept or refuse the move that led to this energy, and choose the next."""
-    is_better = (energy <= scout.energy) & jnp.isfinite(energy + jnp.sum(gradient**2))
-    was_lost, length = jnp.isinf(scout.energy), jnp.linalg.norm(scout.move)
+    """Accept or refuse the moves that led to these energies, and choose the next."""
+    xp = host.namespace(energy)
+
+    def by_row(condition: Array, chosen: Any, other: Any) -> Any:
+        return jax.tree.map(partial(xp.where, condition[:, None]), chosen, other)
+
+    is_better = (energy <= scout.energy) & xp.isfinite(energy + (gradient**2).sum(1))
+    is_better &= scout.is_running
+    was_lost, length = xp.isinf(scout.energy), xp.linalg.norm(scout.move, axis=1)
     change = gradient - scout.gradient
-    is_convex = jnp.sum(scout.move * change) > 0
-    memory = scout.memory.pushed(scout.move, change)
-    memory = where(is_better & is_convex & ~was_lost, memory, scout.memory)
-    radius = jnp.where(is_better, jnp.maximum(scout.radius, 2 * length), length / 4)
-    radius = jnp.where(was_lost, scout.radius, radius)
-    position, energy, gradient = where(
-        is_better,
-        (scout.position + scout.move, energy, gradient),
-        (scout.position, scout.energy, scout.gradient),
-    )
+    is_curved = ((scout.move * change).sum(1) > 0) & ~was_lost
+    memory = by_row(is_better & is_curved, scout.memory.pushed(scout.move, change), scout.memory)
+    radius = xp.where(is_better, xp.maximum(scout.radius, 2 * length), length / 4)
+    radius = xp.where(was_lost, scout.radius, radius)
+    position = by_row(is_better, scout.position + scout.move, scout.position)
+    gradient = by_row(is_better, gradient, scout.gradient)
+    energy = xp.where(is_better, energy, scout.energy)
     direction = -times_inverse_hessian(memory, lambda vector: vector, gradient)
     # Where the slope has not eased, only the radius says how far to go.
-    stretch = radius / jnp.linalg.norm(direction)
-    move = direction * jnp.where(is_better & (was_lost | ~is_convex), stretch, jnp.fmin(stretch, 1))
+    stretch = radius / xp.linalg.norm(direction, axis=1)
+    move = direction * xp.where(is_better & ~is_curved, stretch, xp.fmin(stretch, 1))[:, None]
     # With no finite point yet, draw in towards the frame.
-    is_lost = jnp.isinf(energy)
+    is_lost = xp.isinf(energy)
+    goes_on = xp.where(is_lost, radius > 1e-3, -(move * gradient).sum(1) > _SCOUT_TOL)
+    goes_on &= scout.is_running
     return Scout(
-        jnp.where(is_lost, position / 2, position),
+        by_row(is_lost, position / 2, position),
         energy,
         gradient,
         memory,
-        jnp.where(is_lost, 0, move),
-        jnp.where(is_lost, radius / 2, radius),
-        jnp.where(is_lost, radius > 1e-3, -jnp.sum(move * gradient) > _SCOUT_TOL),
+        xp.where((is_lost | ~goes_on)[:, None], 0, move),
+        xp.where(is_lost, radius / 2, radius),
+        goes_on,
     )

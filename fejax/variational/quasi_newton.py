@@ -18,6 +18,7 @@ from fejax._base import kernels, linalg
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
+from fejax.variational import host
 from fejax.variational.families import Diagonal, matched_noise
 from fejax.variational.host import where
 from fejax.variational.streams import as_seed, nth_key
@@ -39,8 +40,8 @@ class Memory(Record):
     changes: Array
 
     def pushed(self, step: Array, change: Array) -> "Memory":
-        newest = Memory(step[None], change[None])
-        return jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), newest, self)
+        xp, newest = host.namespace(step), Memory(step[None], change[None])
+        return jax.tree.map(lambda a, b: xp.concatenate([a, b[:-1]]), newest, self)
 
 
 class Stiffness(Record):
@@ -243,22 +244,27 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
 
 def times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
     """L-BFGS's two loops, from a preconditioner; optax's can only start from the identity."""
-    curvatures = jnp.sum(memory.steps * memory.changes, 1)
-    rows = memory.steps, memory.changes, positive_or_one(curvatures)
+    xp = host.namespace(vector)
+
+    def dot(a: Array, b: Array) -> Array:
+        return host.einsum("...i,...i->...", a, b)[..., None]
+
+    curvatures = dot(memory.steps, memory.changes)
+    rows = memory.steps, memory.changes, xp.where(curvatures > 0, curvatures, 1)
 
     def peel(vector: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         step, change, curvature = row
-        weight = matmul(step, vector) / curvature
+        weight = dot(step, vector) / curvature
         return vector - weight * change, weight
 
     def restore(vector: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
         step, change, curvature, weight = row
-        return vector + (weight - matmul(change, vector) / curvature) * step, None
+        return vector + (weight - dot(change, vector) / curvature) * step, None
 
-    vector, weights = lax.scan(peel, vector, rows)
-    size = matmul(memory.changes[0], precondition(memory.changes[0]))
-    gain = jnp.where(size > 0, curvatures[0] / size, 1)
-    return lax.scan(restore, gain * precondition(vector), (*rows, weights), reverse=True)[0]
+    vector, weights = host.scan(peel, vector, rows)
+    size = dot(memory.changes[0], precondition(memory.changes[0]))
+    gain = xp.where(size > 0, curvatures[0] / size, 1)
+    return host.scan(restore, gain * precondition(vector), (*rows, weights), reverse=True)[0]
 
 
 def _end_epoch(state: State, value: Array, tol: Any) -> State:
