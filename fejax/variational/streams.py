@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.random import define_prng_impl
 
-from fejax._base import inputs
+from fejax._base import inputs, kernels
 from fejax.variational import host
 
 
@@ -49,7 +49,10 @@ _GENERATOR: Any = define_prng_impl(
 
 def as_seed(key: Array) -> Array:
     """The seed of a user's key, of any kind."""
-    return words(jax.random.key_data(inputs.as_key(key)), (2,))
+    return _seed_of(inputs.as_key(key))
+
+
+_seed_of = kernels.jit(lambda key: words(jax.random.key_data(key), (2,)))
 
 
 def nth_key(seed: Array, count: Array | int) -> Array:

@@ -144,6 +144,16 @@ def test_with_no_prior_the_integral_and_the_shares_are_found(which, known):
 
 
 @pytest.mark.slow
+def test_a_direct_run_with_a_second_pass_is_the_one_that_jit_gives():
+    def sample(which):
+        return sampling.sample(KEY, any_of, np.zeros(4), args=(which,))
+
+    direct, jitted = sample(np.array(2)), jax.jit(sample)(np.array(2))
+    assert direct.num_steps == jitted.num_steps > np.count_nonzero(direct.path.betas)
+    assert_allclose(direct.samples, jitted.samples, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [4, 5], ids=["flat", "negated"])
 def test_an_improper_target_is_called_so(which):
     with pytest.raises(ValueError, match="improper"):

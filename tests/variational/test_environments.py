@@ -56,6 +56,33 @@ def test_a_diagonal_state_is_saved_by_orbax_and_its_older_form_unpickles(tmp_pat
     chex.assert_trees_all_equal(pickle.loads(pickle.dumps(older)), state.q)
 
 
+def test_an_easy_direct_fit_compiles_only_the_loss_and_the_solver(compilations):
+    jax.clear_caches()
+    assert variational.fit(KEY, bowl, np.zeros(2)).is_reliable
+    # The noise, the prior's draws, the solver, the loss, its gradient and its rounding.
+    assert compilations() == 6
+    result = variational.fit(KEY, lambda x: bowl(x, 3.0), np.ones(2), 2.0)
+    assert compilations() == 6
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fejax.variational.ApproximationWarning")
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_fit_on_the_host_is_the_one_that_jit_gives(dtype):
+    def loss(x, far):  # A skewed mode, which chains must check, and another at `far`.
+        return -jnp.logaddexp(jnp.sum(2 * x - jnp.exp(x)), -8 * bowl(x, far) - 2)
+
+    def fit(far):
+        return variational.fit(KEY, loss, jnp.zeros(2, dtype), args=(far,))
+
+    direct, jitted = fit(dtype(6)), jax.jit(fit)(dtype(6))
+    assert direct.missed_mass == pytest.approx(1 / (1 + 4 / np.pi * np.exp(2)), abs=0.03)
+    chex.assert_trees_all_equal_dtypes(direct, jitted)
+    chex.assert_trees_all_close(direct, jitted, rtol=1e-3, atol=1e-3)
+
+
 def regression(w, x, y):
     return jnp.sum((y - x @ w) ** 2) / 2
 

@@ -116,6 +116,7 @@ def test_draws_of_the_prior_are_ancestral_and_nan_where_there_is_no_sampler():
     assert np.isnan(draws["masked"]).all()
 
 
+@pytest.mark.filterwarnings("ignore:scan.reverse=True. stacks")
 @pytest.mark.parametrize("reverse", [False, True])
 def test_sites_in_a_scan_have_their_own_supports(reverse):
     def step(last, y):
@@ -126,9 +127,12 @@ def test_sites_in_a_scan_have_their_own_supports(reverse):
     order = slice(None, None, -1 if reverse else 1)
     levels, y = np.array([4.0, 3.0, 1.0]), np.array([3.0, 2.0, 2.5])
     model = from_numpyro(lambda y: scan(step, jnp.float32(5), y, reverse=reverse), y[order])
-    target = pose(model, {"level": levels[order]})
+    # NumPyro's versions stack a reversed scan's sites in different orders.
+    stacked = handlers.trace(handlers.seed(model.fn, KEY)).get_trace(y[order])["y"]["value"]
+    given = {"level": levels if stacked[0] == y[0] else levels[::-1]}
+    target = pose(model, given)
     shown, terms = jax.jit(lambda x: (target.shown(x), target.terms(x)))(target.space.flat_start())
-    assert_allclose(shown["level"], levels[order], rtol=1e-5)
+    assert_allclose(shown["level"], given["level"], rtol=1e-5)
     shares = levels / [5, 4, 3]
     expected = -stats.norm.logpdf(y, levels).sum(), np.log(shares * (1 - shares)).sum()
     assert_allclose(terms, expected, rtol=1e-5)

@@ -140,3 +140,13 @@ def test_potts_rewards_agreement():
 def test_bad_input_is_named(model, message):
     with pytest.raises(ValueError, match=message):
         mean_field(KEY, model)
+
+
+def test_forbidden_states_change_nothing_when_they_make_the_states_many():
+    model = random_model(3, strength=0.3)
+    unary = np.pad(model.unary, [(0, 0), (0, 7)], constant_values=np.inf)
+    many = PairwiseModel(unary, EDGES, np.pad(model.pairwise, [(0, 0), (0, 7), (0, 7)]))
+    result, losses = mean_field(KEY, many), enumerated_losses(model)
+    np.testing.assert_allclose(result.q[:, :3], mean_field(KEY, model).q, atol=1e-4)
+    joint = np.float64(result.q)[np.arange(5), STATES].prod(1)
+    assert result.free_energy == pytest.approx(joint @ losses - special.entr(joint).sum(), abs=1e-4)

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 
 import fejax
 from fejax import variational
-from fejax.variational import modes
+from fejax.variational import modes, streams
 from fejax.variational.checks import rounding_error
 from fejax.variational.evidence import pareto_k
 from fejax.variational.target import as_gaussian, log_prior
@@ -125,3 +125,20 @@ def test_the_rounding_errors_of_equal_terms_add_up_and_those_of_others_cancel():
     each = 1e4 * np.finfo(np.float32).eps / 2
     assert error(np.full(10_000, 1e4)) == pytest.approx(10_000 * each, rel=0.01)
     assert error(np.random.default_rng(0).uniform(9e3, 1e4, 10_000)) < 400 * each
+
+
+def test_the_streams_of_neighbouring_seeds_are_uniform_and_unrelated():
+    seeds = np.uint32(np.argwhere(np.ones((16, 16))))
+    uniform = np.stack([streams.words(seed, (256,)) for seed in seeds]) / 2**32
+    assert stats.kstest(uniform.ravel(), "uniform").pvalue > 0.001
+    for rows in (uniform, uniform.T):
+        scores = 16 * np.corrcoef(rows)[np.triu_indices(256, 1)]
+        assert scores.std() == pytest.approx(1, abs=0.02)
+        assert abs(scores).max() < 5.5
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_streams_key_fills_every_bit_of_a_float64():
+    uniform = np.asarray(jax.random.uniform(streams.nth_key(np.uint32([0, 0]), 0), (4096,)))
+    for digits in (uniform, uniform * 2**32 % 1):
+        assert stats.kstest(digits, "uniform").pvalue > 0.001
