@@ -62,7 +62,7 @@ def when[State](condition: Array, change: Callable[[State], State], state: State
     return change(state) if condition else state
 
 
-def repeat[State](goes_on: Callable[[State], Array], step: Callable, state: State) -> State:
+def repeat(goes_on: Callable[[Any], Any], step: Callable, state: Any) -> Any:
     """`lax.while_loop`."""
     if solver.is_traced(state):
         return lax.while_loop(goes_on, step, state)

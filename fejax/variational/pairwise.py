@@ -128,9 +128,9 @@ def _field(q: Array, model: PairwiseModel) -> Array:
         from_first = jnp.sum(tables * q[i][:, :, None], 1)
         return jnp.zeros_like(q).at[i].add(from_second).at[j].add(from_first)
     tables = jnp.moveaxis(tables.reshape(-1, len(q), len(q)), 0, 2)
-    from_second = sum(tables[:, k] * q[k, j] for k in range(len(q)))
-    from_first = sum(tables[k] * q[k, i] for k in range(len(q)))
-    return jnp.zeros_like(q).at[:, i].add(from_second).at[:, j].add(from_first)
+    to_first = sum(tables[:, k] * q[k, j] for k in range(len(q)))
+    to_second = sum(tables[k] * q[k, i] for k in range(len(q)))
+    return jnp.zeros_like(q).at[:, i].add(to_first).at[:, j].add(to_second)
 
 
 def _free_energy(q: Array, problem: tuple[PairwiseModel, Array]) -> Array:
