@@ -9,6 +9,7 @@ the checks.
 
 import functools
 import itertools
+import time
 import warnings
 
 import jax
@@ -24,16 +25,17 @@ from benchmarks.harness import Case, Contender, installed, timed
 from fejax import latent, variational
 
 KEY = jax.random.key(0)
-PARTICLES, RATES = (1, 8), (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+PARTICLES = {"NumPyro": (1, 8), "BlackJAX": (4,)}
+RATES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 SCHEDULES = {
     "constant": jnp.ones_like,
     "cosine": lambda share: (1 + jnp.cos(jnp.pi * share)) / 2,
     "exponential": lambda share: 0.01**share,
 }
-STEPS = [round(50 * 2 ** (i / 2)) for i in range(24)]
-# The seconds for the runs at one length, which go to the settings that did best at the last; and
-# those after which one run has fallen short.
-SECONDS_PER_LENGTH, LONGEST_RUN = 0.5, 0.7
+STEPS = [round(100 * 2 ** (i / 2)) for i in range(22)]
+# Every setting is tried at the first length. Each later one has these seconds, for the settings
+# that did best so far. A run that takes the longest time and misses the goal has fallen short.
+SECONDS_PER_LENGTH, LONGEST_RUN = 0.25, 0.7
 
 
 def linear_regression():
@@ -179,12 +181,13 @@ def shortest_run(name, run, score, goal, most_seconds):
     settings = list(itertools.product(RATES, range(len(SCHEDULES))))
     fit(*settings[0], 1)
     for num_steps in STEPS:
-        trials = []
+        trials, deadline = [], time.perf_counter() + SECONDS_PER_LENGTH
         for setting in settings:
             q, seconds = timed(Contender(name, fit, (*setting, num_steps)))
             shortfall = max(np.nan_to_num(goal - score(q), nan=np.inf), 0)
             trials.append((shortfall, seconds, setting))
-            if not shortfall or (len(trials) > 1 and len(trials) * seconds > SECONDS_PER_LENGTH):
+            is_late = num_steps > STEPS[0] and len(trials) > 1 and time.perf_counter() > deadline
+            if not shortfall or is_late:
                 break
         shortfall, seconds, (rate, schedule) = min(trials)
         if not shortfall or seconds > most_seconds:
@@ -198,7 +201,7 @@ def shortest_run(name, run, score, goal, most_seconds):
 def tuned(name, peer, score, goal):
     """The peer at its fastest setting that reaches the goal, or else at its best."""
     best = np.inf, LONGEST_RUN, None
-    for count in PARTICLES:
+    for count in PARTICLES[name]:
         label = f"{name}, {count} particle{'s' * (count > 1)}"
         found = shortest_run(label, peer(count), score, goal, LONGEST_RUN if best[0] else best[1])
         best = min(found, best, key=lambda run: run[:2])
@@ -294,7 +297,7 @@ def cases():
     yield ToTheSameElbo("Diabetes regression, 12 parameters", linear_regression, 0.1, numpyro)
     yield ToTheSameElbo("Breast cancer logistic, 30 parameters", breast_cancer, 0.3, numpyro)
     yield ToTheSameElbo("Logistic, 2,000 × 100", generated_logistic, 1, both)
-    yield ToTheSameElbo("Count field, 10,000 parameters", count_field, 1, numpyro)
+    yield ToTheSameElbo("Count field, 10,000 parameters", count_field, 1, both)
     yield autoencoders("digits, 64 pixels", load_digits().data / 16, 3000)
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(10_000, 8)) @ rng.normal(size=(8, 784))
