@@ -2,9 +2,9 @@
 
 The time is that to reach fejax's ELBO, less a margin; one estimator scores every Gaussian on the
 same draws. Each peer is one jitted program, at the fastest setting on a grid of particles, learning
-rates, schedules and steps. That search is not timed, and a peer marked "short" did not get there.
-fejax is called directly with its defaults, and its time includes tracing the loss, the evidence and
-the checks.
+rates, schedules and steps. That search is not timed, and a peer marked "short" had not got there in
+twice fejax's time. fejax is called directly with its defaults, and its time includes tracing the
+loss, the evidence and the checks.
 """
 
 import functools
@@ -26,7 +26,7 @@ from fejax import latent, variational
 
 KEY = jax.random.key(0)
 PARTICLES = {"NumPyro": (1, 8), "BlackJAX": (4,)}
-RATES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+RATES = (0.3, 0.1, 0.03, 0.01, 0.003)
 SCHEDULES = {
     "constant": jnp.ones_like,
     "cosine": lambda share: (1 + jnp.cos(jnp.pi * share)) / 2,
@@ -34,8 +34,10 @@ SCHEDULES = {
 }
 STEPS = [round(100 * 2 ** (i / 2)) for i in range(22)]
 # Every setting is tried at the first length. Each later one has these seconds, for the settings
-# that did best so far. A run that takes the longest time and misses the goal has fallen short.
-SECONDS_PER_LENGTH, LONGEST_RUN = 0.25, 0.7
+# that did best so far.
+SECONDS_PER_LENGTH = 0.25
+# A peer has fallen short only when a run takes this long, and longer than the floor asks.
+LONG_RUN = 0.4
 
 
 def linear_regression():
@@ -178,34 +180,37 @@ def shortest_run(name, run, score, goal, most_seconds):
 
         return run(rate_at, num_steps)
 
-    settings = list(itertools.product(RATES, range(len(SCHEDULES))))
+    settings, trials = list(itertools.product(RATES, range(len(SCHEDULES)))), []
     fit(*settings[0], 1)
     for num_steps in STEPS:
-        trials, deadline = [], time.perf_counter() + SECONDS_PER_LENGTH
+        latest, deadline = [], time.perf_counter() + SECONDS_PER_LENGTH
         for setting in settings:
             q, seconds = timed(Contender(name, fit, (*setting, num_steps)))
             shortfall = max(np.nan_to_num(goal - score(q), nan=np.inf), 0)
-            trials.append((shortfall, seconds, setting))
-            is_late = num_steps > STEPS[0] and len(trials) > 1 and time.perf_counter() > deadline
+            latest.append((shortfall, seconds, setting, num_steps))
+            is_late = trials and len(latest) > 1 and time.perf_counter() > deadline
             if not shortfall or is_late:
                 break
-        shortfall, seconds, (rate, schedule) = min(trials)
-        if not shortfall or seconds > most_seconds:
+        trials += latest
+        if not shortfall or min(trial[1] for trial in latest) > most_seconds:
             break
-        settings = [setting for *_, setting in sorted(trials)] + settings[len(trials) :]
+        tried = [trial[2] for trial in sorted(latest)]
+        kept = sum(trial[0] < np.inf for trial in latest)
+        settings = tried[:kept] + settings[len(tried) :] + tried[kept:]
+    shortfall, seconds, (rate, schedule), num_steps = min(trials)
     label = f"{name}, {num_steps:,} steps, {list(SCHEDULES)[schedule]} from {rate:g}"
     label += ", short" if shortfall else ""
     return shortfall, seconds, Contender(label, fit, (rate, schedule, num_steps), answer=score)
 
 
-def tuned(name, peer, score, goal):
+def tuned(name, peer, score, goal, longest):
     """The peer at its fastest setting that reaches the goal, or else at its best."""
-    best = np.inf, LONGEST_RUN, None
+    runs = []
     for count in PARTICLES[name]:
+        most = min([longest, *(seconds for shortfall, seconds, _ in runs if not shortfall)])
         label = f"{name}, {count} particle{'s' * (count > 1)}"
-        found = shortest_run(label, peer(count), score, goal, LONGEST_RUN if best[0] else best[1])
-        best = min(found, best, key=lambda run: run[:2])
-    return best[2]
+        runs.append(shortest_run(label, peer(count), score, goal, most))
+    return min(runs, key=lambda run: run[:2])[2]
 
 
 class ToTheSameElbo:
@@ -220,10 +225,12 @@ class ToTheSameElbo:
 
     @functools.cached_property
     def peers(self):
-        result, score = self.ours.fn(), scorer(self.loss)
+        self.ours.fn()
+        score, (result, seconds) = scorer(self.loss), timed(self.ours)
         problem = self.loss, self.size, isinstance(result.q, fejax.FullGaussian)
+        limits = score(result.q) - self.margin, max(LONG_RUN, self.floor * seconds)
         return [
-            tuned(name, functools.partial(peer, *problem), score, score(result.q) - self.margin)
+            tuned(name, functools.partial(peer, *problem), score, *limits)
             for name, peer in self.libraries.items()
             if installed(name.lower())
         ]
