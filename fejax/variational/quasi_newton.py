@@ -11,17 +11,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from optax.tree import where
 
 from fejax._base import kernels, linalg
 from fejax._base.numerics import matmul, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
+from fejax.variational import host
 from fejax.variational.families import Diagonal, matched_noise
-from fejax.variational.target import Target, as_seed, nth_key
+from fejax.variational.host import where
+from fejax.variational.streams import as_seed, nth_key
+from fejax.variational.target import Target
 
 __all__ = ["State", "init", "step"]
 
@@ -39,8 +40,8 @@ class Memory(Record):
     changes: Array
 
     def pushed(self, step: Array, change: Array) -> "Memory":
-        newest = Memory(step[None], change[None])
-        return jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), newest, self)
+        xp, newest = host.namespace(step), Memory(step[None], change[None])
+        return jax.tree.map(lambda a, b: xp.concatenate([a, b[:-1]]), newest, self)
 
 
 class Stiffness(Record):
@@ -113,8 +114,12 @@ class State(Solution):
 @kernels.broadcasting
 def init(key: Array, target: Target, mean: Array | None = None) -> State:
     """The first state, at a flat unconstrained ``mean`` or else at the target's first guess."""
-    seed = as_seed(key)
-    q = target.around(nth_key(seed, 0), target.space.flat_start() if mean is None else mean)
+    return begin(as_seed(key), target, target.space.flat_start() if mean is None else mean)
+
+
+def begin(seed: Array, target: Target, mean: Array) -> State:
+    """`init` from a seed."""
+    q = target.around(seed, mean)
     empty = jnp.zeros((_MEMORY, q.mean.size * (1 + target.columns)), q.mean.dtype)
     one, zero = jnp.ones((), q.mean.dtype), jnp.int32(0)
     return State(
@@ -170,9 +175,9 @@ def _measure(target: Target, q: Diagonal, noise: Array) -> tuple[Array, Diagonal
     (gradient,) = pull_back(jnp.where(weights == 0, 0, weights * gradients))
     weights = mean_over_pairs(jnp.isfinite(values))
     rest, rest_gradient = jax.value_and_grad(target.regulariser)(q)
-    gradient = optax.tree.add(gradient, rest_gradient)
+    gradient = jax.tree.map(jnp.add, gradient, rest_gradient)
     value = jnp.sum(jnp.where(weights == 0, 0, weights * values)) + rest
-    value = jnp.where(jnp.isfinite(value + optax.tree.sum(gradient)), value, jnp.inf)
+    value = jnp.where(jnp.isfinite(value + ravel_pytree(gradient)[0].sum()), value, jnp.inf)
     return value, gradient, jnp.subtract(*jnp.split(gradients, 2)) * jnp.exp(q.log_scale) / 2
 
 
@@ -222,7 +227,7 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
     curvature = jnp.sum(pushed.steps[0] * change)
     is_informative = (curvature > 0) & (curvature < jnp.inf) & (-slope * length > rounding / 1000)
     # Where most draws are not finite, draw in towards the mean.
-    narrower = q.replace(log_scale=q.log_scale - 2, mixing=optax.tree.scale(1 / 8, q.mixing))
+    narrower = jax.tree.map(lambda a: a / 8, q).replace(mean=q.mean, log_scale=q.log_scale - 2)
     q = where(is_finite, placed(q.replace(log_scale=log_scale), location + move), narrower)
     position = state.position + 1
     square = jnp.mean(jnp.fmin(gradient.log_scale**2, 1e3))
@@ -239,22 +244,27 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
 
 def times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
     """L-BFGS's two loops, from a preconditioner; optax's can only start from the identity."""
-    curvatures = jnp.sum(memory.steps * memory.changes, 1)
-    rows = memory.steps, memory.changes, positive_or_one(curvatures)
+    xp = host.namespace(vector)
+
+    def dot(a: Array, b: Array) -> Array:
+        return host.einsum("...i,...i->...", a, b)[..., None]
+
+    curvatures = dot(memory.steps, memory.changes)
+    rows = memory.steps, memory.changes, xp.where(curvatures > 0, curvatures, 1)
 
     def peel(vector: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         step, change, curvature = row
-        weight = matmul(step, vector) / curvature
+        weight = dot(step, vector) / curvature
         return vector - weight * change, weight
 
     def restore(vector: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
         step, change, curvature, weight = row
-        return vector + (weight - matmul(change, vector) / curvature) * step, None
+        return vector + (weight - dot(change, vector) / curvature) * step, None
 
-    vector, weights = lax.scan(peel, vector, rows)
-    size = matmul(memory.changes[0], precondition(memory.changes[0]))
-    gain = jnp.where(size > 0, curvatures[0] / size, 1)
-    return lax.scan(restore, gain * precondition(vector), (*rows, weights), reverse=True)[0]
+    vector, weights = host.scan(peel, vector, rows)
+    size = dot(memory.changes[0], precondition(memory.changes[0]))
+    gain = xp.where(size > 0, curvatures[0] / size, 1)
+    return host.scan(restore, gain * precondition(vector), (*rows, weights), reverse=True)[0]
 
 
 def _end_epoch(state: State, value: Array, tol: Any) -> State:
