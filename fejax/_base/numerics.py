@@ -1,19 +1,43 @@
 """Elementary functions that stay accurate, and differentiable, where the obvious formula is not."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 # float32 products default to TF32 on recent GPUs, and to bfloat16 on TPUs.
-matmul = partial(jnp.matmul, precision="highest")
 einsum = partial(jnp.einsum, precision="highest")
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy, which compiles nothing, if all the arrays are its own; else `jax.numpy`."""
+    return np if all(isinstance(a, (np.ndarray, np.generic)) for a in arrays) else jnp
+
+
+def matmul(a: Any, b: Any) -> Array:
+    """``a @ b`` at full precision."""
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
+
+
+def without_gradient[Tree](tree: Tree) -> Tree:
+    """`jax.lax.stop_gradient`, which leaves NumPy's arrays on the host."""
+    return tree if namespace(*jax.tree.leaves(tree)) is np else jax.lax.stop_gradient(tree)
+
+
+def repeat[State](count: Any, step: Callable[[Any, State], State], state: State) -> State:
+    """`jax.lax.fori_loop` from 0; for NumPy's arrays, a Python loop."""
+    if namespace(*jax.tree.leaves(state)) is np:
+        return reduce(lambda state, i: step(i, state), range(count), state)
+    return jax.lax.fori_loop(0, count, step, state)
 
 
 def positive_or_one(x: Array) -> Array:
     """``x`` made safe to divide by or take the logarithm of, where zero is handled apart."""
-    return jnp.where(x == 0, 1, x)
+    return namespace(x).where(x == 0, 1, x)
 
 
 def log_or_minus_inf(x: Array) -> Array:
@@ -49,7 +73,8 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     total = a + b
     b_kept = total - a
     lost = (a - (total - b_kept)) + (b - b_kept)
-    return total, jax.lax.stop_gradient(jnp.where(jnp.isfinite(total), lost, 0))
+    xp = namespace(total)
+    return total, without_gradient(xp.where(xp.isfinite(total), lost, 0))
 
 
 @jax.custom_jvp

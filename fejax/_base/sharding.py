@@ -153,7 +153,7 @@ def spread_rows(tree: PyTree, data: PyTree) -> PyTree:
 def heaviest_row(data: Array, weights: Array) -> Array:
     """``data[argmax(weights)]``, for which XLA would gather all the rows on every device."""
     if num_shards(data, len(data)) == 1:
-        return data[jnp.argmax(weights)]
+        return data[weights.argmax()]
     return jnp.sum(data, 0, where=(jnp.arange(len(data)) == jnp.argmax(weights))[:, None])
 
 

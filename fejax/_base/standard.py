@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, kernels, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import matmul, namespace, positive_or_one, without_gradient
 from fejax._base.records import Record, static
-from fejax._base.sharding import heaviest_row
+from fejax._base.sharding import heaviest_row, is_spread
 
 # About this many rows are sorted.
 _SORTED_ROWS = 256
@@ -25,17 +25,18 @@ def centre_and_spread(data: Array, weights: Array) -> tuple[Array, Array]:
     The gaps between sorted values, each counted as their lower quartile, add up to about one
     standard deviation of a Gaussian. A gap between clusters counts no more however wide it is.
     """
-    data, weights = lax.stop_gradient((data, weights))
-    data = jnp.where(weights[:, None] > 0, data, heaviest_row(data, weights))
-    ordered = jnp.sort(some_rows(data, _SORTED_ROWS), 0)
-    centre, gaps = ordered[len(ordered) // 2], jnp.diff(ordered, axis=0, prepend=ordered[:1])
-    count = jnp.sum(gaps > 0, 0)
-    quartile = jnp.take_along_axis(jnp.sort(gaps, 0), (len(gaps) - 1 - 3 * count // 4)[None], 0)[0]
-    deviation = data - centre
-    size = positive_or_one(jnp.max(jnp.abs(deviation), 0))
+    xp = namespace(data, weights)
+    data, weights = without_gradient((data, weights))
+    data = xp.where(weights[:, None] > 0, data, heaviest_row(data, weights))
+    ordered = xp.sort(some_weighted_rows(data, weights, _SORTED_ROWS), 0)
+    centre, gaps = ordered[len(ordered) // 2], xp.diff(ordered, axis=0, prepend=ordered[:1])
+    count = xp.sum(gaps > 0, 0)
+    quartile = xp.take_along_axis(xp.sort(gaps, 0), (len(gaps) - 1 - 3 * count // 4)[None], 0)[0]
+    deviation, widest = data - centre, 4 * count.astype(data.dtype) * quartile
+    size = positive_or_one(xp.max(xp.abs(deviation), 0))
     deviation /= size
-    spread = size * jnp.sqrt(matmul((deviation - matmul(deviation.T, weights)).T ** 2, weights))
-    return centre, jnp.where(count > 0, jnp.minimum(spread, 4 * count * quartile), spread)
+    spread = size * xp.sqrt(matmul((deviation - matmul(deviation.T, weights)).T ** 2, weights))
+    return centre, xp.where(count > 0, xp.minimum(spread, widest), spread)
 
 
 def some_rows(data: Numbers, count: int) -> Numbers:
@@ -44,9 +45,20 @@ def some_rows(data: Numbers, count: int) -> Numbers:
     return data[:: max(len(data) // count - 1, 0) | 1]
 
 
+def some_weighted_rows(data: Array, weights: Array, count: int) -> Array:
+    """`some_rows`, which on small data are the same however many rows of no weight pad it."""
+    if len(data) > padding.MOST_ROWS or is_spread(data):
+        return some_rows(data, count)
+    xp = namespace(data, weights)
+    ranks = xp.cumsum(weights > 0)
+    # Twice as many, so that their stride is odd and yet reaches the end. Any to spare wrap around.
+    stride = (ranks[-1] - 1) // (2 * count) + 1 | 1
+    return data[xp.searchsorted(ranks, xp.arange(2 * count) * stride % xp.maximum(ranks[-1], 1) + 1)]
+
+
 def in_units(deviation: Array, spread: Array) -> Array:
     """Deviations from the centre, in spreads."""
-    return jnp.clip(deviation / positive_or_one(spread), -_FARTHEST, _FARTHEST)
+    return (deviation / positive_or_one(spread)).clip(-_FARTHEST, _FARTHEST)
 
 
 def standardised(data: Array, weights: Array) -> Array:
@@ -82,7 +94,7 @@ def _on_device(data: Array) -> tuple[Array, Array]:
 
 def remoteness(data: Array, weights: Array) -> Array:
     """Each row's squared distance from the centre, capped so that no outlier hides another."""
-    squares = jnp.minimum(jnp.mean(standardised(data, weights) ** 2, 1), len(data))
+    squares = jnp.minimum(jnp.mean(standardised(data, weights) ** 2, 1), jnp.sum(weights > 0))
     return squares / positive_or_one(matmul(squares, weights))
 
 

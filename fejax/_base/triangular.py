@@ -4,12 +4,15 @@ On a CPU, LAPACK starts its own threads for each matrix of a stack, and they fig
 cores, so there these go row by row with XLA's own products. An accelerator uses its library.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import linalg
 from fejax._base.batching import for_all
-from fejax._base.numerics import matmul
+from fejax._base.numerics import matmul, namespace, repeat
 from fejax._base.platform import on_cpu
 
 # Larger matrices are halved, so that most of the work is in matrix products.
@@ -18,8 +21,8 @@ _MOST_ROWS = 64
 
 def inverse(lower: Array) -> Array:
     """The inverses of lower triangular matrices, by forward substitution."""
-    size = lower.shape[-1]
-    if not on_cpu():
+    size, xp = lower.shape[-1], namespace(lower)
+    if xp is jnp and not on_cpu():
         identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
         return linalg.solve_lower(lower, identity)
     if size > _MOST_ROWS:
@@ -29,10 +32,10 @@ def inverse(lower: Array) -> Array:
 
     def add_row(i: Array, result: Array) -> Array:
         row = _at(lower, i, -2)
-        known = jnp.sum(row.mT * result, -2, keepdims=True)
-        return _with_row(result, i, ((jnp.arange(size) == i) - known) / _at(row, i, -1))
+        known = xp.sum(row.mT * result, -2, keepdims=True)
+        return _with_row(result, i, ((xp.arange(size) == i) - known) / _at(row, i, -1))
 
-    return lax.fori_loop(0, size, add_row, jnp.zeros_like(lower))
+    return repeat(size, add_row, xp.zeros_like(lower))
 
 
 def inverse_cholesky(matrices: Array, least: Array) -> Array:
@@ -70,25 +73,29 @@ def _with_floor(matrices: Array, least: Array) -> Array:
 
 def is_dependent(vectors: Array) -> Array:
     """Which rows are, to rounding, combinations of those above them, by Gram-Schmidt."""
-    roundings = (8 * jnp.finfo(vectors.dtype).eps) ** 2 * jnp.sum(vectors**2, 1)
+    xp = namespace(vectors)
+    roundings = (8 * jnp.finfo(vectors.dtype).eps) ** 2 * xp.sum(vectors**2, 1)
 
     def project_out(i: Array, left: Array) -> Array:
         pivot = _at(left, i, 0)
-        products = jnp.sum(left * pivot, 1)
+        products = xp.sum(left * pivot, 1)
         square = _at(products, i, 0)
-        is_projected = (jnp.arange(len(left)) > i) & (square > _at(roundings, i, 0))
-        return left - jnp.where(is_projected, products / square, 0)[:, None] * pivot
+        is_projected = (xp.arange(len(left)) > i) & (square > _at(roundings, i, 0))
+        return left - xp.where(is_projected, products / square, 0)[:, None] * pivot
 
-    return jnp.sum(lax.fori_loop(0, len(vectors), project_out, vectors) ** 2, 1) <= roundings
+    return xp.sum(repeat(len(vectors), project_out, vectors) ** 2, 1) <= roundings
 
 
-def _at(array: Array, i: Array, axis: int) -> Array:
+def _at(array: Any, i: Any, axis: int) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.take([i], axis)
     # Plain indexing would compile several more kernels, to wrap negative indices.
     return lax.dynamic_index_in_dim(array, i, axis % array.ndim, allow_negative_indices=False)
 
 
 def _with_row(matrices: Array, i: Array, row: Array) -> Array:
-    return jnp.where(jnp.arange(matrices.shape[-2])[:, None] == i, row, matrices)
+    xp = namespace(matrices)
+    return xp.where(xp.arange(matrices.shape[-2])[:, None] == i, row, matrices)
 
 
 def _joined(top: Array, corner: Array, bottom: Array) -> Array:

@@ -61,7 +61,8 @@ def anneal(
         )
     max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     search.require_size(problem, k, k, _MOST_COMPONENTS)
-    sample, model = _merged(key, problem, k)
+    sample = search.sampled(key, problem, request.num_rows, k)
+    model = _merged(key, sample, k)
     fixed = problem, sample, origin, tol
     if is_traced((problem, model, temperatures, tol)):
         stages = [_follow(key, model, temperatures, fixed, max_steps)]
@@ -82,12 +83,10 @@ def _join(stages: list[Fit], temperatures: Array) -> Annealing:
 
 
 @partial(kernels.jit, static_argnames="k")
-def _merged(key: Array, problem: Any, k: int) -> tuple[MixtureProblem, Mixture]:
-    keys = jax.random.split(jax.random.fold_in(key, 0))
-    sample = lax.stop_gradient(problem).sample(keys[0], k)
-    equal = jnp.full(k, 1 / k, sample.weights.dtype)
-    components = sample.family.init(keys[1], sample.columns.T, sample.weights[:, None] * equal)
-    return sample, sample.equal_mixture(k, components)
+def _merged(key: Array, sample: MixtureProblem, k: int) -> Mixture:
+    key, sample = jax.random.fold_in(key, 0), lax.stop_gradient(sample)
+    shares = jnp.tile(sample.weights[:, None] / k, k)
+    return sample.equal_mixture(k, sample.family.init(key, sample.columns.T, shares))
 
 
 @partial(kernels.jit, static_argnames="max_steps")

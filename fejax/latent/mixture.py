@@ -8,17 +8,17 @@ the M-step minimises ``Σ_rows E_q[L]``. Both lower ``Σ_rows E_q[L] − T·H(q)
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels
+from fejax._base import inputs, kernels, labels, padding
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.numerics import log_or_minus_inf, weigh
+from fejax._base.numerics import log_or_minus_inf, namespace, weigh
 from fejax._base.platform import materialised, on_cpu
 from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh, is_spread, spread_rows
@@ -28,13 +28,14 @@ from fejax.core.problem import normalised
 from fejax.latent import annealing
 from fejax.latent._engine import (
     fitting,
+    host,
     loop,
     observed_information,
     partly_known,
     probabilities,
     reading,
     row_queries,
-    search,
+    seeding,
     selection,
 )
 from fejax.latent._engine.finishing import Fit
@@ -46,7 +47,9 @@ from fejax.latent._engine.latent_model import (
     as_row_weights,
     in_support,
     names_of,
+    padded_components,
     shows_every_column,
+    suits_numpy,
 )
 from fejax.latent._engine.reading import Known, Table
 from fejax.latent._engine.selection import Selection
@@ -165,7 +168,14 @@ class Mixture(LatentModel):
         model, _, table = self._read(self.matched(data), Known(**known), "query")
         temperature = inputs.as_scalar("temperature", temperature)
         may_vary = model.may_vary() and not model.family.is_distortion
-        return row_queries.in_blocks(fn, may_vary, model, table.values, table.origin, temperature)
+        size = row_queries.padded_rows(table.values, model, temperature)
+        if not size:
+            return row_queries.in_blocks(fn, may_vary, model, table.values, table.origin, temperature)
+        (rows, d), k = table.values.shape, model.num_components
+        slots = padded_components(model.family, k, (d, size), MixtureProblem.fewest_padded)
+        padded = model.resized(slots) if slots > k else model, padding.extended(table.values, size)
+        answer = row_queries.in_blocks(fn, False, *padded, table.origin, temperature)
+        return row_queries.trimmed(answer, rows, k)
 
 
 class MixtureProblem(ModelProblem):
@@ -176,6 +186,8 @@ class MixtureProblem(ModelProblem):
     """
 
     given: Array | None = None
+
+    fewest_padded: ClassVar[int] = 8
 
     def expect(self, model: Mixture) -> tuple[Array, Statistics]:
         def e_step(model: Mixture, columns: Array, weights: Array) -> tuple[Array, Array, Any]:
@@ -223,29 +235,23 @@ class MixtureProblem(ModelProblem):
         return self.replace(columns=jnp.where(is_kept[None], self.given, self.columns), given=None)
 
     def sample_size(self, k: int) -> int:
-        size = max(2048, min(k * max(128, 4 * len(self.columns)), _LARGEST_SAMPLE // k))
-        return size if len(self.weights) > 2 * size else len(self.weights)
+        return max(2048, min(k * max(128, 4 * len(self.columns)), _LARGEST_SAMPLE // k))
 
-    def sample(self, key: Array, k: int) -> Self:
-        size = self.sample_size(k)
-        if size == len(self.weights):
-            return self
+    def sample(self, key: Array, size: int) -> Self:
         # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
         boost = 1 + self.family._remoteness(self.columns.T, self.weights)
-        rows = search.stratified(key, self.weights * boost, size)
+        rows = seeding.stratified(key, self.weights * boost, size)
         return self.replace(
             columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0], given=None
         )
 
     def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> Mixture:
-        seeded = search.seeded(
-            key, self.family, self.columns.T, self.weights, k, num_starts, indices
-        )
-        return jax.vmap(partial(self.equal_mixture, k))(seeded)
+        seeded = seeding.seeded(key, self.family, self.columns, self.weights, k, indices)
+        return host.each(lambda components: self.bare(self.equal_mixture(k, components)), seeded)
 
     def equal_mixture(self, k: int, components: PyTree) -> Mixture:
         """These components with equal weights."""
-        return Mixture(jnp.full(k, 1 / k, self.weights.dtype), components, self.family)
+        return Mixture(partly_known.evenly(self.family, k, self.weights.dtype), components, self.family)
 
 
 @fits_on_any_mesh
@@ -422,7 +428,7 @@ def _batch(
     data = model.matched(data)
     weights = labels.on_rows("weights", weights, labels.rows_of(data))
     *_, table = model._read(data, Known(**known), "step", weights)
-    return _problem(table, weights, temperature, None), table.origin
+    return _problem(table, weights, temperature, None)[0], table.origin
 
 
 def _request(
@@ -441,16 +447,20 @@ def _request(
     start = fitting.checked_start(init, Mixture, family, k, sheet.cells.shape[1])
     table = sheet.read(family, k, purpose="fit")
     fixed = fitting.as_fixed(fixed, family, k, ("weights",), lambda _: init is not None)
-    problem = _problem(table, weights, temperature, k).replace(fixed=fixed)
-    return FitRequest(name, problem, table.origin, k, start, names_of(data), table.classes)
+    problem, is_padded = _problem(table, weights, temperature, k)
+    names, sizes = (names_of(data), table.classes), (len(table.values), is_padded)
+    return FitRequest(name, problem.replace(fixed=fixed), table.origin, k, start, *names, *sizes)
 
 
-def _problem(table: Table, weights: Any, temperature: Any, k: int | None) -> MixtureProblem:
-    """A later batch has no ``k``."""
+def _problem(
+    table: Table, weights: Any, temperature: Any, k: int | None
+) -> tuple[MixtureProblem, bool]:
+    """The problem, and whether it is padded. A later batch has no ``k``."""
     data, counts, may_vary = table.values, table.counts, is_traced(weights)
     weights, unit = as_row_weights(weights, len(data))
     if counts is not None and not (isinstance(counts, np.ndarray) and counts.all()):
         weights = counts * (1.0 if weights is None else weights)
+    is_checked = weights is None or inputs.on_host(weights)
     num_rows = np.count_nonzero(weights) if inputs.on_host(weights) else len(data)
     if k is not None and k > num_rows:
         raise ValueError(
@@ -458,7 +468,14 @@ def _problem(table: Table, weights: Any, temperature: Any, k: int | None) -> Mix
             f"data of shape {data.shape}. Fit fewer, or put one example in each row."
         )
     temperature = inputs.as_scalar("temperature", temperature)
-    return _prepared(table.family, data, weights, unit, temperature, k is not None, may_vary)
+    size, family = row_queries.padded_rows(data, weights), table.family
+    if size:
+        data = padding.extended(data, size)
+        weights = padding.extended(np.ones(len(table.values)) if weights is None else weights, size, 0)
+    # Weights from a device have not been checked.
+    is_cheap = bool(size and k) and is_checked and suits_numpy(family, data.shape[1], data.size)
+    args = family, data, weights, unit, temperature, k is not None, may_vary
+    return host.run(_prepared, is_cheap, *args), bool(size)
 
 
 @partial(kernels.jit, static_argnames=("is_first", "may_vary"))
@@ -471,20 +488,23 @@ def _prepared(
     is_first: bool,
     may_vary: bool,
 ) -> MixtureProblem:
-    dtype = inputs.float_dtype(data)
-    columns, temperature = data.T.astype(dtype), jnp.asarray(temperature, dtype)
-    weights = jnp.ones(len(data), dtype) if given is None else given.astype(dtype)
-    total = jnp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
-    # XLA would spend seconds folding sums of constants.
-    columns, weights = materialised((columns, spread_rows(weights, data)))
-    weights, has_weights = normalised(weights, 0)
-    is_valid = jnp.all(in_support(family, columns) | (weights == 0)) & has_weights[0]
+    xp, dtype = namespace(data), inputs.float_dtype(data)
+    columns, temperature = xp.asarray(data.T.copy(), dtype), xp.asarray(temperature, dtype)
+    weights = xp.ones(len(data), dtype) if given is None else given.astype(dtype)
+    total = xp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
+    if xp is np:
+        weights, is_valid = weights / weights.sum(), True
+    else:
+        # XLA would spend seconds folding sums of constants.
+        columns, weights = materialised((columns, spread_rows(weights, data)))
+        weights, (is_valid,) = normalised(weights, 0)
+    is_valid &= xp.all(in_support(family, columns) | (weights == 0))
     kept = columns if may_vary else None
     is_valid &= not is_first or shows_every_column(family, columns, weights)
     if given is not None:
         columns = without_unused(columns, weights, partly_known.has_gaps(family))
     family = family.prepare(columns.T, weights) if is_first else family
-    family = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), family)
+    family = jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), family)
     return MixtureProblem(
         temperature, total, is_valid & (temperature >= 0), family, columns, weights, kept
     )

@@ -16,7 +16,7 @@ from sklearn.mixture import GaussianMixture
 
 from fejax import ConvergenceWarning, Status
 from fejax.latent import Categorical, CollapseWarning, Gaussian, Mixture, Poisson, mixture
-from fejax.latent._engine import search
+from fejax.latent._engine import seeding
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -348,7 +348,7 @@ def test_a_refined_start_gives_each_of_many_clusters_its_own_centre(seed):
     labels = np.repeat(np.arange(16), 128)
     features = (5 * np.eye(16)[labels] + rng.normal(size=(2048, 16))).astype("f")
     uniforms, weights = rng.random((32, 4), "f"), np.full(2048, 1 / 2048, "f")
-    shares = jax.jit(search.cluster, static_argnums=3)(uniforms, features, weights, 16, True)
+    shares = jax.jit(seeding.cluster, static_argnums=3)(uniforms, features, weights, 16, True)
     assert adjusted_rand_score(labels, shares.argmax(1)) > 0.97
 
 

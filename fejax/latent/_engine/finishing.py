@@ -5,16 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, inputs
+from fejax._base import callables
 from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_minimum
 from fejax._base.inputs import PyTree
+from fejax._base.numerics import namespace
 from fejax._base.results import per_member
 from fejax._base.solver import Solution, has_answer, is_traced
-from fejax.latent._engine import loop, observed_information
+from fejax.latent._engine import host, loop, observed_information
 from fejax.latent._engine.latent_model import LatentModel
 from fejax.latent._engine.loop import EMProblem, EMRun
 
@@ -104,7 +106,7 @@ def conclude(
     # The loop is compiled already, so it can measure the likelihood sooner than a new kernel.
     is_at_one = float(problem.temperature) == 1
     measured = run if is_at_one else loop.measure_at_one(problem, run, tol)
-    return finish(problem, run, origin, measured)
+    return host.run(finish, problem.suits_numpy(), problem, run, origin, measured)
 
 
 @callables.jit
@@ -123,33 +125,38 @@ def finish(
         run, collapsed, measured = _best(problem, run, measured)
     else:
         collapsed = problem.collapsed(run.params)
-    run = lax.stop_gradient(run)
-    problem = problem.differentiable(run.params)
-    value, params = run.last.free_energy, problem.with_derivatives(run.params, start)
+    xp, value, loss = namespace(run.history), run.last.free_energy, None if measured is None else measured.last[0]
+    history = xp.where(xp.arange(len(run.history)) > run.num_steps, value, run.history)
+    params, per_row = run.params, (loss, value, history)
+    if xp is jnp:
+        problem = problem.differentiable(lax.stop_gradient(params))
+        params, per_row = _with_derivatives(problem, *lax.stop_gradient((run, per_row)), start)
+    totals = [(mean + problem.constant()) * problem.total for mean in per_row]
+    answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
+    answer, (loss, value, history) = nan_unless(has_answer(run.status), (answer, totals))
+    fields = answer, -loss, value, history, problem.total, collapsed
+    return Fit(*fields, status=run.status, num_steps=xp.maximum(run.num_steps, 0))
+
+
+def _with_derivatives(problem: EMProblem, run: EMRun, per_row: tuple, start: PyTree) -> tuple:
+    """The parameters; and the loss at ``T = 1``, which may be None, the free energy and history."""
+    (loss, value, history), params = per_row, problem.with_derivatives(run.params, start)
 
     def at_one(problem: EMProblem, params: PyTree) -> Array:
         return problem.free_energy(params, 1.0)
 
-    if measured is None:
+    if loss is None:
         again = partial(at_one, lax.stop_gradient(problem), run.params)
         loss = lax.cond(for_all(problem.temperature == 1), lambda: value, again)
-    else:
-        loss = measured.last.free_energy
     loss = with_derivatives_of(at_one, loss, problem, params)
     value = as_minimum(_free_energy, value, params, (problem, params))
-    is_past_end = jnp.arange(len(run.history)) > run.num_steps
-    history = jnp.where(is_past_end, run.last.free_energy, run.history)
     # Derivatives are those of the fixed point, which says nothing of the way there.
     history = with_derivatives_of(partial(_unknown, history.shape), history, value)
     is_settled = run.converged | (run.last.distance < _SETTLED)
     params, loss, value = with_derivatives_of(
         nan_unless, (params, loss, value), is_settled, (params, loss, value)
     )
-    totals = [(per_row + problem.constant()) * problem.total for per_row in (loss, value, history)]
-    answer = problem.whole(params) if origin is None else problem.whole(params).shifted(origin)
-    answer, (loss, value, history) = nan_unless(has_answer(run.status), (answer, totals))
-    fields = answer, -loss, value, history, problem.total, collapsed
-    return Fit(*fields, status=run.status, num_steps=jnp.maximum(run.num_steps, 0))
+    return params, (loss, value, history)
 
 
 def _free_energy(minimiser: PyTree, given: tuple[EMProblem, PyTree]) -> Array:
@@ -171,21 +178,22 @@ def best(problem: EMProblem, runs: EMRun, handicaps: Any = 0.0) -> EMRun:
 
 def _best(problem: EMProblem, runs: EMRun, extra: PyTree, handicaps: Any = 0.0) -> tuple:
     """The best run, and the same member of its collapses and of ``extra``."""
-    collapsed = jax.vmap(problem.collapsed)(runs.params)
+    xp, collapsed = namespace(runs.status), host.each(problem.collapsed, runs.params)
     faults = 0 if collapsed is None else collapsed.sum((1, 2))
-    faults = jnp.where(has_answer(runs.status), faults, jnp.iinfo(jnp.int32).max)
-    values = jnp.where(faults == faults.min(), runs.last.free_energy + handicaps, jnp.inf)
+    faults = xp.where(has_answer(runs.status), faults, np.iinfo(np.int32).max)
+    values = xp.where(faults == faults.min(), runs.last.free_energy + handicaps, np.inf)
     # The first of those that tie, so that rounding does not pick the order of the components.
     least = values.min()
-    index = jnp.argmax(values <= least + _TIE * jnp.finfo(least.dtype).eps * jnp.abs(least))
+    index = xp.argmax(values <= least + _TIE * jnp.finfo(runs.history.dtype).eps * abs(least))
     return jax.tree.map(lambda leaf: leaf[index], (runs, collapsed, extra))
 
 
 def nan_unless(is_valid: Array, tree: PyTree) -> PyTree:
     """``tree``, with NaN in its floating leaves unless it is valid."""
+    factor = namespace(is_valid).where(is_valid, 1, np.nan)
 
     def check(leaf: Array) -> Array:
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
-        return leaf * inputs.nan_unless(is_valid, leaf.dtype) if is_float else leaf
+        return leaf * factor.astype(leaf.dtype) if is_float else leaf
 
     return jax.tree.map(check, tree)

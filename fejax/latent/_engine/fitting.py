@@ -17,13 +17,15 @@ from fejax._base.inputs import ArrayLike
 from fejax._base.labels import Labels
 from fejax._base.results import Result
 from fejax._base.solver import Status, has_answer, is_traced, report
-from fejax.latent._engine import partly_known, probabilities, search
+from fejax.latent._engine import host, partly_known, probabilities, search
 from fejax.latent._engine.finishing import Fit, nan_unless
 from fejax.latent._engine.latent_model import (
     LatentModel,
     ModelProblem,
     Statistics,
     names_of,
+    padded_components,
+    with_active,
 )
 from fejax.latent.families.family import Family, checked_family
 from fejax.latent.families.gaussian import Gaussian
@@ -66,6 +68,8 @@ class FitRequest(NamedTuple):
         start: The user's model to start from, or None.
         columns: The names of the data's columns.
         classes: The names of its labels.
+        num_rows: The problem's rows, before any padding.
+        is_padded: Whether the data is small and the call direct, so that one kernel should serve.
     """
 
     name: str
@@ -75,6 +79,8 @@ class FitRequest(NamedTuple):
     start: Any
     columns: Labels
     classes: Labels
+    num_rows: int
+    is_padded: bool
 
 
 def fit(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: ArrayLike) -> Fit:
@@ -82,13 +88,31 @@ def fit(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: A
     return reported(request, searched(key, request, num_starts, max_steps, tol))
 
 
-def searched(key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: Any) -> Fit:
+def searched(
+    key: Array, request: FitRequest, num_starts: int, max_steps: int, tol: Any, least: int = 0
+) -> Fit:
+    """The fit, whose arrays may be on the host. It is padded to at ``least`` so many components."""
     name, problem, origin, k, start, *_ = request
     num_starts = inputs.as_count("num_starts", num_starts)
-    limits = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
-    if start is not None:
-        return search.from_start(name, problem, start, origin, *limits)
-    return search.from_best(name, key, problem, origin, k, num_starts, *limits)
+    max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
+    family, slots = problem.family, k
+    has_spares = (least or request.is_padded) and problem.takes_spares()
+    if has_spares := has_spares and not is_traced((key, problem, start, tol)):
+        slots = max(k, least)
+        if request.is_padded:
+            slots = padded_components(family, slots, problem.columns.shape, problem.fewest_padded)
+        problem = problem.replace(family=with_active(family, k))
+    if start is None:
+        sizes = search.Search(request.num_rows, k, slots, num_starts, max_steps)
+        fit = search.from_best(name, key, problem, origin, sizes, tol)
+    else:
+        start = start.resized(slots) if has_spares else start
+        fit = search.from_start(name, problem, start, origin, max_steps, tol)
+    if not has_spares:
+        return fit
+    fit = host.fetched(fit)
+    collapsed = None if fit.collapsed is None else fit.collapsed[:k]
+    return fit.replace(params=fit.params.resized(k).replace(family=family), collapsed=collapsed)
 
 
 def init(key: Array, request: FitRequest, num_starts: int) -> OnlineState:
@@ -97,7 +121,7 @@ def init(key: Array, request: FitRequest, num_starts: int) -> OnlineState:
     steps = search.SCREENING_STEPS if start is None else 0
     rough = searched(key, request, num_starts, steps, search.SCREENING_TOL)
     # The start is not meant to have converged.
-    _report(request, rough.replace(status=jnp.where(has_answer(rough.status), 0, rough.status)))
+    _report(request, rough.replace(status=rough.status * ~has_answer(rough.status)))
     params = rough.params if start is None else _as_given(start, problem, rough.status)
     return named(request, _first_state(problem, params, origin))
 
@@ -198,7 +222,7 @@ def reported(request: FitRequest, fit: Any) -> Any:
     """The fit with its columns named, after any error or warning outside ``jit`` and ``vmap``."""
     _report(request, fit)
     _warn_of_collapse(request.name, fit)
-    return named(request, fit)
+    return named(request, fit if is_traced(fit) else jax.device_put(fit))
 
 
 def _report(request: FitRequest, fit: Fit) -> None:

@@ -1,5 +1,6 @@
 """What mixtures and hidden Markov models share: components of one family, and data for them."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -8,24 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, labels, padding
 from fejax._base.batching import for_all
 from fejax._base.inputs import Numbers, PyTree
+from fejax._base.numerics import namespace
 from fejax._base.platform import block_rows
 from fejax._base.records import static
 from fejax._base.results import Result, per_member
 from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
-from fejax.latent._engine import charts, probabilities
+from fejax.latent._engine import charts, host, probabilities
 from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.loop import EMProblem, EMStep
-from fejax.latent._engine.partly_known import has_gaps, num_active
+from fejax.latent._engine.partly_known import has_gaps, with_spares, wrapped
 from fejax.latent._engine.probabilities import Factored
 from fejax.latent.families.categorical import Categorical
 from fejax.latent.families.family import Family, checked_family
 
 # From this many values of scratch on, a family's shortcut is worth compiling.
 _LONG_PASS = 2**20
+_MOST_PADDED_COMPONENTS = 32
+# Up to this many columns and values, NumPy prepares data sooner than XLA compiles that.
+_MOST_HOST_COLUMNS, _MOST_HOST_VALUES = 32, 2**17
 
 
 @by_name
@@ -186,6 +191,17 @@ class LatentModel(Result):
             return self
         return self.replace(components=self.family.shift(self.components, sign * offset))
 
+    def resized(self, size: int) -> Self:
+        """The model on the host, cut to ``size`` components, or with spares that nothing reaches."""
+
+        def resize(probs: np.ndarray) -> np.ndarray:
+            probs = padding.extended(probs[..., :size], size, 0, -1)
+            return with_spares(probs, size) if probs.ndim > 1 else probs
+
+        model = host.fetched(self)
+        probs = jax.tree.map(resize, model.probabilities())
+        return model.replace(components=with_spares(model.components, size), **probs)
+
     def with_dtype(self, dtype: Any) -> Self:
         """The model with every leaf an array of one type."""
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
@@ -242,6 +258,16 @@ class ModelProblem(EMProblem):
     most_components: ClassVar[int] = 1024
     """The most for which starts are searched for."""
 
+    fewest_padded: ClassVar[int]
+    """The least number of components that padding gives."""
+
+    def suits_numpy(self, k: int = 1) -> bool:
+        return suits_numpy(self.family, len(self.columns), self.columns.size * k)
+
+    def takes_spares(self) -> bool:
+        """Whether the model may be padded with components that no row reaches."""
+        return self.family._is_built_in and not self.fixed
+
     def step(self, params: LatentModel) -> EMStep:
         model = self.whole(params)
         free_energy, statistics = self.expect(model)
@@ -259,11 +285,8 @@ class ModelProblem(EMProblem):
         return params.replace(family=self.family, fixed=self.fixed)
 
     def admissible(self, params: LatentModel) -> Any:
-        model, size = self.whole(params), num_active(self.family)
-        probs = {} if size is None else model.probabilities()
-        is_active = size is None or jnp.arange(model.num_components) < size
-        probs = {name: probabilities.maximise(p * is_active, p) for name, p in probs.items()}
-        return model.replace(components=self.family._admissible(model.components), **probs)
+        model = self.whole(params)
+        return model.replace(components=self.family._admissible(model.components))
 
     def extrapolate(self, new: LatentModel, old: LatentModel, factor: Array) -> LatentModel:
         return self.bare(self.whole(new).extrapolate(old, factor))
@@ -272,7 +295,7 @@ class ModelProblem(EMProblem):
         return not self.fixed and self.family._is_maximum_likelihood
 
     def constant(self) -> Any:
-        constants = self.family._constants(jnp.moveaxis(self.columns, 0, -1))
+        constants = self.family._constants(namespace(self.columns).moveaxis(self.columns, 0, -1))
         return jnp.sum(constants * self.weights) if constants.ndim else constants
 
     def collapsed(self, params: LatentModel) -> Array | None:
@@ -296,11 +319,11 @@ class ModelProblem(EMProblem):
         return self.weights.size * self.row_work(k) + self.family._parameter_size(k, d)
 
     def sample_size(self, k: int) -> int:
-        """The number of rows in `sample`."""
+        """The number of rows that a `sample` needs."""
         raise NotImplementedError
 
-    def sample(self, key: Array, k: int) -> Self:
-        """A problem that stands for this one and is quick to fit, or this one if it is."""
+    def sample(self, key: Array, size: int) -> Self:
+        """A problem of ``size`` rows that stands for this one."""
         raise NotImplementedError
 
     def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> Any:
@@ -328,6 +351,24 @@ class ModelProblem(EMProblem):
     ) -> tuple[Self, Any]:
         """This problem on the rows of its draft's ``sample``, and a start from each fit to that."""
         raise NotImplementedError
+
+
+def suits_numpy(family: Any, num_columns: int, num_values: int) -> bool:
+    """Whether one-off work on this many values is best done on the host."""
+    is_small = num_columns <= _MOST_HOST_COLUMNS and num_values <= _MOST_HOST_VALUES
+    return is_small and family._suits_numpy
+
+
+def padded_components(family: Any, k: int, columns: tuple[int, ...], least: int) -> int:
+    """How many components stand for ``k``, for padded data of shape ``(d, ...)``."""
+    width = math.prod(columns[1:]) * family.scratch(1, columns[0])
+    size = padding.size(k, width, least=least, most=_MOST_PADDED_COMPONENTS)
+    return size if family._is_built_in else k
+
+
+def with_active(family: Any, k: int) -> Any:
+    """The family for a padded model, of which the first ``k`` components are in use."""
+    return wrapped(family).replace(num_active=np.array(k, np.int32))
 
 
 def in_order(name: str, data: Any, columns: labels.Labels) -> Any:
@@ -368,7 +409,7 @@ def as_row_weights(weights: Any, num_rows: int) -> tuple[Numbers, float]:
 
 def in_support(family: Family, columns: Array) -> Array:
     """Whether each row is valid, with rows on the last axis."""
-    return jnp.all(family._supports(columns), 0)
+    return family._supports(columns).all(0)
 
 
 def shows_every_column(family: Any, columns: Array, weights: Array) -> Any:

@@ -18,10 +18,12 @@ from fejax._base import callables
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.numerics import namespace, positive_or_one, weigh
+from fejax._base.platform import on_cpu
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
 from fejax.core.free_energy import min_free_energy
+from fejax.latent._engine import host
 
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
@@ -29,6 +31,8 @@ _LONGEST_HISTORY = 10_000
 # A step passes over each of its values about this many times.
 _OPERATIONS = 4
 _MOST_LINEAR_STEPS = 10_000
+# Up to this much work in a step, a CPU gains nothing from taking runs side by side.
+_MOST_IN_TURN = 2**20
 
 
 def minimum_at(q: Array, loss: Array, temperature: Array, prior: Array | None = None) -> Array:
@@ -75,6 +79,10 @@ class EMProblem(Record):
     def packed(self, params: PyTree) -> "EMProblem":
         """The form that is fastest to take many steps on, for parameters like these."""
         return self
+
+    def suits_numpy(self, k: int = 1) -> bool:
+        """Whether one-off work, on ``k`` copies of the data, is best done on the host."""
+        return False
 
     def work(self, params: PyTree) -> int:
         """About how many values a step computes, for one run."""
@@ -141,12 +149,12 @@ class EMRun(Solution):
 
 def begin(problem: EMProblem, params: PyTree, max_steps: int) -> EMRun:
     """The state before the first E-step, which measures the start and counts as no step."""
-    zero, params = jnp.zeros_like(problem.temperature), problem.bare(problem.admissible(params))
-    history = jnp.zeros(min(max_steps, _LONGEST_HISTORY) + 1, zero.dtype)
-    status = first_status((~problem.is_valid, Status.INVALID))
-    last, high = EMStep(zero + jnp.inf, params, zero), zero + jnp.inf
-    fields = params, last, params, jnp.int32(0), high, zero, history
-    return EMRun(*fields, status=status, num_steps=jnp.int32(-1))
+    xp, params = namespace(problem.temperature), problem.bare(problem.admissible(params))
+    zero, high = (xp.full((), value, problem.temperature.dtype) for value in (0, np.inf))
+    history = xp.zeros(min(max_steps, _LONGEST_HISTORY) + 1, zero.dtype)
+    status = xp.where(problem.is_valid, np.int32(Status.RUNNING), np.int32(Status.INVALID))
+    fields = params, EMStep(high, params, zero), params, xp.int32(0), high, zero, history
+    return EMRun(*fields, status=status, num_steps=xp.int32(-1))
 
 
 def _where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
@@ -201,7 +209,14 @@ def advance(problem: EMProblem, run: EMRun, max_steps: Any, tol: Any) -> EMRun:
 
 def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -> EMRun:
     """`advance`, with a progress bar where one can be drawn."""
-    work = _OPERATIONS * problem.work(run.params) * run.status.size
+    work = problem.work(run.params)
+    # Or a Python float and a NumPy one would each have their own kernel.
+    tol = tol if is_traced(tol) else np.asarray(tol, run.history.dtype)
+    if run.status.ndim and work <= _MOST_IN_TURN and on_cpu() and host.is_direct(problem, run, tol):
+        # No run then waits for the slowest, and one kernel serves any number of them.
+        problem = jax.device_put(problem)
+        return host.each(lambda run: solve(name, problem, run, max_steps, tol), host.fetched(run))
+    work *= _OPERATIONS * run.status.size
     return pursue(name, lambda run, limit: advance(problem, run, limit, tol), run, max_steps, work)
 
 
@@ -225,8 +240,8 @@ def while_improving(attempt: Callable[[Any, Any], tuple], state: Any, most: int)
 def measure_at_one(problem: EMProblem, run: EMRun, tol: Any) -> EMRun:
     """The run after one more E-step at its parameters, at ``T = 1``."""
 
-    def filled(like: Array, value: float) -> Array:
-        return jax.device_put(np.full(like.shape, value, like.dtype))
+    def filled(like: Array, value: float) -> Any:
+        return np.full(like.shape, value, like.dtype)
 
     again = run.replace(
         trial=run.params,
@@ -234,7 +249,7 @@ def measure_at_one(problem: EMProblem, run: EMRun, tol: Any) -> EMRun:
         status=filled(run.status, Status.RUNNING),
         num_steps=filled(run.num_steps, -1),
     )
-    return advance(problem.replace(temperature=filled(problem.temperature, 1)), again, 0, tol)
+    return solve("", problem.replace(temperature=filled(problem.temperature, 1)), again, 0, tol)
 
 
 def motion(tree: PyTree) -> PyTree:

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import matmul, namespace, positive_or_one
 from fejax._base.records import Record, static
-from fejax.latent._engine.probabilities import Factored
+from fejax.latent._engine.probabilities import LEAST_PROBABILITY, Factored
 
 
 class PartlyKnown(Record):
@@ -47,12 +48,19 @@ class PartlyKnown(Record):
         return self.family.impute(params, cells, responsibilities, observed)
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> PyTree:
-        shares, slots = responsibilities, jnp.arange(responsibilities.shape[1])
-        if self.has_labels:
-            shares = _labelled(shares, data[:, -1])
-        if self.num_active is not None:
-            shares = jnp.where(slots < self.num_active, shares, 1e-3 * shares[:, :1])
-        return self.family.init(key, self._filled(data, shares), shares)
+        shares = _labelled(responsibilities, data[:, -1]) if self.has_labels else responsibilities
+        xp, is_active = namespace(shares), active(self, shares.shape[1])
+        # A component with no rows of its own starts from all of them, and a spare as the first.
+        is_empty = (shares.sum(0) < LEAST_PROBABILITY) & is_active
+        shares = xp.where(is_empty, 1e-3 * shares.sum(1, keepdims=True), shares)
+        params = self.family.init(key, self._filled(data, shares), shares)
+        if self.num_active is None or xp is np:
+            return params
+        return jax.tree.map(lambda leaf: jnp.where(is_active, leaf.T, leaf[:1].T).T, params)
+
+    @property
+    def _suits_numpy(self) -> bool:
+        return self.family._suits_numpy and not (self.has_gaps or self.has_labels)
 
     def prepare(self, data: Array, weights: Array) -> Self:
         filled = self._filled(data, weights[:, None])
@@ -63,9 +71,7 @@ class PartlyKnown(Record):
 
     def collapsed(self, params: PyTree) -> Array | None:
         marks = self.family.collapsed(params)
-        if marks is None or self.num_active is None:
-            return marks
-        return marks & (jnp.arange(len(marks)) < self.num_active)[:, None]
+        return None if marks is None else marks & active(self, len(marks))[:, None]
 
     def shortcut(self, params: PyTree) -> tuple[Array, Self] | None:
         found = None if self.has_gaps else self.family.shortcut(params)
@@ -87,7 +93,7 @@ class PartlyKnown(Record):
 
     def _supports(self, columns: Array) -> Array:
         cells = columns[:-1] if self.has_labels else columns
-        return self.family._supports(cells) | (self.has_gaps & jnp.isnan(cells))
+        return self.family._supports(cells) | (self.has_gaps & (cells != cells))
 
     def _remoteness(self, data: Array, weights: Array) -> Array:
         remoteness = self.family._remoteness(self._filled(data, weights[:, None]), weights)
@@ -132,9 +138,26 @@ def has_gaps(family: Any) -> bool:
     return isinstance(family, PartlyKnown) and family.has_gaps
 
 
-def num_active(family: Any) -> Array | None:
-    """How many components are in use, or None for all."""
-    return family.num_active if isinstance(family, PartlyKnown) else None
+def wrapped(family: Any) -> PartlyKnown:
+    """The family as a `PartlyKnown`."""
+    return family if isinstance(family, PartlyKnown) else PartlyKnown(family)
+
+
+def active(family: Any, size: int) -> Any:
+    """Which of ``size`` components are in use."""
+    count = wrapped(family).num_active
+    return np.arange(size) < (size if count is None else count)
+
+
+def evenly(family: Any, size: int, dtype: Any) -> Any:
+    """The uniform distribution over those."""
+    is_active = active(family, size).astype(dtype)
+    return is_active / is_active.sum()
+
+
+def with_spares(components: PyTree, size: int) -> PyTree:
+    """Components on the host, and copies of the first up to ``size``."""
+    return jax.tree.map(lambda leaf: leaf[np.arange(size) * (np.arange(size) < len(leaf))], components)
 
 
 def plain(tree: Any) -> Any:

@@ -8,19 +8,37 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs, kernels, padding
 from fejax._base.blocks import blocked_map
 from fejax._base.platform import materialised
 from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import host, probabilities
 from fejax.latent._engine.latent_model import in_support
 from fejax.latent._engine.probabilities import Factored, Paths
 
 if TYPE_CHECKING:
     from fejax.latent.mixture import Mixture
+
+
+def padded_rows(data: Any, *others: Any) -> int | None:
+    """How many rows stand for those of small data, in a direct call."""
+    size = padding.size(len(data), data.shape[1])
+    return size if is_small(size, data.shape[1]) and host.is_direct(data, others) else None
+
+
+def is_small(size: int, width: int) -> bool:
+    """Whether `padding.size` gives this size to shorter data too."""
+    return padding.size(size - 1, width) == size
+
+
+def trimmed(tree: Any, *shape: int) -> Any:
+    """Each array with its leading axes cut to ``shape``, on the host."""
+    cut = tuple(map(slice, shape))
+    return jax.device_put(jax.tree.map(lambda a: np.asarray(a)[cut[: a.ndim]], tree))
 
 
 @partial(kernels.jit, static_argnames=("fn", "may_vary"))
@@ -77,10 +95,20 @@ def sample(model: Mixture, key: Array, num_samples: int, covariates: Array) -> t
     return model.family._sample_given(data_key, model.components, labels, covariates), labels
 
 
+def imputed(model: Any, data: Any, origin: Any, shares: Any) -> Any:
+    """Each cell's mean given its row, less the origin, for the components' shares ``(..., k)``."""
+    if host.is_direct(model, data, shares):
+        rows = [np.asarray(a).reshape(-1, a.shape[-1]) for a in (data, shares)]
+        if size := padded_rows(rows[0]):
+            cells, weights = padding.extended(rows, size)
+            means = np.asarray(_imputed(model, cells, origin, weights))[: len(rows[0])]
+            return jax.device_put(means.reshape(*data.shape[:-1], -1))
+    return _imputed(model, data, origin, shares)
+
+
 @kernels.jit
 @on_any_mesh
-def imputed(model: Any, data: Array, origin: Any, shares: Array) -> Array:
-    """Each cell's mean given its row, less the origin, for the components' shares ``(..., k)``."""
+def _imputed(model: Any, data: Array, origin: Any, shares: Array) -> Array:
     model, d = model.with_dtype(shares.dtype).shifted(origin, -1), data.shape[-1]
     both = jnp.concatenate([data.astype(shares.dtype), shares], -1)
 

@@ -4,7 +4,6 @@ Every candidate is fitted as the largest, with an infinite loss for its spare co
 are in use is then a traced number, so that one compiled fit serves them all.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs
 from fejax._base.records import static
 from fejax._base.results import Result
 from fejax._base.solver import has_answer, is_traced
 from fejax.latent._engine import fitting, partly_known
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest
-from fejax.latent._engine.latent_model import ModelProblem
-from fejax.latent._engine.partly_known import PartlyKnown
 
 _SHOWN = "log_likelihood", "num_parameters", "aic", "bic", "converged"
 
@@ -85,15 +82,9 @@ def as_candidates(candidates: Any) -> tuple[int, ...]:
 
 def select(key: Array, request: FitRequest, candidates: tuple[int, ...], *limits: Any) -> Selection:
     """`mixture.select` and `hmm.select`, once posed for the largest candidate."""
-    problem, k = request.problem, request.k
-    family = problem.family
-    family = family if isinstance(family, PartlyKnown) else PartlyKnown(family)
-    has_size = _axes_of_components(key, problem, k)
-    fits = []
-    for size in candidates:
-        padded = problem.replace(family=family.replace(num_active=np.array(size, np.int32)))
-        fit = fitting.searched(key, request._replace(problem=padded), *limits)
-        fits.append(_trimmed(partly_known.plain(fit), has_size, size))
+    requests = (request._replace(k=size) for size in candidates)
+    fits = [fitting.searched(key, each, *limits, request.k) for each in requests]
+    fits = partly_known.plain(fits if is_traced(fits) else jax.device_get(fits))
     xp: Any = jnp if is_traced(fits) else np
     counts = xp.stack([fit.params.num_parameters for fit in fits])
     values, rows = xp.stack([fit.log_likelihood for fit in fits]), fits[0].num_rows
@@ -110,29 +101,3 @@ def select(key: Array, request: FitRequest, candidates: tuple[int, ...], *limits
     return jax.device_put(result)
 
 
-def _axes_of_components(key: Array, problem: ModelProblem, k: int) -> Any:
-    """For each leaf of the components, whether each of its axes has one entry for each."""
-    shapes = (_start.eval_shape(key, problem, size) for size in (k, k + 1))
-    return jax.tree.map(lambda a, b: np.not_equal(a.shape, b.shape), *shapes)
-
-
-@partial(kernels.jit, static_argnames="k")
-def _start(key: Array, problem: ModelProblem, k: int) -> Any:
-    data = problem.columns.reshape(len(problem.columns), -1).T
-    return problem.family.init(key, data, jnp.ones((len(data), k), data.dtype))
-
-
-def _trimmed(fit: Fit, has_size: Any, size: int) -> Fit:
-    """The fit without its spare components. On the host, since each slice would be compiled."""
-
-    def trim(leaf: Any, axes: Any) -> Any:
-        return leaf[tuple(slice(size if is_cut else None) for is_cut in axes)]
-
-    fit = fit if is_traced(fit) else jax.device_get(fit)
-    probs = {name: trim(p, [True] * p.ndim) for name, p in fit.params.probabilities().items()}
-    model = fit.params.replace(
-        components=jax.tree.map(trim, fit.params.components, has_size), **probs
-    )
-    return fit.replace(
-        params=model, collapsed=None if fit.collapsed is None else fit.collapsed[:size]
-    )

@@ -15,7 +15,7 @@ from fejax._base.solver import is_traced
 from fejax.latent._engine import charts, probabilities
 from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.probabilities import Factored
-from fejax.latent.families.family import TableFamily, as_table, only
+from fejax.latent.families.family import TableFamily, as_table, only, shared_evenly
 
 # Starts tell apart at most this many categories of a column.
 _MOST_INDICATORS = 256
@@ -82,8 +82,7 @@ class Categorical(TableFamily):
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> Array:
         # Codes have no geometry, so their clusters are poor and may coincide: blur, and add noise.
-        shared = jnp.mean(responsibilities, 1, keepdims=True)
-        probs = super().init(key, data, responsibilities + shared)
+        probs = super().init(key, data, responsibilities + shared_evenly(responsibilities))
         noise = jax.random.uniform(key, probs.shape, probs.dtype, minval=0.2)
         return probabilities.maximise(probs * noise, probs)
 

@@ -71,12 +71,7 @@ class Columns(Family):
         return self.replace(families={k: p._for_block(params[k], *cells) for k, p, cells in parts})
 
     def maximise(self, params: Any, statistics: Any, counts: Array) -> Any:
-        return self._maximise_holding(params, statistics, counts, {})
-
-    def _maximise_holding(self, params: Any, statistics: Any, counts: Array, held: Held) -> Any:
-        return self._each(
-            lambda key, part: part._fitted(params[key], *statistics[key], _within(held, key, part))
-        )
+        return self._fitted(params, statistics, counts, {})
 
     def _kept(self, new: Any, old: Any, held: Held) -> Any:
         return self._each(
@@ -230,6 +225,15 @@ class Columns(Family):
     @property
     def _is_maximum_likelihood(self) -> Any:
         return reduce(lambda a, b: a & b, self._all(lambda _, part: part._is_maximum_likelihood))
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self) is Columns and all(self._all(lambda _, part: part._is_built_in))
+
+    def _fitted(self, params: Any, statistics: Any, counts: Array, held: Held) -> Any:
+        return self._each(
+            lambda key, part: part._fitted(params[key], *statistics[key], _within(held, key, part))
+        )
 
     @property
     def _can_vanish(self) -> bool:

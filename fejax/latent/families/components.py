@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import triangular
-from fejax._base.numerics import einsum, matmul, two_sum
+from fejax._base.numerics import einsum, matmul, namespace, two_sum
 from fejax._base.results import Result, per_member
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian
 
@@ -158,7 +158,7 @@ def moments_of(z: Array, shares: Array, is_matrix: bool) -> tuple[Array, Array]:
 
 def eye(like: Array) -> Array:
     """The identity, for the last axis of an array."""
-    return jnp.eye(like.shape[-1], dtype=like.dtype)
+    return namespace(like).eye(like.shape[-1], dtype=like.dtype)
 
 
 def times(matrices: Array, vectors: Array) -> Array:

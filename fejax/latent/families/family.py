@@ -63,8 +63,7 @@ class Family(FamilyHooks):
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> PyTree:
         """Parameters from a clustering. By default an M-step, with None for ``params``."""
-        shared = jnp.mean(responsibilities, 1, keepdims=True)
-        weights = responsibilities.sum(1)
+        shared, weights = shared_evenly(responsibilities), responsibilities.sum(1)
         # Even a small share of an outlier would drag every component away.
         is_near = jnp.max(standard.standardised(data, weights) ** 2, 1) * weights <= 1
         blurred = responsibilities + _START_BLUR * is_near[:, None] * (shared - responsibilities)
@@ -147,6 +146,12 @@ def checked_family(family: Any) -> Family:
     if not isinstance(family, Family):
         raise ValueError(f"family = {family!r} is not a Family. Pass one such as `Gaussian()`.")
     return family
+
+
+def shared_evenly(responsibilities: Array) -> Array:
+    """Each row's weight, divided among the components that are not empty."""
+    is_used = responsibilities.any(0).astype(responsibilities.dtype)
+    return responsibilities.sum(1, keepdims=True) * (is_used / is_used.sum())
 
 
 def only(observed: Array | None, cells: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 
 from fejax._base import inputs, labels, linalg, standard, triangular
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import einsum, matmul, positive_or_one
+from fejax._base.numerics import einsum, matmul, namespace, positive_or_one, without_gradient
 from fejax._base.records import static, transient
 from fejax.latent._engine import charts
 from fejax.latent._engine.charts import Chart, Held
@@ -70,6 +70,10 @@ class Gaussian(Family):
     @property
     def _is_maximum_likelihood(self) -> Any:
         return jnp.all(self.ridge == 0)
+
+    @property
+    def _suits_numpy(self) -> bool:
+        return type(self) is Gaussian
 
     @property
     def _is_matrix(self) -> bool:
@@ -131,7 +135,8 @@ class Gaussian(Family):
     def constant(self, num_columns: int) -> Any:
         if not self.is_distortion:
             return 0.0
-        return jnp.sum(jnp.broadcast_to(_LOG_2PI + jnp.log(self.variance), num_columns)) / 2
+        xp = namespace(self.variance)
+        return xp.broadcast_to(_LOG_2PI + xp.log(self.variance), num_columns).sum() / 2
 
     def _constants(self, data: Array, observed: Array | None = None) -> Array:
         if observed is None or not self.is_distortion:
@@ -233,17 +238,19 @@ class Gaussian(Family):
 
     def _whitened_floor(self, params: GaussianComponents) -> Array:
         """``W·diag(floor)``, the noise that keeps a covariance invertible."""
-        thinnest = _THINNEST * jnp.finfo(params.means.dtype).eps * jnp.abs(params.scales).max(-1)
-        return params.whitening * jnp.maximum(self.floor, thinnest)[:, None]
+        xp = namespace(params.means)
+        thinnest = _THINNEST * jnp.finfo(params.means.dtype).eps * xp.abs(params.scales).max(-1)
+        return params.whitening * xp.maximum(self.floor, thinnest)[:, None]
 
     def _fixed(self, params: GaussianComponents) -> GaussianComponents:
-        return params.replace(whitening=jnp.full_like(params.means, self.variance**-0.5))
+        xp = namespace(params.means)
+        return params.replace(whitening=xp.full_like(params.means, self.variance**-0.5))
 
     def collapsed(self, params: GaussianComponents) -> Array | None:
         if self.is_distortion:
             return None
         if self._is_matrix:
-            return jnp.sum(self._whitened_floor(params) ** 2, -1) > 0.25
+            return (self._whitened_floor(params) ** 2).sum(-1) > 0.25
         return params.whitening * self.floor > 0.5
 
     def sample(self, key: Array, params: GaussianComponents, labels: Array) -> Array:
@@ -257,24 +264,25 @@ class Gaussian(Family):
         return jax.lax.fori_loop(0, len(params.means), fill, noise)
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> GaussianComponents:
+        xp = namespace(data)
         shares, counts = responsibilities.T[:, None], responsibilities.sum(0)[:, None]
         # Each cluster is measured from a row of its own, which keeps its digits however far it is.
-        anchors = data[jnp.argmax(responsibilities, 0)]
-        deviation = jnp.where(shares > 0, data.T - anchors[..., None], 0)
-        offsets = jnp.sum(shares * deviation, 2) / positive_or_one(counts)
-        unit = jnp.maximum(jnp.max(jnp.abs(deviation), 2), self.spread)
-        squares = jnp.sum(shares * ((deviation - offsets[..., None]) / unit[..., None]) ** 2, 2)
-        own = unit * jnp.sqrt(squares / positive_or_one(counts))
+        anchors = data[xp.argmax(responsibilities, 0)]
+        deviation = xp.where(shares > 0, data.T - anchors[..., None], 0)
+        offsets = xp.sum(shares * deviation, 2) / positive_or_one(counts)
+        unit = xp.maximum(xp.max(xp.abs(deviation), 2), self.spread)
+        squares = xp.sum(shares * ((deviation - offsets[..., None]) / unit[..., None]) ** 2, 2)
+        own = unit * xp.sqrt(squares / positive_or_one(counts))
         # Clusters pool their variances, since one could be zero, except those that span outliers.
         is_wide = (own > 2 * self.spread) & (self.covariance != "tied")
-        pooled = jnp.where(is_wide, 0, counts) * standard.in_units(own, self.spread) ** 2
-        scale = jnp.where(is_wide, own, self.spread * jnp.sqrt(pooled.sum(0) / counts.sum()))
+        pooled = xp.where(is_wide, 0, counts) * standard.in_units(own, self.spread) ** 2
+        scale = xp.where(is_wide, own, self.spread * xp.sqrt(pooled.sum(0) / counts.sum()))
         if self.covariance == "spherical":
             largest = positive_or_one(scale.max(1, keepdims=True))
-            scale = largest * jnp.sqrt(jnp.mean((scale / largest) ** 2, 1, keepdims=True))
-        inverse = jnp.broadcast_to(1 / jnp.maximum(scale, self.floor), anchors.shape)
+            scale = largest * xp.sqrt(xp.mean((scale / largest) ** 2, 1, keepdims=True))
+        inverse = xp.broadcast_to(1 / xp.maximum(scale, self.floor), anchors.shape)
         whitening = inverse[..., None] * eye(inverse) if self._is_matrix else inverse
-        start = GaussianComponents(anchors, whitening, jnp.zeros_like(anchors))
+        start = GaussianComponents(anchors, whitening, xp.zeros_like(anchors))
         return (self._fixed(start) if self.is_distortion else start).moved(offsets)
 
     def num_parameters(self, params: GaussianComponents) -> int:
@@ -390,24 +398,26 @@ class Gaussian(Family):
         return params
 
     def prepare(self, data: Array, weights: Array) -> Self:
+        xp = namespace(data)
         centre, spread = standard.centre_and_spread(data, weights)
         eps = jnp.finfo(data.dtype).eps
         if self.covariance in ("spherical", "fixed"):
-            spread = jnp.full_like(spread, jnp.max(spread))
+            spread = xp.full_like(spread, xp.max(spread))
         is_redundant, spread = spread == 0, positive_or_one(spread)
         if self._is_matrix and len(data) > data.shape[1] > 1:
             # A floor that all components share makes a redundant column change none of them.
-            rows = jax.lax.stop_gradient(standard.some_rows(data, max(1024, 2 * data.shape[1])))
-            central = rows[jnp.argmin(jnp.max(jnp.abs(rows - centre) / spread, 1))]
+            count = max(1024, 2 * data.shape[1])
+            rows = without_gradient(standard.some_weighted_rows(data, weights, count))
+            central = rows[xp.argmin(xp.max(xp.abs(rows - centre) / spread, 1))]
             # Shrinking a row keeps what is dependent so, and stops an outlier drowning the rest.
             rows = (rows - central) / spread
-            rows /= jnp.maximum(jnp.max(jnp.abs(rows), 1, keepdims=True) / 4, 1)
-            is_redundant |= triangular.is_dependent(rows.T)
-        floor = spread * jnp.where(is_redundant, _REDUNDANT_FLOOR, eps)
+            rows /= xp.maximum(xp.max(xp.abs(rows), 1, keepdims=True) / 4, 1)
+            is_redundant |= triangular.is_dependent(rows.T) & (xp.sum(weights > 0) > len(centre))
+        floor = xp.where(is_redundant, _REDUNDANT_FLOOR * spread, eps * spread)
         return self.replace(spread=spread, floor=floor)
 
     def features(self, data: Array, weights: Array) -> Array:
-        unit = jnp.sqrt(self.variance / jnp.max(self.variance)) if self.is_distortion else 1
+        unit = (self.variance / self.variance.max()) ** 0.5 if self.is_distortion else 1
         centre, _ = standard.centre_and_spread(data, weights)
         return standard.in_units(data - centre, self.spread * unit)
 

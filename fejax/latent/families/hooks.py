@@ -10,7 +10,7 @@ from jax import Array
 from fejax._base import standard
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.labels import Labels
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import namespace, positive_or_one, without_gradient
 from fejax._base.records import Record
 from fejax._base.sharding import heaviest_row
 from fejax.latent._engine import charts
@@ -102,6 +102,16 @@ class FamilyHooks(Record):
         return False
 
     @property
+    def _is_built_in(self) -> bool:
+        """Whether it is known to hold components on axis 0, and to be unmoved by empty ones."""
+        return type(self).__module__.startswith("fejax.")
+
+    @property
+    def _suits_numpy(self) -> bool:
+        """Whether all that comes before and after the steps of a fit can run in NumPy."""
+        return False
+
+    @property
     def _can_vanish(self) -> bool:
         """Whether there are any `_vanishing` values."""
         return False
@@ -160,7 +170,7 @@ class FamilyHooks(Record):
 
     def _constants(self, data: Array, observed: Array | None = None) -> Array:
         """The `constant` of each row, or of all of them."""
-        constant = jnp.asarray(self.constant(data.shape[-1]), data.dtype)
+        constant = namespace(data).asarray(self.constant(data.shape[-1]), data.dtype)
         return constant if observed is None else constant * observed.any(-1)
 
     def _scratch_with_gaps(self, num_components: int, num_columns: int) -> int:
@@ -212,8 +222,13 @@ class FamilyHooks(Record):
     def _fitted(self, params: PyTree, statistics: PyTree, counts: Array, held: Held) -> PyTree:
         """The M-step. A component that no row visits keeps its parameters."""
         new = self._maximise_holding(params, statistics, counts, held)
-        has_empty = jnp.any(counts < LEAST_COUNT)
-        new = jax.tree.map(lambda a, b: jnp.where(has_empty & ~jnp.isfinite(a), b, a), new, params)
+
+        def kept(after: Array, before: Array) -> Array:
+            is_empty = (counts < LEAST_COUNT).reshape(-1, *[1] * (jnp.ndim(after) - 1))
+            is_empty = is_empty if self._is_built_in else is_empty.any()
+            return jnp.where(is_empty & ~jnp.isfinite(after), before, after)
+
+        new = jax.tree.map(kept, new, params)
         return self._kept(new, params, held) if held else new
 
     def _maximise_holding(
@@ -248,9 +263,10 @@ class FamilyHooks(Record):
 
 def without_unused(columns: Array, weights: Array, has_gaps: bool = False) -> Array:
     """The data with rows of no weight replaced by one that has some, since 0 × NaN is NaN."""
-    stand_in = jax.lax.stop_gradient(heaviest_row(columns.T, weights)[:, None])
-    is_usable = ~jnp.isinf(stand_in) if has_gaps else jnp.isfinite(stand_in)
-    return jnp.where(weights > 0, columns, jnp.where(is_usable, stand_in, 0))
+    xp = namespace(columns, weights)
+    stand_in = without_gradient(heaviest_row(columns.T, weights)[:, None])
+    is_usable = ~xp.isinf(stand_in) if has_gaps else xp.isfinite(stand_in)
+    return xp.where(weights > 0, columns, xp.where(is_usable, stand_in, 0))
 
 
 def _if_any(observed: Array | None) -> tuple:

@@ -19,6 +19,7 @@ from fejax._base.results import per_member
 from fejax.latent._engine import charts
 from fejax.latent._engine.charts import Chart, Held
 from fejax.latent.families.components import GaussianComponents, GaussianErrors, eye, times
+from fejax.latent.families.family import shared_evenly
 from fejax.latent.families.gaussian import Gaussian
 
 # The share of each row that a start gives to every component, so that none has too few to fit.
@@ -157,7 +158,7 @@ class Regression(Gaussian):
         return self.sample(key, params, labels) + effects
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> RegressionComponents:
-        shares = responsibilities + _START_BLUR * responsibilities.mean(1, keepdims=True)
+        shares = responsibilities + _START_BLUR * shared_evenly(responsibilities)
         level = super().init(key, self._of_responses(data), shares)
         if not self.intercept:
             level = level.replace(means=0 * level.means, remainder=0 * level.means)

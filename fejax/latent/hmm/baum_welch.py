@@ -10,19 +10,19 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import einsum, matmul, positive_or_one
+from fejax._base.numerics import einsum, matmul, namespace, positive_or_one
 from fejax._base.records import static
 from fejax._base.sharding import by_shard, sum_of_shards
-from fejax.latent._engine import probabilities, search
+from fejax.latent._engine import host, partly_known, probabilities, seeding
 from fejax.latent._engine.latent_model import ModelProblem, Statistics
-from fejax.latent._engine.probabilities import LEAST_PROBABILITY
 from fejax.latent.hmm import arranging, chain
 from fejax.latent.hmm.chain import Chain, Layout
-from fejax.latent.hmm.model import HMM, joined
+from fejax.latent.hmm.model import FEWEST_PADDED_STATES, HMM, joined
 
 _WINDOW = 64
 _STEPS = "total", "columns", "weights", "position", "order"
@@ -61,6 +61,13 @@ class ChainProblem(ModelProblem):
     folded: tuple[Array, ...] = ()
 
     most_components: ClassVar[int] = 128
+    fewest_padded: ClassVar[int] = FEWEST_PADDED_STATES
+
+    def takes_spares(self) -> bool:
+        return super().takes_spares() and self.initial is None and self.transitions is None
+
+    def suits_numpy(self, k: int = 1) -> bool:
+        return super().suits_numpy(k) and not (self.starts_stationary or self.is_constrained)
 
     def expect(self, model: HMM) -> tuple[Array, Statistics]:
         return self._sum_over_lanes(partial(self._expect, model), model)
@@ -69,7 +76,8 @@ class ChainProblem(ModelProblem):
         self, model: HMM, layout: Layout, columns: Array, weights: Array, position: Array
     ) -> Any:
         loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
-        path = Chain(model.initial, model.transitions, loss, position)
+        num_active = partly_known.wrapped(self.family).num_active
+        path = Chain(model.initial, model.transitions, loss, position, num_active)
         return chain.run(chain.smoothed, path, layout, self.temperature, self.can_underflow)
 
     def _expect(
@@ -126,13 +134,9 @@ class ChainProblem(ModelProblem):
         return sum_of_shards(lambda *steps: fn(layout, *(a[0] for a in steps)), *folded)
 
     def sample_size(self, k: int) -> int:
-        size = max(4096, min(k * max(256, 4 * len(self.columns), 16 * k), _LARGEST_SAMPLE // k))
-        return size if self.weights.size > 2 * size else self.weights.size
+        return max(4096, min(k * max(256, 4 * len(self.columns), 16 * k), _LARGEST_SAMPLE // k))
 
-    def sample(self, key: Array, k: int) -> Self:
-        size = self.sample_size(k)
-        if size == self.weights.size:
-            return self
+    def sample(self, key: Array, size: int) -> Self:
         # Windows of the lanes joined end to end, each taken as the start of a sequence.
         # An eighth of them favour distant steps, so that a rare, remote state is not missed.
         weights, count = joined(self.weights), size // _WINDOW
@@ -140,8 +144,8 @@ class ChainProblem(ModelProblem):
         keys = jax.random.split(key)
         middles = jnp.concatenate(
             [
-                search.stratified(keys[0], (weights > 0).astype(int), count - count // 8),
-                search.stratified(keys[1], remote, count // 8),
+                seeding.stratified(keys[0], (weights > 0).astype(int), count - count // 8),
+                seeding.stratified(keys[1], remote, count // 8),
             ]
         )
         firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
@@ -158,19 +162,20 @@ class ChainProblem(ModelProblem):
         )
 
     def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> HMM:
-        data, weights = joined(self.columns).T, joined(self.weights)
+        columns, weights = joined(self.columns), joined(self.weights)
         # Fixed transitions cannot adapt to the states' order, so the starts try several.
         order = None if self.fixed else joined(self.order).astype(weights.dtype)
-        stacked = search.seeded(key, self.family, data, weights, k, num_starts, indices, order)
+        stacked = seeding.seeded(key, self.family, columns, weights, k, indices, order)
         initial, given = self._start(k)
 
         def start(components: Any, stay: Array) -> HMM:
-            sticky = stay * jnp.eye(k, dtype=weights.dtype) + (1 - stay) * given
-            transitions = sticky if self.transitions is None else given
-            return HMM(initial, transitions, components, self.family)
+            # A spare state moves as the first does, so that it too reaches every other.
+            states = np.arange(k) * partly_known.active(self.family, k)
+            sticky = stay * (states[:, None] == np.arange(k)).astype(stay.dtype) + (1 - stay) * given
+            return HMM(initial, sticky if self.transitions is None else given, components, None)
 
-        stays = jnp.linspace(0.9, 0, num_starts, dtype=weights.dtype)
-        return jax.vmap(start)(stacked, stays[indices])
+        stays = namespace(weights).linspace(0.9, 0, num_starts, dtype=weights.dtype)
+        return host.each(start, stacked, stays[indices])
 
     def draft_size(self, k: int) -> int | None:
         return k + min(k, _MOST_SPARE_STATES) if self.is_constrained and k > 1 else None
@@ -234,7 +239,7 @@ class ChainProblem(ModelProblem):
             keys = jax.random.split(jax.random.fold_in(key, index))
             parts = arranging.split(keys[0], shares, features, size)
             # Two halves start by taking turns, and so look alike unless the data parts them.
-            pairs = matmul(parts[:, :-1], parts[:, 1:].T)
+            pairs = matmul(parts[:, :-1], (parts * (joined(self.position) > 0))[:, 1:].T)
             seen = pairs / positive_or_one(pairs.sum(1, keepdims=True))
             transitions = probabilities.maximise(seen + _UNSEEN, uniform)
             return HMM(uniform, transitions, self._components(keys[1], parts), self.family)
@@ -251,10 +256,7 @@ class ChainProblem(ModelProblem):
         return joined(marginals.swapaxes(0, 1)) * joined(self.weights)[None], firsts, pairs
 
     def _components(self, key: Array, shares: Array) -> PyTree:
-        # A state with no steps of its own starts from all of them.
-        is_empty = shares.sum(1, keepdims=True) < LEAST_PROBABILITY
-        shares += is_empty * _UNSEEN * joined(self.weights)[None]
-        return self.family.init(key, joined(self.columns).T, shares.T)
+        return partly_known.wrapped(self.family).init(key, joined(self.columns).T, shares.T)
 
     def resume(self, model: HMM) -> HMM:
         initial, given = self._start(model.num_components)
@@ -262,7 +264,8 @@ class ChainProblem(ModelProblem):
         return model.replace(initial=initial, transitions=transitions)
 
     def _start(self, k: int) -> tuple[Array, Array]:
-        uniform = jnp.full((k, k), 1 / k, self.weights.dtype)
+        row = partly_known.evenly(self.family, k, self.weights.dtype)
+        uniform = namespace(self.weights).broadcast_to(row, (k, k))
         return (
             uniform[0] if self.initial is None else self.initial,
             uniform if self.transitions is None else self.transitions,

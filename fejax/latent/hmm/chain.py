@@ -39,12 +39,14 @@ class Chain(NamedTuple):
         transitions: Shape ``(k, k)``, with rows that sum to 1.
         loss: Minus the log-likelihoods, shape ``(time, k, lanes)``.
         position: Each step's index in its sequence, or −1 for padding, shape ``(time, lanes)``.
+        num_active: How many states are in use, if nothing reaches the rest and their loss is inf.
     """
 
     initial: Array
     transitions: Array
     loss: Array
     position: Array
+    num_active: Array | None = None
 
 
 class Passes(NamedTuple):
@@ -101,7 +103,7 @@ def run(
     exact = Messages(-log_or_minus_inf(chain.transitions), jnp.minimum(temperature, _HOTTEST))
     scaled = ScaledMessages(exact.cost, exact.temperature)
     fast, safe = (partial(passes, messages, chain, layout) for messages in (scaled, exact))
-    is_exact = for_all(lax.stop_gradient(scaled).is_exact())
+    is_exact = for_all(lax.stop_gradient(scaled).is_exact(chain.num_active))
     result = lax.cond(is_exact, fast, safe) if can_underflow else fast()
     is_unbounded = jnp.isinf(temperature) & (result.free_energy < -math.sqrt(_HOTTEST))
     return result._replace(free_energy=jnp.where(is_unbounded, -jnp.inf, result.free_energy))
@@ -243,10 +245,11 @@ class ScaledMessages(Messages):
         """The transition matrix to the power ``1/T``."""
         return jnp.exp(score(self.cost, self.temperature))
 
-    def is_exact(self) -> Array:
+    def is_exact(self, num_active: Array | None) -> Array:
         """Whether every state is so easy to reach that what underflows can never matter again."""
         limits = jnp.finfo(self.cost.dtype)
-        return jnp.min(self.factors) > (limits.tiny / limits.eps) ** 0.5
+        is_active = True if num_active is None else jnp.arange(len(self.cost)) < num_active
+        return jnp.all(self.factors > (limits.tiny / limits.eps) ** 0.5, where=is_active)
 
     def energy(self, values: Array) -> Array:
         return jnp.where(values == 0, jnp.inf, -self.temperature * jnp.log(positive_or_one(values)))

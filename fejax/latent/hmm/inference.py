@@ -14,7 +14,7 @@ from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.results import Result
 from fejax._base.sharding import on_any_mesh
 from fejax._base.solver import is_traced
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import probabilities, row_queries
 from fejax.latent._engine.latent_model import as_probs, in_order
 from fejax.latent._engine.probabilities import Factored
 from fejax.latent.hmm import chain
@@ -108,7 +108,7 @@ class Query(NamedTuple):
 
     def _check(self) -> Array:
         """1 for each lane whose input is valid, and NaN for the rest."""
-        initial, transitions, loss, _ = self.path
+        initial, transitions, loss, *_ = self.path
         is_valid = self.is_valid & inputs.is_distribution(initial, -1).all()
         is_valid &= inputs.is_distribution(transitions, -1).all() & (self.temperature >= 0)
         is_real = self.layout.unfold(jnp.all(loss > -jnp.inf, 1, keepdims=True))[:, 0]
@@ -212,7 +212,10 @@ def _of_likelihoods(ask: Callable, given: tuple, temperature: Any, parallel: boo
         )
     temperature = inputs.as_scalar("temperature", temperature)
     settings = ask, lanes.is_single, parallel, is_traced((initial, transitions))
-    return _asked(initial, transitions, sequences, temperature, *settings)
+    padded = sequences.padded(initial, transitions, temperature)
+    answer = _asked(initial, transitions, padded or sequences, temperature, *settings)
+    shape = sequences.position.shape[lanes.is_single :]
+    return row_queries.trimmed(answer, *shape) if padded else answer
 
 
 @partial(kernels.jit, static_argnames=("ask", "is_single", "parallel", "may_vary"))

@@ -4,19 +4,19 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from fejax._base import inputs, kernels
 from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import namespace
 from fejax._base.platform import on_cpu
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import is_traced
-from fejax.latent._engine import fitting, observed_information, selection
+from fejax.latent._engine import fitting, host, observed_information, selection
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest, OnlineState
-from fejax.latent._engine.latent_model import names_of, shows_every_column
+from fejax.latent._engine.latent_model import names_of, shows_every_column, suits_numpy
 from fejax.latent._engine.reading import Known
 from fejax.latent._engine.selection import Selection
 from fejax.latent.families.family import Family
@@ -166,9 +166,8 @@ def _batch(
 ) -> tuple[ChainProblem, Any]:
     """The problem of further sequences for a model, and the origin taken from them."""
     _, _, table, sequences, _ = model._read(data, "step", **options)
-    return _problem(
-        table.family, sequences, temperature, None, (None, None), parallel
-    ), table.origin
+    problem, _ = _problem(table.family, sequences, temperature, None, (None, None), parallel)
+    return problem, table.origin
 
 
 def _request(
@@ -197,7 +196,8 @@ def _request(
     own = ("transitions",) if is_tied else tuple(has_value)
     fixed = fitting.as_fixed(fixed, family, k, own, lambda name: start or has_value.get(name))
     table = sheet.read(family, k, purpose="fit")
-    problem = _problem(table.family, sequences.holding(table), temperature, k, rules, parallel)
+    sequences = sequences.holding(table)
+    problem, is_small = _problem(table.family, sequences, temperature, k, rules, parallel)
     # Learnt transitions have a floor, which only a temperature below 1 takes out of range.
     is_warm = isinstance(temperature, (int, float)) and temperature >= 1
     is_safe = is_warm and init is None and rules[1] is None
@@ -211,7 +211,8 @@ def _request(
         starts_stationary=is_tied,
         fixed=fixed,
     )
-    return FitRequest(name, problem, table.origin, k, start, names_of(ordered), table.classes)
+    names, sizes = (names_of(ordered), table.classes), (sequences.observed.size, is_small)
+    return FitRequest(name, problem, table.origin, k, start, *names, *sizes)
 
 
 def _checked_rules(initial: Any, transitions: Any, k: int, init: Any) -> tuple:
@@ -236,8 +237,8 @@ def _problem(
     k: int | None,
     start: tuple,
     parallel: Any,
-) -> ChainProblem:
-    """A later batch has no ``k``."""
+) -> tuple[ChainProblem, bool]:
+    """The problem, and whether it is padded. A later batch has no ``k``."""
     observed = sequences.observed
     count = observed.sum() if isinstance(observed, np.ndarray) else observed.size
     if k is not None and k > count:
@@ -251,7 +252,12 @@ def _problem(
             f"refused above {_LARGEST_PASS:,} steps × states. Pass batches to `hmm.step`."
         )
     temperature = inputs.as_scalar("temperature", temperature)
-    return _prepared(family, sequences, temperature, start, k is not None, parallel)
+    padded, is_first = sequences.padded(), k is not None
+    values = (padded or sequences).values
+    is_plain = padded is not None and is_first and not jax.tree.leaves(start)
+    is_cheap = is_plain and suits_numpy(family, values.shape[-1], values.size)
+    args = family, padded or sequences, temperature, start, is_first, parallel
+    return host.run(_prepared, is_cheap, *args), padded is not None
 
 
 @partial(kernels.jit, static_argnames=("is_first", "parallel"))
@@ -271,7 +277,7 @@ def _prepared(
         is_valid &= shows_every_column(family, joined(columns), joined(weights))
         family = family.prepare(joined(columns).T, joined(weights))
     family, temperature, (initial, transitions) = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, dtype), (family, temperature, start)
+        lambda leaf: namespace(columns).asarray(leaf, dtype), (family, temperature, start)
     )
     for probs in jax.tree.leaves((initial, transitions)):
         is_valid &= inputs.is_distribution(probs, -1).all()

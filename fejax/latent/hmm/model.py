@@ -13,6 +13,7 @@ from jax import Array
 from fejax._base import inputs, kernels, labels
 from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import namespace
 from fejax._base.platform import materialised, on_cpu
 from fejax._base.records import static
 from fejax._base.results import per_member
@@ -22,6 +23,8 @@ from fejax.latent._engine.latent_model import (
     LatentModel,
     Statistics,
     in_support,
+    padded_components,
+    with_active,
 )
 from fejax.latent._engine.probabilities import Factored
 from fejax.latent._engine.reading import Known, Sheet, Table
@@ -32,6 +35,8 @@ from fejax.latent.hmm import chain, stationary
 from fejax.latent.hmm.chain import Chain, Layout
 from fejax.latent.hmm.inference import Beliefs, Decoding, Query, checked_chain
 from fejax.latent.hmm.sequences import Lanes, Sequences, as_sheet, is_padded_table
+
+FEWEST_PADDED_STATES = 4
 
 
 class HMM(LatentModel):
@@ -115,7 +120,8 @@ class HMM(LatentModel):
         flat = columns.reshape(len(columns), -1)
         loss = blocked_map(self.loss, flat, self.block_rows(len(columns)))
         loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
-        return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position)
+        num_active = partly_known.wrapped(self.family).num_active
+        return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position, num_active)
 
     def maximise(self, statistics: Statistics) -> Self:
         """The M-step: probabilities in proportion to their counts, and the family's own."""
@@ -185,7 +191,14 @@ class HMM(LatentModel):
         model, _, table, sequences, lanes = self._read(data, "query", **options)
         temperature = inputs.as_scalar("temperature", temperature)
         settings = ask, lanes.is_single, parallel, model.may_vary()
-        return _asked(model, sequences, table.origin, temperature, *settings)
+        if not (padded := sequences.padded(model, temperature)):
+            return _asked(model, sequences, table.origin, temperature, *settings)
+        k, shape = model.num_components, padded.values.shape[::-1]
+        if model.family._is_built_in:
+            slots = padded_components(model.family, k, shape, FEWEST_PADDED_STATES)
+            model = model.resized(slots).replace(family=with_active(model.family, k))
+        answer = _asked(model, padded, table.origin, temperature, *settings)
+        return row_queries.trimmed(answer, *sequences.position.shape[lanes.is_single :], k)
 
 
 def asks_for_stationary(initial: Any) -> bool:
@@ -199,17 +212,17 @@ def asks_for_stationary(initial: Any) -> bool:
 
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
     """Columns ``(d, time, lanes)`` with gaps filled, what is observed, and each lane's validity."""
-    # XLA would spend seconds folding sums of constants.
-    sequences = materialised(spread_rows(sequences, sequences.values))
+    if namespace(sequences.values) is jnp:  # XLA would spend seconds folding sums of constants.
+        sequences = materialised(spread_rows(sequences, sequences.values))
     columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
-    is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
+    is_valid = (in_support(family, columns) | ~observed).all(0) & sequences.is_valid
     filled = without_unused(joined(columns), joined(observed), partly_known.has_gaps(family))
     return filled.reshape(columns.mT.shape).mT, observed, is_valid
 
 
 def joined(steps: Array) -> Array:
     """``(..., time, lanes)`` with the lanes end to end, which keeps each on its own device."""
-    return jax.lax.collapse(steps.mT, -2)
+    return steps.mT.reshape(*steps.shape[:-2], -1)
 
 
 @partial(kernels.jit, static_argnames=("ask", "is_single", "parallel", "may_vary"))

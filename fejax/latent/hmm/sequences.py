@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fejax._base import inputs, labels
+from fejax._base import inputs, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
-from fejax.latent._engine import reading
+from fejax.latent._engine import host, reading, row_queries
 from fejax.latent._engine.latent_model import in_order, names_of
 from fejax.latent._engine.reading import Known, Sheet, Table
 
 _MOST_PADDED_STEPS = 2**27
+# Longer data may be sampled, in windows that padding would move.
+_MOST_SMALL_STEPS = 2**13
 
 
 class Sequences(NamedTuple):
@@ -35,6 +37,21 @@ class Sequences(NamedTuple):
     def holding(self, table: Table) -> "Sequences":
         """The same lanes, with a table's numbers."""
         return self._replace(values=table.values, observed=table.counts)
+
+    def padded(self, *others: Any) -> "Sequences | None":
+        """Small data in a direct call, with lanes and time each padded to a power of two."""
+        count, time, d = self.values.shape
+        lanes = padding.size(count, least=1)
+        length = padding.size(time, least=max(padding.FEWEST_ROWS // lanes, 1))
+        is_small = count * time <= _MOST_SMALL_STEPS and row_queries.is_small(lanes * length, d)
+        if not (is_small and host.is_direct(self, others)):
+            return None
+
+        def pad(steps: Any, fill: Any) -> Any:
+            return padding.extended(padding.extended(steps, length, fill, 1), lanes, fill)
+
+        steps = pad(self.values, None), pad(self.position, -1), pad(self.observed, False)
+        return Sequences(*steps, self.is_valid)
 
     def _require(self, name: str, values: np.ndarray, holds: Callable, advice: str) -> None:
         """`inputs.require`, which names a step as the user counts it, and not by its lane."""

@@ -1,0 +1,47 @@
+"""One-off work on small data, which NumPy finishes sooner than XLA could compile it.
+
+The same source serves both: it takes its `namespace` from its arrays, and loops by `each`.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fejax._base import padding
+from fejax._base.inputs import PyTree
+from fejax._base.numerics import namespace
+
+
+def is_direct(*trees: PyTree) -> bool:
+    """`padding.is_direct`, and outside any mesh."""
+    return jax.sharding.get_abstract_mesh().empty and padding.is_direct(*trees)
+
+
+def run(kernel: Callable[..., Any], is_cheap: bool, *args: Any) -> Any:
+    """``kernel(*args)``; in NumPy if that is cheap and the call is direct."""
+    if not (is_cheap and is_direct(args)):
+        return kernel(*args)
+    with np.errstate(all="ignore"):
+        return inspect.unwrap(kernel)(*fetched(args))
+
+
+def fetched(tree: PyTree) -> PyTree:
+    """The tree with NumPy's arrays for JAX's, other than keys."""
+
+    def fetch(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
+        return np.asarray(leaf) if is_array else leaf
+
+    return jax.tree.map(fetch, tree)
+
+
+def each(fn: Callable[..., Any], *stacks: PyTree) -> PyTree:
+    """``jax.vmap(fn)(*stacks)``; for stacks on the host, one member after another."""
+    leaves, structure = jax.tree.flatten(stacks)
+    if namespace(*leaves) is not np:
+        return jax.vmap(fn)(*stacks)
+    results = [fn(*structure.unflatten(member)) for member in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *leaves: np.array(leaves), *results)
