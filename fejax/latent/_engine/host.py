@@ -44,4 +44,4 @@ def each(fn: Callable[..., Any], *stacks: PyTree) -> PyTree:
     if namespace(*leaves) is not np:
         return jax.vmap(fn)(*stacks)
     results = [fn(*structure.unflatten(member)) for member in zip(*leaves, strict=True)]
-    return jax.tree.map(lambda *leaves: np.array(leaves), *results)
+    return jax.tree.map(lambda *leaves: np.array([np.asarray(a) for a in leaves]), *results)

@@ -190,13 +190,14 @@ class HMM(LatentModel):
     ) -> Any:
         model, _, table, sequences, lanes = self._read(data, "query", **options)
         temperature = inputs.as_scalar("temperature", temperature)
-        settings = ask, lanes.is_single, parallel, model.may_vary()
         if not (padded := sequences.padded(model, temperature)):
+            settings = ask, lanes.is_single, parallel, model.may_vary()
             return _asked(model, sequences, table.origin, temperature, *settings)
         k, shape = model.num_components, padded.values.shape[::-1]
         if model.family._is_built_in:
             slots = padded_components(model.family, k, shape, FEWEST_PADDED_STATES)
             model = model.resized(slots).replace(family=with_active(model.family, k))
+        settings = ask, lanes.is_single, padded.scan(k, parallel), False
         answer = _asked(model, padded, table.origin, temperature, *settings)
         return row_queries.trimmed(answer, *sequences.position.shape[lanes.is_single :], k)
 
