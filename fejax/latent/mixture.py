@@ -8,7 +8,7 @@ the M-step minimises ``Σ_rows E_q[L]``. Both lower ``Σ_rows E_q[L] − T·H(q)
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -172,7 +172,7 @@ class Mixture(LatentModel):
         if not size:
             return row_queries.in_blocks(fn, may_vary, model, table.values, table.origin, temperature)
         (rows, d), k = table.values.shape, model.num_components
-        slots = padded_components(model.family, k, (d, size), MixtureProblem.fewest_padded)
+        slots = padded_components(model.family, k, (d, size))
         padded = model.resized(slots) if slots > k else model, padding.extended(table.values, size)
         answer = row_queries.in_blocks(fn, False, *padded, table.origin, temperature)
         return row_queries.trimmed(answer, rows, k)
@@ -186,8 +186,6 @@ class MixtureProblem(ModelProblem):
     """
 
     given: Array | None = None
-
-    fewest_padded: ClassVar[int] = 8
 
     def expect(self, model: Mixture) -> tuple[Array, Statistics]:
         def e_step(model: Mixture, columns: Array, weights: Array) -> tuple[Array, Array, Any]:

@@ -100,7 +100,7 @@ def searched(
     if has_spares := has_spares and not is_traced((key, problem, start, tol)):
         slots = max(k, least)
         if request.is_padded:
-            slots = padded_components(family, slots, problem.columns.shape, problem.fewest_padded)
+            slots = padded_components(family, slots, problem.columns.shape)
         problem = problem.replace(family=with_active(family, k))
     if start is None:
         sizes = search.Search(request.num_rows, k, slots, num_starts, max_steps)

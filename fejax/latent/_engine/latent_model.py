@@ -258,9 +258,6 @@ class ModelProblem(EMProblem):
     most_components: ClassVar[int] = 1024
     """The most for which starts are searched for."""
 
-    fewest_padded: ClassVar[int]
-    """The least number of components that padding gives."""
-
     def suits_numpy(self, k: int = 1) -> bool:
         return suits_numpy(self.family, len(self.columns), self.columns.size * k)
 
@@ -359,8 +356,10 @@ def suits_numpy(family: Any, num_columns: int, num_values: int) -> bool:
     return is_small and family._suits_numpy
 
 
-def padded_components(family: Any, k: int, columns: tuple[int, ...], least: int) -> int:
-    """How many components stand for ``k``, for padded data of shape ``(d, ...)``."""
+def padded_components(family: Any, k: int, columns: tuple[int, ...]) -> int:
+    """How many components stand for ``k``, for padded rows ``(d, rows)`` or a chain's steps."""
+    # Spares cost least in a mixture of plain Gaussians, and most in a chain.
+    least = 2 if len(columns) > 2 else 8 if family._suits_numpy else 4
     width = math.prod(columns[1:]) * family.scratch(1, columns[0])
     size = padding.size(k, width, least=least, most=_MOST_PADDED_COMPONENTS)
     return size if family._is_built_in else k

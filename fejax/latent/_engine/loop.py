@@ -31,8 +31,8 @@ _LONGEST_HISTORY = 10_000
 # A step passes over each of its values about this many times.
 _OPERATIONS = 4
 _MOST_LINEAR_STEPS = 10_000
-# Up to this much work in a step, a CPU gains nothing from taking runs side by side.
-_MOST_IN_TURN = 2**20
+# Work in a step for which a CPU takes runs in turn: less is quicker than a call from Python.
+_LEAST_IN_TURN, _MOST_IN_TURN = 3 * 2**10, 2**20
 
 
 def minimum_at(q: Array, loss: Array, temperature: Array, prior: Array | None = None) -> Array:
@@ -212,7 +212,8 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
     work = problem.work(run.params)
     # Or a Python float and a NumPy one would each have their own kernel.
     tol = tol if is_traced(tol) else np.asarray(tol, run.history.dtype)
-    if run.status.ndim and work <= _MOST_IN_TURN and on_cpu() and host.is_direct(problem, run, tol):
+    is_in_turn = on_cpu() and (problem.suits_numpy() or work >= _LEAST_IN_TURN)
+    if run.status.ndim and is_in_turn and work <= _MOST_IN_TURN and host.is_direct(problem, run, tol):
         # No run then waits for the slowest, and one kernel serves any number of them.
         problem = jax.device_put(problem)
         return host.each(lambda run: solve(name, problem, run, max_steps, tol), host.fetched(run))

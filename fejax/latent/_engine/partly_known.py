@@ -143,9 +143,14 @@ def wrapped(family: Any) -> PartlyKnown:
     return family if isinstance(family, PartlyKnown) else PartlyKnown(family)
 
 
+def num_active(family: Any) -> Any:
+    """How many components are in use, or None if the model is not padded."""
+    return family.num_active if isinstance(family, PartlyKnown) else None
+
+
 def active(family: Any, size: int) -> Any:
     """Which of ``size`` components are in use."""
-    count = wrapped(family).num_active
+    count = num_active(family)
     return np.arange(size) < (size if count is None else count)
 
 

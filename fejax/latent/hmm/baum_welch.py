@@ -21,8 +21,8 @@ from fejax._base.sharding import by_shard, sum_of_shards
 from fejax.latent._engine import host, partly_known, probabilities, seeding
 from fejax.latent._engine.latent_model import ModelProblem, Statistics
 from fejax.latent.hmm import arranging, chain
-from fejax.latent.hmm.chain import Chain, Layout
-from fejax.latent.hmm.model import FEWEST_PADDED_STATES, HMM, joined
+from fejax.latent.hmm.chain import Layout
+from fejax.latent.hmm.model import HMM, joined
 
 _WINDOW = 64
 _STEPS = "total", "columns", "weights", "position", "order"
@@ -61,7 +61,6 @@ class ChainProblem(ModelProblem):
     folded: tuple[Array, ...] = ()
 
     most_components: ClassVar[int] = 128
-    fewest_padded: ClassVar[int] = FEWEST_PADDED_STATES
 
     def takes_spares(self) -> bool:
         return super().takes_spares() and self.initial is None and self.transitions is None
@@ -75,9 +74,7 @@ class ChainProblem(ModelProblem):
     def _smoothed(
         self, model: HMM, layout: Layout, columns: Array, weights: Array, position: Array
     ) -> Any:
-        loss = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position).loss)
-        num_active = partly_known.wrapped(self.family).num_active
-        path = Chain(model.initial, model.transitions, loss, position, num_active)
+        path = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position))
         return chain.run(chain.smoothed, path, layout, self.temperature, self.can_underflow)
 
     def _expect(
@@ -125,7 +122,8 @@ class ChainProblem(ModelProblem):
         return self.replace(folded=self.folded or by_shard(fold, *steps, axis=-1))
 
     def _layout(self, model: HMM, lanes: int) -> Layout:
-        return Layout.of(len(self.weights), model.num_components, lanes, self.parallel)
+        is_padded = partly_known.num_active(self.family) is not None
+        return Layout.of(len(self.weights), model.num_components, lanes, self.parallel, is_padded)
 
     def _sum_over_lanes(self, fn: Callable[..., Any], model: HMM) -> Any:
         """Add up ``fn(layout, columns, weights, position)`` over the devices."""

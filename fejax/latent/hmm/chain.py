@@ -27,6 +27,7 @@ from fejax.latent._engine.probabilities import Factored, Paths, soft_minimum
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
 _HOTTEST = 1e20
+_LONGEST_TIGHT = 2**13
 # A derivative would otherwise store k² values for each step.
 _thrifty = partial(jax.checkpoint, prevent_cse=False)
 
@@ -66,14 +67,16 @@ class Layout(NamedTuple):
     is_parallel: bool
 
     @classmethod
-    def of(cls, time: int, k: int, lanes: int, parallel: bool | None) -> "Layout":
+    def of(cls, time: int, k: int, lanes: int, parallel: bool | None, is_direct: bool = False) -> "Layout":
         """Chunks cost ``k`` times the arithmetic, which pays only while vector lanes stand idle."""
         is_parallel, length = not on_cpu() if parallel is None else parallel, time
         if parallel or (is_parallel and time >= 256 and lanes * k**3 <= 2**21):
             # Joining two chunks takes k³ of scratch, so more states mean fewer chunks.
             length = max(32, k * k // 4)
         elif parallel is None and time >= 512 and lanes * k**2 <= 1024:
-            length = math.isqrt(time)
+            # Outside `vmap`, XLA makes one tight loop of a narrow pass, which compiles sooner.
+            is_tight = is_direct and lanes == 1 and k <= 4 and time <= _LONGEST_TIGHT
+            length = time if is_tight else math.isqrt(time)
         return cls(time, lanes, -(-time // length), is_parallel)
 
     def fold(self, steps: Array, padding: Any = None) -> Array:

@@ -211,9 +211,8 @@ def _of_likelihoods(ask: Callable, given: tuple, temperature: Any, parallel: boo
             "is not allowed. Pass real numbers, or -inf for what is impossible.",
         )
     temperature = inputs.as_scalar("temperature", temperature)
-    padded = sequences.padded(initial, transitions, temperature)
-    parallel = padded.scan(len(initial), parallel) if padded else parallel
     settings = ask, lanes.is_single, parallel, is_traced((initial, transitions))
+    padded = sequences.padded(initial, transitions, temperature)
     answer = _asked(initial, transitions, padded or sequences, temperature, *settings)
     shape = sequences.position.shape[lanes.is_single :]
     return row_queries.trimmed(answer, *shape) if padded else answer

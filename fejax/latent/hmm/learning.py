@@ -254,7 +254,6 @@ def _problem(
     temperature = inputs.as_scalar("temperature", temperature)
     padded, is_first = sequences.padded(), k is not None
     values = (padded or sequences).values
-    parallel = padded.scan(k, parallel) if padded and k else parallel
     is_plain = padded is not None and is_first and not jax.tree.leaves(start)
     is_cheap = is_plain and suits_numpy(family, values.shape[-1], values.size)
     args = family, padded or sequences, temperature, start, is_first, parallel

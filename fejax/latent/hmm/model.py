@@ -36,7 +36,6 @@ from fejax.latent.hmm.chain import Chain, Layout
 from fejax.latent.hmm.inference import Beliefs, Decoding, Query, checked_chain
 from fejax.latent.hmm.sequences import Lanes, Sequences, as_sheet, is_padded_table
 
-FEWEST_PADDED_STATES = 4
 
 
 class HMM(LatentModel):
@@ -120,7 +119,7 @@ class HMM(LatentModel):
         flat = columns.reshape(len(columns), -1)
         loss = blocked_map(self.loss, flat, self.block_rows(len(columns)))
         loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
-        num_active = partly_known.wrapped(self.family).num_active
+        num_active = partly_known.num_active(self.family)
         return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position, num_active)
 
     def maximise(self, statistics: Statistics) -> Self:
@@ -190,14 +189,13 @@ class HMM(LatentModel):
     ) -> Any:
         model, _, table, sequences, lanes = self._read(data, "query", **options)
         temperature = inputs.as_scalar("temperature", temperature)
+        settings = ask, lanes.is_single, parallel, model.may_vary()
         if not (padded := sequences.padded(model, temperature)):
-            settings = ask, lanes.is_single, parallel, model.may_vary()
             return _asked(model, sequences, table.origin, temperature, *settings)
         k, shape = model.num_components, padded.values.shape[::-1]
         if model.family._is_built_in:
-            slots = padded_components(model.family, k, shape, FEWEST_PADDED_STATES)
+            slots = padded_components(model.family, k, shape)
             model = model.resized(slots).replace(family=with_active(model.family, k))
-        settings = ask, lanes.is_single, padded.scan(k, parallel), False
         answer = _asked(model, padded, table.origin, temperature, *settings)
         return row_queries.trimmed(answer, *sequences.position.shape[lanes.is_single :], k)
 
@@ -241,7 +239,8 @@ def _asked(
     dtype = inputs.float_dtype(sequences.values, model.transitions)
     model = model.with_dtype(dtype).shifted(origin, -1)
     columns, observed, is_valid = time_major(sequences, model.family, dtype)
-    layout = Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
+    is_padded = partly_known.num_active(model.family) is not None
+    layout = Layout.of(len(observed), model.num_components, observed.shape[1], parallel, is_padded)
     position = layout.fold(sequences.position.T, -1)
     each = model.family._constants(jnp.moveaxis(columns, 0, -1))
     constant = jnp.sum(each * observed, 0) if each.ndim else each * observed.sum(0, dtype)

@@ -8,7 +8,6 @@ import numpy as np
 
 from fejax._base import inputs, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.platform import on_cpu
 from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
 from fejax.latent._engine import host, reading, row_queries
@@ -53,11 +52,6 @@ class Sequences(NamedTuple):
 
         steps = pad(self.values, None), pad(self.position, -1), pad(self.observed, False)
         return Sequences(*steps, self.is_valid)
-
-    def scan(self, k: int, parallel: bool | None) -> bool | None:
-        """``parallel`` for padded data. XLA makes one tight loop of so narrow a pass, uncut."""
-        is_narrow = len(self.values) == 1 and k <= 4 and on_cpu()
-        return False if parallel is None and is_narrow else parallel
 
     def _require(self, name: str, values: np.ndarray, holds: Callable, advice: str) -> None:
         """`inputs.require`, which names a step as the user counts it, and not by its lane."""
