@@ -28,8 +28,6 @@ from fejax.latent._engine import host
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
 _LONGEST_HISTORY = 10_000
-# A step passes over each of its values about this many times.
-_OPERATIONS = 4
 _MOST_LINEAR_STEPS = 10_000
 # Work in a step for which a CPU takes runs in turn: less is quicker than a call from Python.
 _LEAST_IN_TURN, _MOST_IN_TURN = 3 * 2**10, 2**20
@@ -217,7 +215,7 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
         # No run then waits for the slowest, and one kernel serves any number of them.
         problem = jax.device_put(problem)
         return host.each(lambda run: solve(name, problem, run, max_steps, tol), host.fetched(run))
-    work *= _OPERATIONS * run.status.size
+    work *= run.status.size
     return pursue(name, lambda run, limit: advance(problem, run, limit, tol), run, max_steps, work)
 
 

@@ -74,29 +74,33 @@ class ChainProblem(ModelProblem):
     def _smoothed(
         self, model: HMM, layout: Layout, columns: Array, weights: Array, position: Array
     ) -> Any:
-        path = self.by_shortcut(model, lambda m: m.chain(columns, weights > 0, position))
+        loss = self.by_shortcut(model, lambda m: m.step_loss(columns))
+        path = model.chain(loss, weights > 0, position)
         return chain.run(chain.smoothed, path, layout, self.temperature, self.can_underflow)
 
     def _expect(
         self, model: HMM, layout: Layout, columns: Array, weights: Array, position: Array
     ) -> tuple[Array, Statistics]:
         free_energy, marginals, pairs = self._smoothed(model, layout, columns, weights, position)
-        flat = [a.reshape(len(a), -1) for a in (columns, marginals.swapaxes(0, 1) * weights)]
+        is_first = (position == 0).astype(weights.dtype)
+        flat = [lax.collapse(a, -2) for a in (columns, marginals.swapaxes(0, 1), weights, is_first)]
 
-        def emission_sums(model: HMM) -> tuple[Array, Any]:
-            def block(columns: Array, shares: Array) -> tuple[Array, Any]:
-                return shares.sum(1), model.family.statistics(model.components, columns.T, shares.T)
+        def sums_of(model: HMM) -> tuple[Array, Array, Any]:
+            def block(columns: Array, marginals: Array, weights: Array, is_first: Array) -> tuple:
+                shares = marginals * weights
+                sums = model.family.statistics(model.components, columns.T, shares.T)
+                return jnp.sum(marginals * is_first, 1), shares.sum(1), sums
 
             return blocked_sum(block, *flat, rows=model.block_rows(len(columns)), axis=-1)
 
-        initial = jnp.sum(marginals * (position == 0).astype(weights.dtype)[:, None], (0, 2))
+        initial, counts, sums = self.by_shortcut(model, sums_of)
         latent = {"initial": initial / self.total, "transitions": pairs / self.total}
-        counts, sums = self.by_shortcut(model, emission_sums)
         return free_energy.sum() / self.total, Statistics(counts, sums, latent)
 
     def free_energy(self, params: HMM, temperature: Any) -> Array:
         def of_lanes(layout: Layout, columns: Array, weights: Array, position: Array) -> Any:
-            path = self.whole(params).chain(columns, weights > 0, position)
+            model = self.whole(params)
+            path = model.chain(model.step_loss(columns), weights > 0, position)
             return chain.run(chain.free_energy, path, layout, temperature, self.can_underflow)[
                 0
             ].sum()

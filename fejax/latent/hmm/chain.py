@@ -105,7 +105,13 @@ def run(
     temperature = jnp.asarray(temperature, chain.loss.dtype)
     exact = Messages(-log_or_minus_inf(chain.transitions), jnp.minimum(temperature, _HOTTEST))
     scaled = ScaledMessages(exact.cost, exact.temperature)
-    fast, safe = (partial(passes, messages, chain, layout) for messages in (scaled, exact))
+    # Families give the loss with its states first, and a transpose would not fuse into a branch.
+    loss = chain.loss.swapaxes(0, 1)
+
+    def by(messages: Messages) -> Passes:
+        return passes(messages, chain._replace(loss=loss.swapaxes(0, 1)), layout)
+
+    fast, safe = partial(by, scaled), partial(by, exact)
     is_exact = for_all(lax.stop_gradient(scaled).is_exact(chain.num_active))
     result = lax.cond(is_exact, fast, safe) if can_underflow else fast()
     is_unbounded = jnp.isinf(temperature) & (result.free_energy < -math.sqrt(_HOTTEST))
@@ -126,7 +132,7 @@ def filtered(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
 def smoothed(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
     """Also the marginals of each state and of each pair, which are the E-step."""
     value, known, (gap, is_cut, chunks) = _forward(messages, chain, layout)
-    last = messages.probs(known.filtered[-1])
+    last = messages.probs(known.last)
     if chunks:
         spans, ends = chunks
         last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, layout.is_parallel))
@@ -147,31 +153,31 @@ def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
 def _forward(messages: "Messages", chain: Chain, layout: Layout) -> tuple[Array, "Forward", tuple]:
     """The free energy, the forward messages, and what a backward pass needs besides."""
     (_, lanes, count, is_parallel), k = layout, len(chain.initial)
-    position, loss = chain.position[:, None], chain.loss
+    position, loss = chain.position, chain.loss.swapaxes(0, 1)
     # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
-    loss -= jnp.where(position == 0, log_or_minus_inf(chain.initial)[:, None], 0)
-    gap, least = relative(jnp.where(position < 0, 0, loss), 1)
-    is_cut, first, chunks = position[:, 0] <= 0, jnp.zeros_like(gap[0]), None
+    loss -= jnp.where(position == 0, log_or_minus_inf(chain.initial)[:, None, None], 0)
+    gap, least = relative(jnp.where(position < 0, 0, loss), 0)
+    gap, is_cut, first, chunks = gap.swapaxes(0, 1), position <= 0, jnp.zeros_like(gap[:, 0]), None
     if count > 1:
         spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
         ends = _filtered_ends(spans, messages.temperature, is_parallel)
         first, chunks = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]])), (spans, ends)
     known = messages.forward(first, gap, is_cut)
-    increments = jnp.where(position[:, 0] < 0, 0, least + messages.energy(known.totals))
+    increments = jnp.where(position < 0, 0, least + messages.energy(known.totals))
     return _long_sum(increments.reshape(-1, lanes)), known, (gap, is_cut, chunks)
 
 
 class Forward(NamedTuple):
-    """The normalised message before the first step and after each, and each step's normaliser."""
+    """The normalised message before each step and after the last, and each step's normaliser."""
 
-    first: Array
-    filtered: Array
+    before: Array
+    last: Array
     totals: Array
 
     @property
-    def before(self) -> Array:
-        """The message that each step hears."""
-        return jnp.concatenate([self.first[None], self.filtered[:-1]])
+    def filtered(self) -> Array:
+        """The message after each step."""
+        return jnp.concatenate([self.before[1:], self.last[None]])
 
 
 class Messages(Record):
@@ -200,11 +206,11 @@ class Messages(Record):
         """Filter, from the free energies ``first`` of the step before."""
 
         def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            message, total = self._normalised(self._advanced(message, *item))
-            return message, (message, total)
+            after, total = self._normalised(self._advanced(message, *item))
+            return after, (message, total)
 
-        first, _ = self._normalised(first)
-        return Forward(first, *lax.scan(_thrifty(step), first, (gap, is_cut))[1])
+        last, (before, totals) = lax.scan(_thrifty(step), self._normalised(first)[0], (gap, is_cut))
+        return Forward(before, last, totals)
 
     def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
         """Every step's marginal and the expected transition counts, from the last marginal."""
@@ -263,21 +269,21 @@ class ScaledMessages(Messages):
     def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
         onward, first = _with_total(self.factors.T), gibbs(first, self.temperature, axis=0)
 
-        def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            joint = _predicted(onward, joint, item[1])[0] * item[0]
-            return joint, joint
+        # A step's product also sums the message that it hears, so totals come one step late.
+        def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            predicted, total = _predicted(onward, joint, item[1])
+            return predicted * item[0], (joint / positive_or_one(total), total)
 
-        _, joints = lax.scan(step, first, (self._evidence(gap), is_cut))
-        totals = joints.sum(1)
-        return Forward(first, joints / positive_or_one(totals)[:, None], totals)
+        last, (before, totals) = lax.scan(step, first, (self._evidence(gap), is_cut))
+        totals = jnp.concatenate([totals[1:], last.sum(0, keepdims=True)])
+        return Forward(before, last / positive_or_one(totals[-1]), totals)
 
     def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
         factors = self.factors
 
         # Marginals and pairs are found inside the scan, while each step is still in the cache.
         def step(carry: tuple, item: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
-            (future, after, pairs, lost), (evidence, is_cut, index) = carry, item
-            before = jnp.where(index == 0, known.first, known.filtered[index - 1])
+            (future, after, pairs, lost), (evidence, is_cut, before) = carry, item
             ratios = future * evidence
             earlier = matmul(factors, ratios)
             cut = is_cut.astype(ratios.dtype)
@@ -285,9 +291,9 @@ class ScaledMessages(Messages):
             pairs, lost = two_sum(pairs, matmul(before, (ratios * scale).T) + lost)
             return (earlier * scale + cut, before, pairs, lost), after * future
 
-        end = jnp.where(known.filtered[-1] == 0, 0, last / positive_or_one(known.filtered[-1]))
-        items, zero = (self._evidence(gap), is_cut, jnp.arange(len(gap))), jnp.zeros_like(factors)
-        start = end, known.filtered[-1], zero, zero
+        end = jnp.where(known.last == 0, 0, last / positive_or_one(known.last))
+        items, zero = (self._evidence(gap), is_cut, known.before), jnp.zeros_like(factors)
+        start = end, known.last, zero, zero
         (*_, pairs, _), marginals = lax.scan(step, start, items, reverse=True)
         return marginals, factors * pairs
 

@@ -114,10 +114,13 @@ class HMM(LatentModel):
             return None
         return checked_family(self.family)._columns_in(self.checked().components)
 
-    def chain(self, columns: Array, observed: Array, position: Array) -> Chain:
-        """The loss of each path, for ``columns`` of shape ``(d, time, lanes)``."""
+    def step_loss(self, columns: Array) -> Array:
+        """`loss`, a block at a time, for ``columns`` of shape ``(d, time, lanes)``."""
         flat = columns.reshape(len(columns), -1)
-        loss = blocked_map(self.loss, flat, self.block_rows(len(columns)))
+        return blocked_map(self.loss, flat, self.block_rows(len(columns)))
+
+    def chain(self, loss: Array, observed: Array, position: Array) -> Chain:
+        """The loss of each path, from the `step_loss`."""
         loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
         num_active = partly_known.num_active(self.family)
         return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position, num_active)
@@ -245,7 +248,7 @@ def _asked(
     each = model.family._constants(jnp.moveaxis(columns, 0, -1))
     constant = jnp.sum(each * observed, 0) if each.ndim else each * observed.sum(0, dtype)
     columns, observed, factored = layout.fold(columns), layout.fold(observed, False), None
-    path = model.chain(columns, observed, position)
+    path = model.chain(model.step_loss(columns), observed, position)
     vanishing = model.family._vanishing(model.components)
     if may_vary and vanishing is None:
         factored = Factored(path.loss, jnp.ones_like(path.loss))
