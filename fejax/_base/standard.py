@@ -11,7 +11,7 @@ from fejax._base import inputs, kernels, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul, namespace, positive_or_one, without_gradient
 from fejax._base.records import Record, static
-from fejax._base.sharding import heaviest_row, is_spread
+from fejax._base.sharding import heaviest_row
 
 # About this many rows are sorted.
 _SORTED_ROWS = 256
@@ -47,13 +47,15 @@ def some_rows(data: Numbers, count: int) -> Numbers:
 
 def some_weighted_rows(data: Array, weights: Array, count: int) -> Array:
     """`some_rows`, which on small data are the same however many rows of no weight pad it."""
-    if len(data) > padding.MOST_ROWS or is_spread(data):
+    if len(data) > padding.MOST_ROWS:
         return some_rows(data, count)
     xp = namespace(data, weights)
     ranks = xp.cumsum(weights > 0)
     # Twice as many, so that their stride is odd and yet reaches the end. Any to spare wrap around.
     stride = (ranks[-1] - 1) // (2 * count) + 1 | 1
-    return data[xp.searchsorted(ranks, xp.arange(2 * count) * stride % xp.maximum(ranks[-1], 1) + 1)]
+    return data[
+        xp.searchsorted(ranks, xp.arange(2 * count) * stride % xp.maximum(ranks[-1], 1) + 1)
+    ]
 
 
 def in_units(deviation: Array, spread: Array) -> Array:

@@ -168,9 +168,11 @@ class Mixture(LatentModel):
         model, _, table = self._read(self.matched(data), Known(**known), "query")
         temperature = inputs.as_scalar("temperature", temperature)
         may_vary = model.may_vary() and not model.family.is_distortion
-        size = row_queries.padded_rows(table.values, model, temperature)
+        size = row_queries.padded_rows(*table.values.shape, table.values, model, temperature)
         if not size:
-            return row_queries.in_blocks(fn, may_vary, model, table.values, table.origin, temperature)
+            return row_queries.in_blocks(
+                fn, may_vary, model, table.values, table.origin, temperature
+            )
         (rows, d), k = table.values.shape, model.num_components
         slots = padded_components(model.family, k, (d, size))
         padded = model.resized(slots) if slots > k else model, padding.extended(table.values, size)
@@ -249,7 +251,9 @@ class MixtureProblem(ModelProblem):
 
     def equal_mixture(self, k: int, components: PyTree) -> Mixture:
         """These components with equal weights."""
-        return Mixture(partly_known.evenly(self.family, k, self.weights.dtype), components, self.family)
+        return Mixture(
+            partly_known.evenly(self.family, k, self.weights.dtype), components, self.family
+        )
 
 
 @fits_on_any_mesh
@@ -466,10 +470,12 @@ def _problem(
             f"data of shape {data.shape}. Fit fewer, or put one example in each row."
         )
     temperature = inputs.as_scalar("temperature", temperature)
-    size, family = row_queries.padded_rows(data, weights), table.family
+    size, family = row_queries.padded_rows(*data.shape, data, weights), table.family
     if size:
         data = padding.extended(data, size)
-        weights = padding.extended(np.ones(len(table.values)) if weights is None else weights, size, 0)
+        weights = padding.extended(
+            np.ones(len(table.values)) if weights is None else weights, size, 0
+        )
     # Weights from a device have not been checked.
     is_cheap = bool(size and k) and is_checked and suits_numpy(family, data.shape[1], data.size)
     args = family, data, weights, unit, temperature, k is not None, may_vary
@@ -491,12 +497,12 @@ def _prepared(
     weights = xp.ones(len(data), dtype) if given is None else given.astype(dtype)
     total = xp.asarray(len(data) if given is None else weights.sum() * unit, dtype)
     if xp is np:
-        weights, is_valid = weights / weights.sum(), True
+        weights, is_valid = weights / weights.sum(), xp.asarray(True)
     else:
         # XLA would spend seconds folding sums of constants.
         columns, weights = materialised((columns, spread_rows(weights, data)))
         weights, (is_valid,) = normalised(weights, 0)
-    is_valid &= xp.all(in_support(family, columns) | (weights == 0))
+    is_valid = is_valid & xp.all(in_support(family, columns) | (weights == 0))
     kept = columns if may_vary else None
     is_valid &= not is_first or shows_every_column(family, columns, weights)
     if given is not None:

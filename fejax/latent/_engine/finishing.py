@@ -125,7 +125,11 @@ def finish(
         run, collapsed, measured = _best(problem, run, measured)
     else:
         collapsed = problem.collapsed(run.params)
-    xp, value, loss = namespace(run.history), run.last.free_energy, None if measured is None else measured.last[0]
+    xp, value, loss = (
+        namespace(run.history),
+        run.last.free_energy,
+        None if measured is None else measured.last.free_energy,
+    )
     history = xp.where(xp.arange(len(run.history)) > run.num_steps, value, run.history)
     params, per_row = run.params, (loss, value, history)
     if xp is jnp:

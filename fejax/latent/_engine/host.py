@@ -43,5 +43,5 @@ def each(fn: Callable[..., Any], *stacks: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(stacks)
     if namespace(*leaves) is not np:
         return jax.vmap(fn)(*stacks)
-    results = [fn(*structure.unflatten(member)) for member in zip(*leaves, strict=True)]
+    results = [fn(*jax.tree.unflatten(structure, member)) for member in zip(*leaves, strict=True)]
     return jax.tree.map(lambda *leaves: np.array([np.asarray(a) for a in leaves]), *results)

@@ -192,7 +192,7 @@ class LatentModel(Result):
         return self.replace(components=self.family.shift(self.components, sign * offset))
 
     def resized(self, size: int) -> Self:
-        """The model on the host, cut to ``size`` components, or with spares that nothing reaches."""
+        """The model on the host, cut to ``size`` components or with spares that nothing reaches."""
 
         def resize(probs: np.ndarray) -> np.ndarray:
             probs = padding.extended(probs[..., :size], size, 0, -1)

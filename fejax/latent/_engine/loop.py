@@ -211,7 +211,12 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
     # Or a Python float and a NumPy one would each have their own kernel.
     tol = tol if is_traced(tol) else np.asarray(tol, run.history.dtype)
     is_in_turn = on_cpu() and (problem.suits_numpy() or work >= _LEAST_IN_TURN)
-    if run.status.ndim and is_in_turn and work <= _MOST_IN_TURN and host.is_direct(problem, run, tol):
+    if (
+        run.status.ndim
+        and is_in_turn
+        and work <= _MOST_IN_TURN
+        and host.is_direct(problem, run, tol)
+    ):
         # No run then waits for the slowest, and one kernel serves any number of them.
         problem = jax.device_put(problem)
         return host.each(lambda run: solve(name, problem, run, max_steps, tol), host.fetched(run))

@@ -162,7 +162,9 @@ def evenly(family: Any, size: int, dtype: Any) -> Any:
 
 def with_spares(components: PyTree, size: int) -> PyTree:
     """Components on the host, and copies of the first up to ``size``."""
-    return jax.tree.map(lambda leaf: leaf[np.arange(size) * (np.arange(size) < len(leaf))], components)
+    return jax.tree.map(
+        lambda leaf: leaf[np.arange(size) * (np.arange(size) < len(leaf))], components
+    )
 
 
 def plain(tree: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,15 +25,11 @@ if TYPE_CHECKING:
     from fejax.latent.mixture import Mixture
 
 
-def padded_rows(data: Any, *others: Any) -> int | None:
-    """How many rows stand for those of small data, in a direct call."""
-    size = padding.size(len(data), data.shape[1])
-    return size if is_small(size, data.shape[1]) and host.is_direct(data, others) else None
-
-
-def is_small(size: int, width: int) -> bool:
-    """Whether `padding.size` gives this size to shorter data too."""
-    return padding.size(size - 1, width) == size
+def padded_rows(count: int, width: int, *arguments: Any) -> int | None:
+    """How many rows stand for ``count``, if the data is small and the call direct."""
+    size = padding.size(count, width)
+    is_shared = padding.size(size - 1, width) == size
+    return size if is_shared and host.is_direct(arguments) else None
 
 
 def trimmed(tree: Any, *shape: int) -> Any:
@@ -97,20 +94,21 @@ def sample(model: Mixture, key: Array, num_samples: int, covariates: Array) -> t
 
 def imputed(model: Any, data: Any, origin: Any, shares: Any) -> Any:
     """Each cell's mean given its row, less the origin, for the components' shares ``(..., k)``."""
-    if host.is_direct(model, data, shares):
-        rows = [np.asarray(a).reshape(-1, a.shape[-1]) for a in (data, shares)]
-        if size := padded_rows(rows[0]):
-            cells, weights = padding.extended(rows, size)
-            means = np.asarray(_imputed(model, cells, origin, weights))[: len(rows[0])]
-            return jax.device_put(means.reshape(*data.shape[:-1], -1))
-    return _imputed(model, data, origin, shares)
+    count = math.prod(data.shape[:-1])
+    if not (size := padded_rows(count, data.shape[-1], model, data, shares)):
+        return _imputed(model, data, origin, shares)
+    cells, shares = (
+        padding.extended(np.asarray(a).reshape(count, -1), size) for a in (data, shares)
+    )
+    means = np.asarray(_imputed(model, cells, origin, shares))[:count]
+    return jax.device_put(means.reshape(*data.shape[:-1], -1))
 
 
 @kernels.jit
 @on_any_mesh
 def _imputed(model: Any, data: Array, origin: Any, shares: Array) -> Array:
     model, d = model.with_dtype(shares.dtype).shifted(origin, -1), data.shape[-1]
-    both = jnp.concatenate([data.astype(shares.dtype), shares], -1)
+    both = jnp.concatenate([data.astype(shares.dtype), shares.reshape(*data.shape[:-1], -1)], -1)
 
     def block(columns: Array) -> Array:
         return model.family.impute(model.components, columns[:d].T, columns[d:].T).T

@@ -151,7 +151,14 @@ def _split_and_merged(
 
 @partial(kernels.jit, static_argnames=("size", "max_steps"))
 def _begin_drafts(
-    key: Array, count: Array, sample: Any, draft: Any, runs: EMRun, indices: Array, size: int, max_steps: int
+    key: Array,
+    count: Array,
+    sample: Any,
+    draft: Any,
+    runs: EMRun,
+    indices: Array,
+    size: int,
+    max_steps: int,
 ) -> EMRun:
     key = jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), count)
     # Even if it collapsed: a state that the data seldom visits does so beside the right others.
@@ -200,7 +207,13 @@ def _begin_many(
 
 @partial(kernels.jit, static_argnames=("k", "max_steps"))
 def _begin_from_drafts(
-    key: Array, problem: ModelProblem, sample: ModelProblem, drafts: Any, indices: Array, k: int, max_steps: int
+    key: Array,
+    problem: ModelProblem,
+    sample: ModelProblem,
+    drafts: Any,
+    indices: Array,
+    k: int,
+    max_steps: int,
 ) -> tuple[ModelProblem, EMRun]:
     sample, starts = problem.from_drafts(key, sample, drafts, k, indices)
     return sample, jax.vmap(lambda start: loop.begin(sample, start, max_steps))(starts)
@@ -218,5 +231,3 @@ def _begin_at_best(problem: ModelProblem, runs: EMRun, max_steps: int, is_rescor
     # Starts that screening cannot tell apart are taken in order.
     chosen = finishing.best(problem, runs, SCREENING_TOL * np.arange(len(runs), dtype=np.float32))
     return loop.begin(problem, problem.resume(chosen.params), max_steps)
-
-

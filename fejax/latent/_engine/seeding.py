@@ -4,6 +4,7 @@ They depend on neither rows of no weight nor spare components, so padding change
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,6 @@ from fejax._base.inputs import PyTree
 from fejax._base.numerics import matmul, namespace, positive_or_one, repeat
 from fejax._base.sharding import by_shard
 from fejax.latent._engine import host, partly_known
-from fejax.latent.families.family import Family
 
 _LLOYD_STEPS = 8
 # With this few clusters, some start finds them all without spare seeds.
@@ -25,13 +25,14 @@ _NEAR = 8.0
 
 
 def seeded(
-    key: Array, family: Family, columns: Any, weights: Any, k: int, indices: Any, order: Any = None
+    key: Array, family: Any, columns: Any, weights: Any, k: int, indices: Any, order: Any = None
 ) -> PyTree:
     """Stacked parameters for some of the starts. Clusters are sorted by their mean ``order``."""
-    xp, words, family = namespace(columns), jax.random.key_data(key), partly_known.wrapped(family)
+    xp, family = namespace(columns), partly_known.wrapped(family)
+    words = xp.asarray(jax.random.key_data(key))
     size, count = k, k if family.num_active is None else family.num_active
     if xp is np:
-        words, size, is_used = np.asarray(words), int(count), weights > 0
+        size, is_used = int(count), weights > 0
         columns, weights = columns.compress(is_used, 1), weights[is_used]
         order = None if order is None else order[is_used]
     features = family.features(columns.T, weights)
@@ -144,7 +145,7 @@ def stratified(key: Array, weights: Array, size: int) -> Array:
     cumulative = by_shard(jnp.cumsum, weights)
     ends = jnp.cumsum(cumulative[:, -1])
     within = uniforms * ends[-1] - (ends - cumulative[:, -1])[:, None]
-    indices = jax.vmap(lambda *a: jnp.searchsorted(*a, side="right"))(cumulative, within).sum(0)
+    indices = jax.vmap(partial(jnp.searchsorted, side="right"))(cumulative, within).sum(0)
     # Rounding in the sum can land on a row of no weight, or past the end.
     indices = jnp.minimum(indices, len(weights) - 1)
     return jnp.where(weights[indices] > 0, indices, jnp.argmax(weights))

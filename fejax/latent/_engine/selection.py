@@ -1,7 +1,6 @@
 """Choosing the number of components by the least ``BIC = m·log n − 2·log L`` (Schwarz, 1978).
 
-Every candidate is fitted as the largest, with an infinite loss for its spare components. How many
-are in use is then a traced number, so that one compiled fit serves them all.
+In a direct call every candidate is padded to the largest, so that one compiled fit serves them all.
 """
 
 from typing import Any
@@ -80,10 +79,17 @@ def as_candidates(candidates: Any) -> tuple[int, ...]:
     return tuple(inputs.as_count(f"candidates[{i}]", size) for i, size in enumerate(sizes))
 
 
-def select(key: Array, request: FitRequest, candidates: tuple[int, ...], *limits: Any) -> Selection:
+def select(
+    key: Array,
+    request: FitRequest,
+    candidates: tuple[int, ...],
+    num_starts: int,
+    max_steps: int,
+    tol: Any,
+) -> Selection:
     """`mixture.select` and `hmm.select`, once posed for the largest candidate."""
     requests = (request._replace(k=size) for size in candidates)
-    fits = [fitting.searched(key, each, *limits, request.k) for each in requests]
+    fits = [fitting.searched(key, each, num_starts, max_steps, tol, request.k) for each in requests]
     fits = partly_known.plain(fits if is_traced(fits) else jax.device_get(fits))
     xp: Any = jnp if is_traced(fits) else np
     counts = xp.stack([fit.params.num_parameters for fit in fits])
@@ -99,5 +105,3 @@ def select(key: Array, request: FitRequest, candidates: tuple[int, ...], *limits
     # A candidate that is too large often stops short, which the table shows without a warning.
     fitting.reported(request, next((f for f in fits if not has_answer(f.status)), result.best))
     return jax.device_put(result)
-
-

@@ -173,7 +173,9 @@ class ChainProblem(ModelProblem):
         def start(components: Any, stay: Array) -> HMM:
             # A spare state moves as the first does, so that it too reaches every other.
             states = np.arange(k) * partly_known.active(self.family, k)
-            sticky = stay * (states[:, None] == np.arange(k)).astype(stay.dtype) + (1 - stay) * given
+            sticky = (
+                stay * (states[:, None] == np.arange(k)).astype(stay.dtype) + (1 - stay) * given
+            )
             return HMM(initial, sticky if self.transitions is None else given, components, None)
 
         stays = namespace(weights).linspace(0.9, 0, num_starts, dtype=weights.dtype)

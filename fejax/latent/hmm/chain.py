@@ -67,7 +67,9 @@ class Layout(NamedTuple):
     is_parallel: bool
 
     @classmethod
-    def of(cls, time: int, k: int, lanes: int, parallel: bool | None, is_direct: bool = False) -> "Layout":
+    def of(
+        cls, time: int, k: int, lanes: int, parallel: bool | None, is_direct: bool = False
+    ) -> "Layout":
         """Chunks cost ``k`` times the arithmetic, which pays only while vector lanes stand idle."""
         is_parallel, length = not on_cpu() if parallel is None else parallel, time
         if parallel or (is_parallel and time >= 256 and lanes * k**3 <= 2**21):
@@ -270,7 +272,7 @@ class ScaledMessages(Messages):
         onward, first = _with_total(self.factors.T), gibbs(first, self.temperature, axis=0)
 
         # A step's product also sums the message that it hears, so totals come one step late.
-        def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def step(joint: Array, item: tuple) -> tuple[Array, tuple[Array, Array]]:
             predicted, total = _predicted(onward, joint, item[1])
             return predicted * item[0], (joint / positive_or_one(total), total)
 

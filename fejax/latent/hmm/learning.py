@@ -27,6 +27,8 @@ from fejax.latent.hmm.sequences import Sequences, as_sheet, is_padded_table
 
 # Steps × states. A pass holds several arrays of this size.
 _LARGEST_PASS = 2**28
+# Transitions above this need no exact passes.
+_SAFE = 1e-14
 
 
 @fits_on_any_mesh
@@ -200,7 +202,8 @@ def _request(
     problem, is_small = _problem(table.family, sequences, temperature, k, rules, parallel)
     # Learnt transitions have a floor, which only a temperature below 1 takes out of range.
     is_warm = isinstance(temperature, (int, float)) and temperature >= 1
-    is_safe = is_warm and init is None and rules[1] is None
+    first = jax.tree.leaves((rules[1], start and start.transitions))
+    is_safe = is_warm and not is_traced(first) and all(np.asarray(p).min() > _SAFE for p in first)
     # Known labels already say which state is which.
     is_constrained = known.labels is None and any(
         is_traced(p) or np.asarray(p).min() < FORBIDDEN for p in jax.tree.leaves(rules)

@@ -37,7 +37,6 @@ from fejax.latent.hmm.inference import Beliefs, Decoding, Query, checked_chain
 from fejax.latent.hmm.sequences import Lanes, Sequences, as_sheet, is_padded_table
 
 
-
 class HMM(LatentModel):
     """A Markov chain of states, each of which emits a row from its own component.
 
@@ -169,7 +168,6 @@ class HMM(LatentModel):
             )
         model, sheet, table, _, lanes = self._read(data, "impute", mask=mask, **options)
         shares = self.smooth(data, mask=mask, parallel=parallel, **options).probs
-        shares = shares[None] if lanes.is_single else shares
         means = row_queries.imputed(model, table.values, table.origin, shares)
         return lanes.restored(sheet._replace(rows=None).filled(table, means), data)
 

@@ -10,7 +10,7 @@ from fejax._base import inputs, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.sharding import is_spread
 from fejax._base.solver import is_traced
-from fejax.latent._engine import host, reading, row_queries
+from fejax.latent._engine import reading, row_queries
 from fejax.latent._engine.latent_model import in_order, names_of
 from fejax.latent._engine.reading import Known, Sheet, Table
 
@@ -43,8 +43,8 @@ class Sequences(NamedTuple):
         count, time, d = self.values.shape
         lanes = padding.size(count, least=1)
         length = padding.size(time, least=max(padding.FEWEST_ROWS // lanes, 1))
-        is_small = count * time <= _MOST_SMALL_STEPS and row_queries.is_small(lanes * length, d)
-        if not (is_small and host.is_direct(self, others)):
+        is_short = count * time <= _MOST_SMALL_STEPS
+        if not (is_short and row_queries.padded_rows(lanes * length, d, self, others)):
             return None
 
         def pad(steps: Any, fill: Any) -> Any:
