@@ -7,7 +7,6 @@ cores, so there these go row by row with XLA's own products. An accelerator uses
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from fejax._base import linalg
@@ -87,7 +86,7 @@ def is_dependent(vectors: Array) -> Array:
 
 
 def _at(array: Any, i: Any, axis: int) -> Any:
-    if isinstance(array, np.ndarray):
+    if isinstance(i, int):
         return array.take([i], axis)
     # Plain indexing would compile several more kernels, to wrap negative indices.
     return lax.dynamic_index_in_dim(array, i, axis % array.ndim, allow_negative_indices=False)

@@ -96,8 +96,8 @@ def searched(
     num_starts = inputs.as_count("num_starts", num_starts)
     max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     family, slots = problem.family, k
-    has_spares = (least or request.is_padded) and problem.takes_spares()
-    if has_spares := has_spares and not is_traced((key, problem, start, tol)):
+    is_direct = not is_traced((key, problem, start, tol))
+    if has_spares := is_direct and (least or request.is_padded) and problem.takes_spares():
         slots = max(k, least)
         if request.is_padded:
             slots = padded_components(family, slots, problem.columns.shape)

@@ -21,7 +21,8 @@ class Family(FamilyHooks):
     """A kind of component. A subclass needs `log_prob`, `statistics` and `maximise`.
 
     ``params`` is any pytree that describes all ``k`` components at once, and ``data`` is a block
-    of shape ``(rows, columns)``. A subclass is a frozen dataclass whose fields are traced.
+    of shape ``(rows, columns)``, in which rows of no weight may be padding.
+    A subclass is a frozen dataclass whose fields are traced.
 
     Example:
         >>> class Exponential(Family):

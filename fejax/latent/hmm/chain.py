@@ -165,8 +165,8 @@ def _forward(messages: "Messages", chain: Chain, layout: Layout) -> tuple[Array,
         ends = _filtered_ends(spans, messages.temperature, is_parallel)
         first, chunks = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]])), (spans, ends)
     known = messages.forward(first, gap, is_cut)
-    increments = jnp.where(position < 0, 0, least + messages.energy(known.totals))
-    return _long_sum(increments.reshape(-1, lanes)), known, (gap, is_cut, chunks)
+    terms = least + messages.energy(known.totals), position >= 0
+    return _long_sum(*(a.reshape(-1, lanes) for a in terms)), known, (gap, is_cut, chunks)
 
 
 class Forward(NamedTuple):
@@ -361,11 +361,12 @@ def follow(pointers: Array, is_parallel: bool) -> Array:
     return lax.scan(step, pointers[0, :1], pointers)[1]
 
 
-def _long_sum(terms: Array) -> Array:
+def _long_sum(terms: Array, is_used: Array) -> Array:
     """The sum along the first axis, taken about the mean so that a running total stays small."""
-    mean = lax.stop_gradient(terms.mean(0, keepdims=True))
+    count = is_used.sum(0, terms.dtype)
+    mean = lax.stop_gradient(jnp.where(is_used, terms, 0).sum(0) / count)
     mean = jnp.where(jnp.isfinite(mean), mean, 0)
-    return (terms - mean).sum(0) + len(terms) * mean[0]
+    return jnp.where(is_used, terms - mean, 0).sum(0) + count * mean
 
 
 def _side_by_side(chunks: Array) -> Array:

@@ -120,8 +120,10 @@ class HMM(LatentModel):
 
     def chain(self, loss: Array, observed: Array, position: Array) -> Chain:
         """The loss of each path, from the `step_loss`."""
-        loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
         num_active = partly_known.num_active(self.family)
+        if num_active is not None:  # A spare state stays impossible where nothing is observed.
+            observed |= ~partly_known.active(self.family, len(loss))[:, None, None]
+        loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
         return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position, num_active)
 
     def maximise(self, statistics: Statistics) -> Self:
