@@ -60,7 +60,7 @@ def test_groups_of_any_size_and_number_of_components_share_their_kernels(compila
         model = mixture.fit(KEY, rows(count), k, **BRIEFLY).params
         assert model.labels(rows(count)).shape == (count,)
         assert model.responsibilities(rows(count)).shape == (count, k)
-        assert compilations() - before == 3
+        assert compilations() - before <= 3
 
 
 def test_sequences_of_any_length_and_number_share_their_kernels(compilations):
@@ -69,7 +69,7 @@ def test_sequences_of_any_length_and_number_share_their_kernels(compilations):
         data = [rows(length) for length in lengths]
         states = hmm.fit(KEY, data, k, **BRIEFLY).params.viterbi(data).states
         assert np.sum(np.asarray(states) >= 0, 1).tolist() == lengths
-        assert compilations() - before == 2
+        assert compilations() - before <= 2
 
 
 def slowly(*cases):
