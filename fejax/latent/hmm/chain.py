@@ -272,7 +272,7 @@ class ScaledMessages(Messages):
         onward, first = _with_total(self.factors.T), gibbs(first, self.temperature, axis=0)
 
         # A step's product also sums the message that it hears, so totals come one step late.
-        def step(joint: Array, item: tuple) -> tuple[Array, tuple[Array, Array]]:
+        def step(joint: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
             predicted, total = _predicted(onward, joint, item[1])
             return predicted * item[0], (joint / positive_or_one(total), total)
 
