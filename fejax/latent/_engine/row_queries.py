@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels
+from fejax._base import inputs, kernels, padding
 from fejax._base.blocks import blocked_map
 from fejax._base.platform import materialised
 from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.latent._engine import probabilities
+from fejax.latent._engine import host, probabilities
 from fejax.latent._engine.latent_model import in_support
 from fejax.latent._engine.probabilities import Factored, Paths
 
 if TYPE_CHECKING:
     from fejax.latent.mixture import Mixture
+
+
+def padded_rows(count: int, width: int, *arguments: Any) -> int | None:
+    """How many rows stand for ``count``, if the data is small and the call direct."""
+    size = padding.size(count, width)
+    is_shared = padding.size(size - 1, width) == size
+    return size if is_shared and host.is_direct(arguments) else None
+
+
+def trimmed(tree: Any, *shape: int) -> Any:
+    """Each array with its leading axes cut to ``shape``, on the host."""
+    cut = tuple(map(slice, shape))
+    return jax.device_put(jax.tree.map(lambda a: np.asarray(a)[cut[: a.ndim]], tree))
 
 
 @partial(kernels.jit, static_argnames=("fn", "may_vary"))
@@ -77,12 +92,23 @@ def sample(model: Mixture, key: Array, num_samples: int, covariates: Array) -> t
     return model.family._sample_given(data_key, model.components, labels, covariates), labels
 
 
+def imputed(model: Any, data: Any, origin: Any, shares: Any) -> Any:
+    """Each cell's mean given its row, less the origin, for the components' shares ``(..., k)``."""
+    count = math.prod(data.shape[:-1])
+    if not (size := padded_rows(count, data.shape[-1], model, data, shares)):
+        return _imputed(model, data, origin, shares)
+    cells, shares = (
+        padding.extended(np.asarray(a).reshape(count, -1), size) for a in (data, shares)
+    )
+    means = np.asarray(_imputed(model, cells, origin, shares))[:count]
+    return jax.device_put(means.reshape(*data.shape[:-1], -1))
+
+
 @kernels.jit
 @on_any_mesh
-def imputed(model: Any, data: Array, origin: Any, shares: Array) -> Array:
-    """Each cell's mean given its row, less the origin, for the components' shares ``(..., k)``."""
+def _imputed(model: Any, data: Array, origin: Any, shares: Array) -> Array:
     model, d = model.with_dtype(shares.dtype).shifted(origin, -1), data.shape[-1]
-    both = jnp.concatenate([data.astype(shares.dtype), shares], -1)
+    both = jnp.concatenate([data.astype(shares.dtype), shares.reshape(*data.shape[:-1], -1)], -1)
 
     def block(columns: Array) -> Array:
         return model.family.impute(model.components, columns[:d].T, columns[d:].T).T

@@ -13,6 +13,7 @@ from jax import Array
 from fejax._base import inputs, kernels, labels
 from fejax._base.blocks import blocked_map
 from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import namespace
 from fejax._base.platform import materialised, on_cpu
 from fejax._base.records import static
 from fejax._base.results import per_member
@@ -22,6 +23,8 @@ from fejax.latent._engine.latent_model import (
     LatentModel,
     Statistics,
     in_support,
+    padded_components,
+    with_active,
 )
 from fejax.latent._engine.probabilities import Factored
 from fejax.latent._engine.reading import Known, Sheet, Table
@@ -110,12 +113,18 @@ class HMM(LatentModel):
             return None
         return checked_family(self.family)._columns_in(self.checked().components)
 
-    def chain(self, columns: Array, observed: Array, position: Array) -> Chain:
-        """The loss of each path, for ``columns`` of shape ``(d, time, lanes)``."""
+    def step_loss(self, columns: Array) -> Array:
+        """`loss`, a block at a time, for ``columns`` of shape ``(d, time, lanes)``."""
         flat = columns.reshape(len(columns), -1)
-        loss = blocked_map(self.loss, flat, self.block_rows(len(columns)))
+        return blocked_map(self.loss, flat, self.block_rows(len(columns)))
+
+    def chain(self, loss: Array, observed: Array, position: Array) -> Chain:
+        """The loss of each path, from the `step_loss`."""
+        num_active = partly_known.num_active(self.family)
+        if num_active is not None:  # A spare state stays impossible where nothing is observed.
+            observed |= ~partly_known.active(self.family, len(loss))[:, None, None]
         loss = jnp.where(observed, loss.reshape(-1, *position.shape), 0)
-        return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position)
+        return Chain(self.initial, self.transitions, loss.swapaxes(0, 1), position, num_active)
 
     def maximise(self, statistics: Statistics) -> Self:
         """The M-step: probabilities in proportion to their counts, and the family's own."""
@@ -161,7 +170,6 @@ class HMM(LatentModel):
             )
         model, sheet, table, _, lanes = self._read(data, "impute", mask=mask, **options)
         shares = self.smooth(data, mask=mask, parallel=parallel, **options).probs
-        shares = shares[None] if lanes.is_single else shares
         means = row_queries.imputed(model, table.values, table.origin, shares)
         return lanes.restored(sheet._replace(rows=None).filled(table, means), data)
 
@@ -185,7 +193,14 @@ class HMM(LatentModel):
         model, _, table, sequences, lanes = self._read(data, "query", **options)
         temperature = inputs.as_scalar("temperature", temperature)
         settings = ask, lanes.is_single, parallel, model.may_vary()
-        return _asked(model, sequences, table.origin, temperature, *settings)
+        if not (padded := sequences.padded(model, temperature)):
+            return _asked(model, sequences, table.origin, temperature, *settings)
+        k, shape = model.num_components, padded.values.shape[::-1]
+        if model.family._is_built_in:
+            slots = padded_components(model.family, k, shape)
+            model = model.resized(slots).replace(family=with_active(model.family, k))
+        answer = _asked(model, padded, table.origin, temperature, *settings)
+        return row_queries.trimmed(answer, *sequences.position.shape[lanes.is_single :], k)
 
 
 def asks_for_stationary(initial: Any) -> bool:
@@ -199,17 +214,17 @@ def asks_for_stationary(initial: Any) -> bool:
 
 def time_major(sequences: Sequences, family: Any, dtype: Any) -> tuple[Array, Array, Array]:
     """Columns ``(d, time, lanes)`` with gaps filled, what is observed, and each lane's validity."""
-    # XLA would spend seconds folding sums of constants.
-    sequences = materialised(spread_rows(sequences, sequences.values))
+    if namespace(sequences.values) is jnp:  # XLA would spend seconds folding sums of constants.
+        sequences = materialised(spread_rows(sequences, sequences.values))
     columns, observed = sequences.values.astype(dtype).T, sequences.observed.T
-    is_valid = jnp.all(in_support(family, columns) | ~observed, 0) & sequences.is_valid
+    is_valid = (in_support(family, columns) | ~observed).all(0) & sequences.is_valid
     filled = without_unused(joined(columns), joined(observed), partly_known.has_gaps(family))
     return filled.reshape(columns.mT.shape).mT, observed, is_valid
 
 
 def joined(steps: Array) -> Array:
     """``(..., time, lanes)`` with the lanes end to end, which keeps each on its own device."""
-    return jax.lax.collapse(steps.mT, -2)
+    return steps.mT.reshape(*steps.shape[:-2], -1)
 
 
 @partial(kernels.jit, static_argnames=("ask", "is_single", "parallel", "may_vary"))
@@ -227,12 +242,13 @@ def _asked(
     dtype = inputs.float_dtype(sequences.values, model.transitions)
     model = model.with_dtype(dtype).shifted(origin, -1)
     columns, observed, is_valid = time_major(sequences, model.family, dtype)
-    layout = Layout.of(len(observed), model.num_components, observed.shape[1], parallel)
+    is_padded = partly_known.num_active(model.family) is not None
+    layout = Layout.of(len(observed), model.num_components, observed.shape[1], parallel, is_padded)
     position = layout.fold(sequences.position.T, -1)
     each = model.family._constants(jnp.moveaxis(columns, 0, -1))
     constant = jnp.sum(each * observed, 0) if each.ndim else each * observed.sum(0, dtype)
     columns, observed, factored = layout.fold(columns), layout.fold(observed, False), None
-    path = model.chain(columns, observed, position)
+    path = model.chain(model.step_loss(columns), observed, position)
     vanishing = model.family._vanishing(model.components)
     if may_vary and vanishing is None:
         factored = Factored(path.loss, jnp.ones_like(path.loss))
