@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from fejax import optim
-from fejax._base import inputs, kernels, labels, progress, padding
+from fejax._base import inputs, kernels, labels, padding, progress
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
 from fejax._base.numerics import matmul
