@@ -107,13 +107,7 @@ def run(
     temperature = jnp.asarray(temperature, chain.loss.dtype)
     exact = Messages(-log_or_minus_inf(chain.transitions), jnp.minimum(temperature, _HOTTEST))
     scaled = ScaledMessages(exact.cost, exact.temperature)
-    # Families give the loss with its states first, and a transpose would not fuse into a branch.
-    loss = chain.loss.swapaxes(0, 1)
-
-    def by(messages: Messages) -> Passes:
-        return passes(messages, chain._replace(loss=loss.swapaxes(0, 1)), layout)
-
-    fast, safe = partial(by, scaled), partial(by, exact)
+    fast, safe = (partial(passes, messages, chain, layout) for messages in (scaled, exact))
     is_exact = for_all(lax.stop_gradient(scaled).is_exact(chain.num_active))
     result = lax.cond(is_exact, fast, safe) if can_underflow else fast()
     is_unbounded = jnp.isinf(temperature) & (result.free_energy < -math.sqrt(_HOTTEST))
@@ -155,17 +149,17 @@ def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
 def _forward(messages: "Messages", chain: Chain, layout: Layout) -> tuple[Array, "Forward", tuple]:
     """The free energy, the forward messages, and what a backward pass needs besides."""
     (_, lanes, count, is_parallel), k = layout, len(chain.initial)
-    position, loss = chain.position, chain.loss.swapaxes(0, 1)
+    position, loss = chain.position[:, None], chain.loss
     # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
-    loss -= jnp.where(position == 0, log_or_minus_inf(chain.initial)[:, None, None], 0)
-    gap, least = relative(jnp.where(position < 0, 0, loss), 0)
-    gap, is_cut, first, chunks = gap.swapaxes(0, 1), position <= 0, jnp.zeros_like(gap[:, 0]), None
+    loss -= jnp.where(position == 0, log_or_minus_inf(chain.initial)[:, None], 0)
+    gap, least = relative(jnp.where(position < 0, 0, loss), 1)
+    is_cut, first, chunks = position[:, 0] <= 0, jnp.zeros_like(gap[0]), None
     if count > 1:
         spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
         ends = _filtered_ends(spans, messages.temperature, is_parallel)
         first, chunks = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]])), (spans, ends)
     known = messages.forward(first, gap, is_cut)
-    terms = least + messages.energy(known.totals), position >= 0
+    terms = least + messages.energy(known.totals), chain.position >= 0
     return _long_sum(*(a.reshape(-1, lanes) for a in terms)), known, (gap, is_cut, chunks)
 
 
