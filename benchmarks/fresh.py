@@ -5,6 +5,7 @@ JAX's persistent cache filled.
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ import time
 
 from tabulate import tabulate
 
+import fejax
 from benchmarks.harness import describe_machine, duration
 
 NUMPY = "import numpy as np; rng = np.random.default_rng(0)\n"
@@ -159,6 +161,7 @@ def main():
     parser.add_argument("-k", default="", metavar="TEXT", help="only work whose name has this text")
     parser.add_argument("--repeats", type=int, default=3)
     options, table = parser.parse_args(), []
+    compileall.compile_dir(fejax.__path__[0], quiet=1)  # As installing it does.
     for name, data, script, peer_name, peer_script, floor in JOBS:
         if options.k not in name:
             continue

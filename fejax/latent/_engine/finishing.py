@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables
+from fejax._base import callables, kernels
 from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_minimum
@@ -54,7 +54,7 @@ class Fit(Solution):
     @property
     def bic(self) -> Array:
         """``m log n − 2 log L``: twice the description length in nats. Lower is better."""
-        return self._num_parameters * jnp.log(self.num_rows) - 2 * self.log_likelihood
+        return _bic(self._num_parameters, self.num_rows, self.log_likelihood)
 
     @property
     @per_member
@@ -93,6 +93,11 @@ class Fit(Solution):
         """
         found = observed_information.measure(self.params, self.log_likelihood, data, options)
         return found.on_boundary
+
+
+@kernels.jit
+def _bic(num_parameters: Array, num_rows: Array, log_likelihood: Array) -> Array:
+    return num_parameters * jnp.log(num_rows) - 2 * log_likelihood
 
 
 def conclude(

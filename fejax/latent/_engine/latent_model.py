@@ -82,12 +82,13 @@ class LatentModel(Result):
     @per_member
     def num_parameters(self) -> Array:
         """The number of free parameters. Those held fixed, and probabilities of 0, do not count."""
-        model = self.checked()
+        # NumPy counts, since each operation would compile for each number of components.
+        model = host.fetched(self.checked()) if host.is_direct(self) else self.checked()
         count = model.family._num_free(model.components, model._held_in_family)
         for name, probs in model._learnt_probabilities().items():
             free = ((probs > 0) & ~model._is_held(name)).sum(-1)
             count += (free - (free > 0)).sum()
-        return count
+        return jax.device_put(count)
 
     def _learnt_probabilities(self) -> dict[str, Array]:
         """Those `probabilities` that do not follow from the others."""
