@@ -71,7 +71,9 @@ def sweeps():
             ("thermodynamics", summaries, 100),
             ("the energy's gradient in T", map(slope, map(energy, summaries)), 100),
         ]:
-            yield sweep(name + words, *fns, *inputs, floor=floor, check=loosely)
+            # When it is cold, plain JAX's gradient of the energy is off by 0.02.
+            check = close(1e-3, 0.1) if "energy's" in name else loosely
+            yield sweep(name + words, *fns, *inputs, floor=floor, check=check)
     yield sweep(
         "dv_bound",
         lambda p, q, t: fejax.dv_bound(p, q, temperature=t),

@@ -24,6 +24,9 @@ _ACCELERATOR_BLOCK = 2**26
 # From this length on a CPU shares a loop among its threads, and most numbers of them divide this.
 _SHARED_LOOP, _EVEN_LENGTH = 2**15, 3840
 
+# For a smaller product, what counts is that it compiles soon.
+_SUMMED_PRODUCT = 2**13
+
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
 LAPACK_MAY_DEADLOCK = jax.__version_info__ < (0, 12, 2)
@@ -88,6 +91,15 @@ def kept_in_loop(constant: Any, varying: Array) -> Array:
 def transposed(matrix: Array) -> Array:
     """A transpose made once, as a product. JAX 0.10 and 0.12 repeat a plain one for each use."""
     return matmul(jnp.eye(matrix.shape[1], dtype=matrix.dtype), matrix.T)
+
+
+def weighted_sum(matrix: Array, weights: Array, axis: int) -> Array:
+    """A product with a vector, as a sum or one with a matrix: JAX 0.12 takes those faster."""
+    if _BEFORE_0_12 or matrix.size < _SUMMED_PRODUCT or not on_cpu():
+        return matmul(matrix, weights) if axis else matmul(weights, matrix)
+    if axis:
+        return jnp.sum(matrix * weights, 1)
+    return matmul(jnp.stack([weights, jnp.zeros_like(weights)]), matrix)[0]
 
 
 def one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:

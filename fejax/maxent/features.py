@@ -18,7 +18,7 @@ from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.platform import block_rows, kept_in_loop, on_cpu, transposed
+from fejax._base.platform import block_rows, kept_in_loop, on_cpu, transposed, weighted_sum
 from fejax._base.records import Record, static
 from fejax._base.standard import middle_row
 
@@ -102,7 +102,7 @@ class Features(Record):
 
     def _sums(self, weights: Array, *functions: Elementwise) -> list[Array]:
         def block(values: Array, weights: Array) -> list[Array]:
-            return [matmul(weights, fn(self._centred(values))) for fn in functions]
+            return [weighted_sum(fn(self._centred(values)), weights, 0) for fn in functions]
 
         rows = _LONGEST_SUM if on_cpu() else block_rows(self.shape[1])
         return blocked_sum(block, self.values, weights, rows=rows)
@@ -131,10 +131,10 @@ class _Packed(Features):
         return self.replace(values=self.values[:, ::stride])
 
     def scores(self, multipliers: Array) -> Array:
-        return matmul(multipliers, self.values)
+        return weighted_sum(self.values, multipliers, 0)
 
     def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
-        return matmul(fn(self.values), weights)
+        return weighted_sum(fn(self.values), weights, 1)
 
     def mean_and_spread(self, probs: Array) -> list[Array]:
         return [jnp.sum(self.values * probs, -1), self.sum(probs, jnp.abs)]

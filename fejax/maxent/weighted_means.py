@@ -19,7 +19,8 @@ from jax.scipy.special import ndtri
 
 from fejax._base import inputs, kernels, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import positive_or_one
+from fejax._base.platform import weighted_sum
 from fejax._base.results import Result, per_member
 from fejax._base.sharding import fits_on_any_mesh, on_its_device
 from fejax._base.solver import has_answer, is_traced
@@ -140,11 +141,11 @@ def _leverages(dual: Dual, slopes: Array, is_active: Array) -> Array:
         jnp.pad(jax.vmap(dual.features.scores)(axes), [(1, 0), (0, 0)], constant_values=1),
         jnp.pad(axes, [(1, 0), (0, 0)]),
     )
-    least = _ROUNDING**2 * sum(matmul(c**2, w) for c, w in zip(columns, weights, strict=True))
+    least = _ROUNDING**2 * sum(weighted_sum(c**2, w, 1) for c, w in zip(columns, weights, strict=True))
 
     def project_out(i: Array, state: tuple) -> tuple:
         columns, leverages = state
-        products: Any = sum(matmul(c, w * c[i]) for c, w in zip(columns, weights, strict=True))
+        products: Any = sum(weighted_sum(c, w * c[i], 1) for c, w in zip(columns, weights, strict=True))
         scale = (products[i] > least[i]) / positive_or_one(products[i])  # type: ignore[index]
         leverages += scale * slopes * columns[0][i] ** 2
         return tuple(c - (scale * products)[:, None] * c[i] for c in columns), leverages
