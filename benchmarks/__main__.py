@@ -44,8 +44,9 @@ def main():
         table = []
         for case in importlib.import_module(f"{suites.__name__}.{suite}").cases():
             if options.k in case.name:
-                print(f"{suite}: {case.name}", file=sys.stderr)
-                table += rows(case)
+                new = list(rows(case))
+                print(*(" | ".join(row) for row in new), sep="\n", file=sys.stderr)
+                table += new
         print(f"\n## {suite}\n\n{tabulate(table, HEADERS, 'github')}", flush=True)
 
 

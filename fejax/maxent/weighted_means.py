@@ -141,11 +141,15 @@ def _leverages(dual: Dual, slopes: Array, is_active: Array) -> Array:
         jnp.pad(jax.vmap(dual.features.scores)(axes), [(1, 0), (0, 0)], constant_values=1),
         jnp.pad(axes, [(1, 0), (0, 0)]),
     )
-    least = _ROUNDING**2 * sum(weighted_sum(c**2, w, 1) for c, w in zip(columns, weights, strict=True))
+    least = _ROUNDING**2 * sum(
+        weighted_sum(c**2, w, 1) for c, w in zip(columns, weights, strict=True)
+    )
 
     def project_out(i: Array, state: tuple) -> tuple:
         columns, leverages = state
-        products: Any = sum(weighted_sum(c, w * c[i], 1) for c, w in zip(columns, weights, strict=True))
+        products: Any = sum(
+            weighted_sum(c, w * c[i], 1) for c, w in zip(columns, weights, strict=True)
+        )
         scale = (products[i] > least[i]) / positive_or_one(products[i])  # type: ignore[index]
         leverages += scale * slopes * columns[0][i] ** 2
         return tuple(c - (scale * products)[:, None] * c[i] for c in columns), leverages
