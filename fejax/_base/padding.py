@@ -18,11 +18,12 @@ _MOST_VALUES = 2**20
 
 
 def is_direct(*trees: PyTree) -> bool:
-    """Whether a call is outside every transformation, on arrays that are tied to no device."""
+    """Whether a call is outside every transformation and mesh, on arrays tied to no device."""
     # Inside `jit` even a constant becomes a tracer.
     leaves = jax.tree.leaves((trees, jax.device_put(np.int32(0))))
     arrays = (leaf for leaf in leaves if isinstance(leaf, jax.Array))
-    return not any(isinstance(a, jax.core.Tracer) or a.committed for a in arrays)
+    is_tied = any(isinstance(a, jax.core.Tracer) or a.committed for a in arrays)
+    return not is_tied and jax.sharding.get_abstract_mesh().empty
 
 
 def size(count: int, width: int = 1, *, least: int = FEWEST_ROWS, most: int = MOST_ROWS) -> int:

@@ -15,14 +15,9 @@ from fejax._base.inputs import PyTree
 from fejax._base.numerics import namespace
 
 
-def is_direct(*trees: PyTree) -> bool:
-    """`padding.is_direct`, and outside any mesh."""
-    return jax.sharding.get_abstract_mesh().empty and padding.is_direct(*trees)
-
-
 def run(kernel: Callable[..., Any], is_cheap: bool, *args: Any) -> Any:
     """``kernel(*args)``; in NumPy if that is cheap and the call is direct."""
-    if not (is_cheap and is_direct(args)):
+    if not (is_cheap and padding.is_direct(args)):
         return kernel(*args)
     with np.errstate(all="ignore"):
         return inspect.unwrap(kernel)(*fetched(args))

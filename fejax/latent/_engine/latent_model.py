@@ -83,7 +83,7 @@ class LatentModel(Result):
     def num_parameters(self) -> Array:
         """The number of free parameters. Those held fixed, and probabilities of 0, do not count."""
         # NumPy counts, since each operation would compile for each number of components.
-        model = host.fetched(self.checked()) if host.is_direct(self) else self.checked()
+        model = host.fetched(self.checked()) if padding.is_direct(self) else self.checked()
         count = model.family._num_free(model.components, model._held_in_family)
         for name, probs in model._learnt_probabilities().items():
             free = ((probs > 0) & ~model._is_held(name)).sum(-1)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import callables
+from fejax._base import callables, padding
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import PyTree
@@ -215,7 +215,7 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
         run.status.ndim
         and is_in_turn
         and work <= _MOST_IN_TURN
-        and host.is_direct(problem, run, tol)
+        and padding.is_direct(problem, run, tol)
     ):
         # No run then waits for the slowest, and one kernel serves any number of them.
         problem = jax.device_put(problem)

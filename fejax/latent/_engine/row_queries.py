@@ -17,7 +17,7 @@ from fejax._base.blocks import blocked_map
 from fejax._base.platform import materialised
 from fejax._base.sharding import on_any_mesh
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.latent._engine import host, probabilities
+from fejax.latent._engine import probabilities
 from fejax.latent._engine.latent_model import in_support
 from fejax.latent._engine.probabilities import Factored, Paths
 
@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 
 def padded_rows(count: int, width: int, *arguments: Any) -> int | None:
     """How many rows stand for ``count``, if the data is small and the call direct."""
-    size = padding.size(count, width)
-    is_shared = padding.size(size - 1, width) == size
-    return size if is_shared and host.is_direct(arguments) else None
+    is_padded = padding.applies(count, width) and padding.is_direct(arguments)
+    return padding.size(count) if is_padded else None
 
 
 def trimmed(tree: Any, *shape: int) -> Any:
