@@ -22,6 +22,13 @@ def _short_arrays():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _modules_share_compiled_code(tmp_path_factory):
+    folder = jax.config.jax_compilation_cache_dir or str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Each compiled kernel holds memory maps, of which a process may have only so many."""

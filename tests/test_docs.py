@@ -20,9 +20,10 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    cache = jax.config.jax_compilation_cache_dir
     exec(compile(code_of(page), page.name, "exec"), {"__name__": "__main__"})
     plt.close("all")
-    jax.config.update("jax_compilation_cache_dir", None)  # One page turns it on.
+    jax.config.update("jax_compilation_cache_dir", cache)  # One page moves it.
     compilation_cache.reset_cache()
 
 

@@ -1,6 +1,7 @@
 from fejax import tour
 
 
+@pytest.mark.slow
 def test_the_tour_fits_the_optimal_weights_and_saves_its_figure(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tour.main()

@@ -146,7 +146,9 @@ class _NNX(Network):
                 vars(layer).update(_attributes(mode, layer))
                 if callable(layer):
                     object.__setattr__(layer, "__class__", _nnx_class(mode, type(layer)))
-        takes_streams = "rngs" in inspect.signature(module.__call__).parameters
+        # From Flax 0.12.13, a `Sequential` hands its layers whichever keywords they name.
+        names = inspect.signature(module.__call__).parameters
+        takes_streams = "rngs" in names or isinstance(module, nnx.Sequential)
         streams = {"rngs": nnx.Rngs(0 if key is None else key)} if takes_streams else {}
         output = module(*inputs, **streams)
         return output, nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))

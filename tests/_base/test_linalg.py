@@ -32,6 +32,7 @@ def test_factors_and_solutions_are_numpys():
     assert_allclose(solved, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [

@@ -30,6 +30,7 @@ def test_a_plain_function_is_differentiated_in_its_weights():
     np.testing.assert_allclose(gradient.params, X.sum(0), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", modules.STYLES)
 def test_statistics_and_dropout_act_only_in_training(style):
     network = as_network("net", modules.STYLES[style](3), KEY, X)

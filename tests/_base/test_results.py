@@ -62,6 +62,7 @@ def test_a_sweep_prints_as_a_short_table():
     assert len(repr(fejax.thermodynamics([0, 1], np.arange(500))).splitlines()) == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -90,6 +91,7 @@ def test_one_gaussian_over_a_matrix_is_no_sweep_and_can_still_be_mapped_over():
     assert_allclose(by_row, [each] * 3, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_posteriors_has_each_ones_spread_entropy_and_draws():
     sweep = jax.vmap(
         lambda t: variational.fit(KEY, lambda x: x @ x / 2, np.ones(2), t, family="diagonal")
@@ -115,6 +117,7 @@ def test_sweeps_of_fitted_models_answer_for_each_member():
     assert_answers_for_each_member(chains(sweep.params), ask_chain)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_maximum_entropy_fits_scores_distant_points_for_each_member():
     features = POINTS + 1e9
     sweep = jax.vmap(lambda t: maxent.fit(features, 1e9 + np.full(2, 2.5), POINTS[:, 0] ** 2 + t))(

@@ -49,6 +49,7 @@ def through_orbax(state, like, path):
         return checkpointer.restore(path, like)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n if n == "vae" else pytest.param(n, marks=pytest.mark.slow) for n in TRAINERS]
 )

@@ -34,6 +34,7 @@ def log_joint(x, observation):
     return jnp.sum(norm.logpdf(x) + norm.logpdf(observation, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "posterior",
     [
@@ -124,6 +125,7 @@ def log_normal(x, centre):
     return norm.logpdf(x, centre, 1.0) - 3
 
 
+@pytest.mark.slow
 def test_the_importance_weighted_bound_rises_from_the_elbo_to_the_evidence():
     def bound(count, **options):
         def once(key):

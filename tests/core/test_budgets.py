@@ -33,6 +33,7 @@ def chi_square_dual(loss, budget, prior):
     return least(dual, -1e4, loss.max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("penalty", "dual"), [(fejax.KL(), kl_dual), (fejax.ChiSquare(), chi_square_dual)]
 )
@@ -66,6 +67,7 @@ def test_derivatives_are_those_of_the_dual(float64):
     assert_allclose(curvature, (ahead - behind) / 2e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [fejax.KL(), fejax.ChiSquare(), CVaR(0.3)])
 def test_the_gradient_is_the_worst_distribution_at_every_budget(penalty):
     def value(loss, budget):

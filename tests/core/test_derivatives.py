@@ -45,6 +45,7 @@ def test_the_minimum_has_the_minimiser_and_its_divergence_as_derivatives(referen
         assert_allclose(in_temperature, reference.total(q), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [1.0, 1.5])
 def test_tsallis_is_differentiable_in_its_order(alpha):
     problem = unpack(POINT)
@@ -111,6 +112,7 @@ def test_gradient_in_the_prior_is_the_centred_loss_when_it_is_hot(temperature):
     assert_allclose(jax.grad(min_free_energy, 2)(loss, temperature, prior), loss - 1.8, atol=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kl", "euclidean", "tsallis_1.5"])
 def test_a_row_with_no_state_left_has_no_gradient_and_spares_the_others(name):
     reference = REFERENCES[name]

@@ -22,6 +22,7 @@ def vector(*values):
     return np.array(values, np.float32)
 
 
+@pytest.mark.slow
 @given(loss=losses, temperature=temperatures, prior=st.none() | weights)
 def test_minimiser_and_minimum_match_float64(reference, loss, temperature, prior):
     problem, options = (loss, temperature, prior), {"penalty": reference.penalty}
@@ -31,6 +32,7 @@ def test_minimiser_and_minimum_match_float64(reference, loss, temperature, prior
     )
 
 
+@pytest.mark.slow
 @given(q=weights, loss=losses, temperature=temperatures, prior=st.none() | weights)
 def test_gap_is_the_excess_free_energy_and_zero_at_the_minimiser(
     reference, q, loss, temperature, prior

@@ -25,6 +25,7 @@ def example(kind, seed=0):
     return q, mean, covariance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_density_entropy_and_moments_match_scipy(kind):
     q, mean, covariance = example(kind)

@@ -106,6 +106,7 @@ def test_each_column_has_its_own_limits_and_a_bad_one_spoils_no_other():
     assert np.isposinf(found[:, 3]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["entropy", "energy", "kl", "ess"])
 def test_a_temperature_is_found_on_a_long_vector(name):
     loss = narrow(NORMAL)

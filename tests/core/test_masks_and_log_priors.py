@@ -48,6 +48,7 @@ def test_a_masked_state_is_absent_whatever_it_holds(reference, given):
         assert_array_equal(gradient[~SHOWN], 0)
 
 
+@pytest.mark.slow
 def test_masked_summaries_and_temperatures_are_those_of_the_states_shown():
     loss, prior = padded(LOSS, NAN, -1e9), padded(PRIOR, -1, NAN)
     for ask in (
@@ -76,6 +77,7 @@ def test_a_log_prior_is_the_prior_at_every_temperature(reference):
         assert_allclose(found, fn(loss, temperatures, prior, **options), atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [fejax.KL(), fejax.Tsallis(1.0)])
 def test_a_prior_too_small_for_a_float_can_still_win(penalty):
     loss, log_prior = np.array([0.0, -15.0, -15.1]), np.array([-300.0, -420.0, -423.0])
@@ -120,6 +122,7 @@ def test_tilting_log_probabilities_by_a_reward_has_float64s_summaries():
     assert_allclose(np.exp(log_q) @ (log_q - log_prior), 50, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_one_temperature_spends_a_batchs_mean_budget():
     loss = np.random.default_rng(0).normal(size=(5, 7)) * np.arange(1, 6)[:, None]
     where = np.arange(5)[:, None] < 4

@@ -37,6 +37,7 @@ def capped(limit):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "known", [capped(2.0), Reference(FermiDirac(), lambda s, p: 2 * p * expit(s), None)]
 )
@@ -70,6 +71,7 @@ def test_the_minimum_moves_with_a_cap(temperature):
     assert_allclose(jax.jit(jax.grad(ours))(point), central_difference(exact, point), atol=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [3.0, 6.0, 10.0])
 def test_tsallis_of_a_high_order_has_the_right_weights_and_slopes(alpha):
     order = alpha - 1
@@ -91,6 +93,7 @@ def test_tsallis_of_a_high_order_has_the_right_weights_and_slopes(alpha):
     assert_allclose(in_order, slopes, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [2.5, 5.0, 10.0])
 def test_tsallis_of_a_high_order_recovers_the_weights_behind_its_scores(alpha):
     q = np.random.default_rng(0).dirichlet(np.full(4, 30), 200)
@@ -99,6 +102,7 @@ def test_tsallis_of_a_high_order_recovers_the_weights_behind_its_scores(alpha):
     assert_allclose(gibbs(np.zeros(10**5), penalty=Tsallis(alpha)), 1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_head_has_its_own_order_and_its_own_gradient():
     rng, alphas = np.random.default_rng(0), np.array([[1.2], [1.5], [2.0]])
     loss, values = rng.normal(size=(2, 3, 4, 5)), rng.normal(size=5)

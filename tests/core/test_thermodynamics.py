@@ -64,6 +64,7 @@ def test_no_state_left_gives_infinite_energies():
     assert jax.tree.leaves(thermodynamics([INF, INF])) == [INF, INF, 0, 0]
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(float64):
     def ours(x):
         return jnp.stack(jax.tree.leaves(thermodynamics(x[:3], x[3], x[4:])))
@@ -106,6 +107,7 @@ def test_solving_recovers_the_temperature_in_any_units(name, has_prior):
         assert_allclose(result.temperature, temperatures, rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_temperature_has_implicit_derivatives():
     def solve(x):
         return solve_temperature(jnp.array([0.0, x[0]]), energy=x[1]).temperature

@@ -80,6 +80,7 @@ def test_the_bottleneck_of_a_noisy_bit_has_its_known_values():
     np.testing.assert_array_equal(ax.lines[0].get_xydata().T, [curve.rate, curve.relevance])
 
 
+@pytest.mark.slow
 def test_two_codes_find_the_two_kinds_of_row_and_a_bad_member_spoils_only_itself():
     table = jnp.array([[9, 1, 0], [1, 9, 0], [18, 2, 0], [0, 0, 0], [2, 18, 0.0]])
     solve = jax.vmap(lambda t: bottleneck(KEY, table, t, num_codes=2, num_starts=8))
@@ -193,6 +194,7 @@ AT_ZEROS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AT_ZEROS)
 def test_a_zero_has_no_slope_and_leaves_the_other_entries_theirs(name):
     ours, exact = AT_ZEROS[name]
@@ -234,6 +236,7 @@ def test_capacity_has_its_curvature_beside_entries_near_underflow():
         np.testing.assert_allclose(curvatures(point), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "solver", "args"),
     [

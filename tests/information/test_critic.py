@@ -20,6 +20,7 @@ def quadratic(params, x, y):
     return jnp.hstack([x * y, x**2, y**2, jnp.ones_like(x)]) @ params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["dv", "nwj", "infonce", "smile"])
 def test_each_bound_trains_a_plain_function_to_the_log_ratio(bound):
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 500))
@@ -30,6 +31,7 @@ def test_each_bound_trains_a_plain_function_to_the_log_ratio(bound):
     assert fit.value == pytest.approx(TRUTH, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_default_critic_ignores_units_and_its_plot_shows_the_history():
     fit = mine(KEY, 1e10 + X, np.exp(3 * Y), num_steps=300)
     assert fit.value == pytest.approx(TRUTH, abs=0.05)
@@ -58,6 +60,7 @@ def nnx_joint():
     return Joint(nnx.Rngs(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Joint, pytest.param(nnx_joint, marks=pytest.mark.slow)])
 def test_a_critic_with_batch_statistics_finds_the_information_in_labelled_rows(make):
     x, y = pd.DataFrame(30 * X), pd.DataFrame(Y).sample(frac=1, random_state=0)

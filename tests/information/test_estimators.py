@@ -222,6 +222,7 @@ def test_the_entropy_of_a_column_follows_its_kind(change, nats):
     )
 
 
+@pytest.mark.slow
 def test_entropy_under_vmap_agrees_with_the_host():
     x = np.stack([rng().normal(size=10_000), rng().poisson(4, 10_000)])
     mapped = jax.vmap(estimate_entropy, (None, 0))(KEY, jnp.asarray(x))

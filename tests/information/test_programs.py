@@ -27,6 +27,7 @@ def inexact_products(text):
     return [line for line in re.findall(r"stablehlo\.dot_general.*", text) if "HIGHEST" not in line]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_vmap_gives_lapack_no_batch_that_could_deadlock_and_products_are_exact(name, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
@@ -51,6 +52,7 @@ def test_the_solvers_and_their_gradients_have_exact_products_on_a_gpu(monkeypatc
     assert inexact_products(lowered(jax.grad(total), np.zeros((7, 5), "f"), "cuda")) == []
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_float64_is_kept(name):

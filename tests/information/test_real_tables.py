@@ -57,6 +57,7 @@ def test_many_labels_tell_a_class_whatever_their_codes(rng, coding):
     assert_covers(result, np.log(2) - stats.entropy([1, 9]), 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["300 labels, measurement", "labels set the scale"])
 def test_labels_tell_a_measurement(rng, name):
     draw, nats = families.for_design()[name]

@@ -14,6 +14,7 @@ LABELS = RNG.integers(3, size=1024)
 X = np.column_stack([1e4 * (6 * LABELS + RNG.normal(size=1024)), RNG.normal(size=1024)])
 
 
+@pytest.mark.slow
 def test_linear_networks_follow_the_gaussian_bottleneck():
     x = RNG.normal(size=4096)
     y = 100 * (0.9 * x + 0.19**0.5 * RNG.normal(size=4096))
@@ -33,6 +34,7 @@ def test_linear_networks_follow_the_gaussian_bottleneck():
     assert slope == pytest.approx(explained[0] * np.polyfit(x, y, 1)[0], rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_code_of_separate_classes_keeps_their_entropy_on_new_data():
     names = np.array(["ant", "bee", "cat"])[LABELS]
     model = vib.fit(KEY, X[:512], names[:512], 2, 0.05, num_steps=1000)
@@ -54,6 +56,7 @@ def test_networks_with_state_keep_the_classes_under_any_key_and_order_of_labelle
     assert model.evaluate(KEY, x, y)[1] > np.log(3) - 0.1
 
 
+@pytest.mark.slow
 def test_nnx_modules_train_and_are_left_unchanged():
     nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     encoder, decoder = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Linear(1, 3, rngs=nnx.Rngs(1))

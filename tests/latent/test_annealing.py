@@ -10,6 +10,7 @@ from fejax.latent import Gaussian, mixture
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_merged_components_with_learnt_covariances_split_and_reach_the_optimum():
     rng = np.random.default_rng(0)
     centres = np.repeat([[2.0, 54], [4.3, 80], [7, 60]], [90, 150, 60], 0)
@@ -25,6 +26,7 @@ def test_merged_components_with_learnt_covariances_split_and_reach_the_optimum()
     assert result.path.converged.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_clusters_split_at_twice_their_largest_variance(seed):
     # Two pairs: the whole has variance 17 and splits at T = 34, and each pair at T = 2.

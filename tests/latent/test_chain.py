@@ -136,6 +136,7 @@ def test_a_missing_observation_is_summed_out():
     assert_allclose(model.log_prob([-1, np.nan, 2], mask=[True, False, True]), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_the_log_likelihood_is_the_posterior():
     gradient = jax.jit(jax.grad(lambda values, *rest: -hmm.filter(*rest, values).free_energy))
     for has_zeros in (False, True):

@@ -39,6 +39,7 @@ def assert_two_derivatives(fn, x, expected=None, tol=1e-4):
     assert_allclose(second, curvature, rtol=10 * tol, atol=10 * tol)
 
 
+@pytest.mark.slow
 def test_a_weight_of_zero_has_its_one_sided_slope():
     rows, components = np.array([0.2, 1.5, -0.4]), Gaussian().components([0.0, 1.0])
 
@@ -168,6 +169,7 @@ def shrunk_mean(mean, y, q):
     return q[:, 0] @ y / (q.sum() + 2)
 
 
+@pytest.mark.slow
 def test_a_row_of_no_weight_has_the_influence_of_its_own_value():
     rows, weights = np.array([0.0, 1, 2, 7]), jnp.array([1.0, 1, 1, 0])
 
@@ -183,6 +185,7 @@ def test_a_row_of_no_weight_has_the_influence_of_its_own_value():
     assert_allclose(found, [2, stats.norm(1, (2 / 3) ** 0.5).logpdf(7), movement, total], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_what_is_not_a_fixed_point_has_nan_for_a_derivative():
     def outputs(scale):
         unfinished = mixture.fit(KEY, DATA * scale, 2, init=START, max_steps=1)
@@ -194,6 +197,7 @@ def test_what_is_not_a_fixed_point_has_nan_for_a_derivative():
     assert_allclose(slope, 60 * DATA.var(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_online_em_has_nan_for_a_slope_in_a_probability_of_zero_and_keeps_the_others():
     def outputs(x):
         start = Mixture(jnp.array([1 - x[0], x[0]]), START.components)

@@ -42,6 +42,7 @@ def test_a_closed_form_m_step_minimises_the_free_energy(temperature):
         _ = fit.aic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("for_means", [optax.adam(0.1), optax.sgd(30.0)], ids=["adam", "too_fast"])
 def test_a_gradient_m_step_descends_to_the_same_optimum(for_means):
     transforms = {"means": for_means, "weights": fejax.exponentiated_gradient(1.0)}

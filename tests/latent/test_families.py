@@ -31,6 +31,7 @@ class CountedExponential(Exponential):
         return rates.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "truth", "num_parameters"),
     [

@@ -74,6 +74,7 @@ def test_nearly_every_key_reaches_the_optimum_near_the_truth():
     assert sum(fit.log_likelihood > optimum - 1e-3 for fit in fits) >= 19
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.3, 1, 2, 10])
 def test_the_free_energy_never_rises(temperature):
     fit = hmm.fit(KEY, COUNTS, 3, temperature, family=Poisson())
@@ -140,6 +141,7 @@ def test_a_sweep_with_traced_lengths_matches_single_fits():
     assert_allclose(swept, [fit(1.0, 120), fit(0.5, 100), np.nan], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_steps_at_rate_one_are_em():
     start = HMM(UNIFORM, TRANSITIONS, RATES, Poisson())
     state = hmm.init(KEY, COUNTS, 3, init=start)
@@ -222,6 +224,7 @@ def test_lists_of_one_length_are_read_as_the_model_needs_or_refused():
         assert_allclose(HMM([1], [[1]], rates, Poisson()).log_prob(lists), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_masks_lengths_and_columns_are_matched_by_label():
     model = HMM([1], [[1]], [2.0], Poisson())
     table = pd.DataFrame([[1, 2, 3], [4, 5, 6]], ["x", "y"])
@@ -257,6 +260,7 @@ def test_what_would_outgrow_its_data_is_refused(data, k, message):
         hmm.fit(KEY, data, k)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["viterbi", "gradient", "sample"])
 def test_memory_grows_as_steps_times_states(name):
     time, k = 2000, 500

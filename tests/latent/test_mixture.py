@@ -47,6 +47,7 @@ def plain_steps(data, start, steps, temperature=1.0):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Best performing initialization")
 @pytest.mark.parametrize(
     ("kind", "unit"),
@@ -98,6 +99,7 @@ def test_fixed_variance_at_zero_temperature_is_k_means_in_any_units(unit):
     assert_allclose(fit.free_energy, peer.inertia_ / 2 + 400 * np.log(2 * np.pi), rtol=1e-5)
 
 
+@pytest.mark.slow
 @given(st.sampled_from([0.0, 0.3, 1.0, 1.7, 5.0]), st.integers(0, 1000))
 def test_the_free_energy_never_rises_and_ends_at_its_formula(temperature, seed):
     rng = np.random.default_rng(seed)
@@ -305,6 +307,7 @@ def test_online_em_at_falling_rates_is_the_fit_to_all_batches(kind):
     assert_allclose(state.params.components.variances, halves.var(1), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_online_em_learns_from_a_stream():
     rng = np.random.default_rng(3)
     stream = rng.normal(size=(200, 400, 2)) + np.where(rng.random((200, 400, 1)) < 0.3, -1.5, 1.5)
@@ -392,6 +395,7 @@ def test_outliers_leave_the_other_components_exact(rows, value, origin):
     assert_allclose(components.variances[is_near], [half.var(0) for half in halves], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_outlier_among_counts_leaves_the_other_rates_exact():
     counts = np.random.default_rng(0).poisson([[3], [60]], (2, 200))
     rates = mixture.fit(KEY, np.append(counts, 999999999), 3, family=Poisson()).params.components

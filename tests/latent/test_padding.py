@@ -76,6 +76,7 @@ def slowly(*cases):
     return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "k"),
     [

@@ -12,6 +12,7 @@ from tests.latent.test_families import Exponential
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_shares_have_binomial_errors_and_an_unseen_category_is_on_the_boundary():
     data = ["a"] * 30 + ["c"] * 70
     fit = mixture.fit(KEY, data, 1, family=Categorical(["a", "b", "c"]), num_starts=1)

@@ -39,6 +39,7 @@ FRAME = pd.DataFrame(
 MIXED = Columns({"size": Gaussian(), "visits": Poisson(), ("town", "code"): Categorical()})
 
 
+@pytest.mark.slow
 def test_monotone_gaps_give_andersons_closed_form():
     data = RNG.multivariate_normal([1, 2], [[1, 0.8], [0.8, 2]], 300)
     (x, y), whole = data.T, data[:, 0] < 1.3
@@ -106,6 +107,7 @@ def untidy():
     return mixture.fit(KEY, FRAME, 2, family=MIXED, mask=FRAME.notna())
 
 
+@pytest.mark.slow
 def test_mixed_columns_reach_a_fixed_point_of_their_own_formulas(untidy):
     model = untidy.params
     q = np.asarray(model.responsibilities(FRAME, mask=FRAME.notna()), float)
@@ -134,6 +136,7 @@ def test_a_row_with_no_observed_cell_counts_for_nothing(untidy):
     assert_allclose(found[0], untidy.params.weights, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_frames_are_matched_by_name_and_filled_in_their_own_form(untidy):
     model = pickle.loads(pickle.dumps(untidy.params))
     frame = FRAME.iloc[::-1, ::-1].astype({"town": "category"})

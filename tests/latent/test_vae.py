@@ -23,6 +23,7 @@ def linear():
     return vae.fit(KEY, DATA, 2, **LINEAR)
 
 
+@pytest.mark.slow
 def test_a_linear_autoencoder_reaches_the_likelihood_of_probabilistic_pca(linear):
     pca = PCA(2).fit(DATA)
     bound = linear.log_likelihood_bound(KEY, DATA)
@@ -71,6 +72,7 @@ def test_a_sweep_trades_rate_for_distortion_on_binary_images():
     assert np.unique(model.sample(KEY, 10)).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_plain_functions_and_a_noise_for_each_column_fit_independent_columns():
     data = RNG.normal(size=(512, 3)) * [1e-3, 1.0, 1e4]
     encoder = lambda w, x: (0 * x[:, :1], w + 0 * x[:, :1]), jnp.ones(1)
@@ -80,6 +82,7 @@ def test_plain_functions_and_a_noise_for_each_column_fit_independent_columns():
     assert model.free_energy == pytest.approx(exact, abs=1e-3)
 
 
+@pytest.mark.slow
 @modules.both_libraries
 def test_networks_with_state_are_evaluated_as_they_were_trained(library):
     encoder, decoder = modules.mlp(library, 6, 4), modules.mlp(library, 2, 6)

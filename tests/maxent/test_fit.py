@@ -80,6 +80,7 @@ def test_a_target_on_the_boundary_gives_the_boundary_solution():
     assert_allclose(maxent.fit(np.c_[X, X**2], [2.5, 6.5]).probs, [0, 0, 0.5, 0.5, 0], atol=2e-6)
 
 
+@pytest.mark.slow
 def test_targets_that_conflict_only_by_rounding_are_met():
     features = jnp.asarray(np.c_[X + 2000, X + 1000])
     assert_allclose(maxent.fit(features, jnp.array([2003.0001, 1003])).probs, MEAN_THREE, atol=2e-4)
@@ -114,6 +115,7 @@ def test_it_matches_feasible_targets_and_refuses_the_rest(seed, kind, reach):
             maxent.fit(features, targets, PRIOR)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kl", "euclidean", "chi_square", "hellinger"])
 def test_every_penalty_gives_the_closest_weights(name):
     reference = REFERENCES[name]
@@ -151,6 +153,7 @@ def test_slack_makes_an_impossible_target_approximate():
     assert_allclose(result.probs, softmax(multiplier * X), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
@@ -189,6 +192,7 @@ def test_the_step_limit_is_not_success():
         assert not maxent.fit(X, 3.9, max_steps=1).converged
 
 
+@pytest.mark.slow
 def test_under_vmap_each_member_has_its_own_status():
     result = jax.vmap(lambda t, p: maxent.fit(X, t, p))(
         jnp.array([3, 4.5, np.nan, 3, 3]), jnp.ones((5, 5)).at[3, 0].set(-1).at[4, 3:].set(0)
@@ -309,6 +313,7 @@ def moments(people):
     return base.assign(**{name: x for name, x in products.items() if name not in omitted})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weigh", "effect", "ess"),
     [
@@ -342,6 +347,7 @@ def test_lalonde(weigh, effect, ess):
     assert_allclose(result.ess, ess, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_infeasible_target_is_reported_under_grad():
     with pytest.raises(ValueError, match="outside the range"):
         jax.grad(lambda target: maxent.fit(X, target).divergence)(4.5)

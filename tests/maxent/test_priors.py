@@ -29,6 +29,7 @@ def test_a_state_whose_prior_underflows_is_used_when_the_target_needs_it(prior):
     assert_allclose(result.score([0, 1]), np.log([0.75, 0.25]) + np.array([0, 120]), atol=3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reach", [1, 100, 3000])
 @pytest.mark.parametrize("bounds", [None, (0, 0.9)])
 def test_a_log_prior_that_is_linear_in_the_features_changes_only_the_multipliers(reach, bounds):
@@ -51,6 +52,7 @@ def test_every_penalty_takes_a_log_prior(name):
     assert_allclose(result.probs, primal(TARGETS, TARGETS, reference), atol=2e-6)
 
 
+@pytest.mark.slow
 def test_a_log_prior_has_derivatives_beside_a_removed_state():
     def ours(log_prior):
         r = maxent.fit(X, 2.0, log_prior=log_prior - 200 * X + np.array([0, 0, 0, 0, -np.inf]))
@@ -65,6 +67,7 @@ def test_a_log_prior_has_derivatives_beside_a_removed_state():
     assert_allclose(jax.jit(jax.jacrev(ours))(point), central_difference(exact, point), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_labelled_priors_and_bounds_are_matched_to_the_rows():
     def shuffled(values):
         return pd.Series(values).sample(frac=1, random_state=0)

@@ -25,6 +25,7 @@ def proportional_fitting(weights):
     return weights
 
 
+@pytest.mark.slow
 def test_it_equals_iterative_proportional_fitting_from_the_design_weights():
     assert_allclose(
         maxent.rake(CODES, MARGINS, DESIGN, tol=1e-6).weights, proportional_fitting(DESIGN), 1e-5
@@ -50,6 +51,7 @@ def test_a_margin_of_zero_removes_its_category():
 TWINS = {"a": [0, 0, 1, 1], "b": [0, 1, 0, 1], "c": [0, 0, 1, 1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("codes", "margins", "message"),
     [
@@ -79,6 +81,7 @@ def test_errors_name_the_margins_at_fault(codes, margins, message):
         maxent.rake(codes, margins)
 
 
+@pytest.mark.slow
 def test_margins_can_be_swept_and_differentiated():
     def first_weight(share):
         margins = [jnp.array([share, 1 - share]), [0.2, 0.8]]
@@ -96,6 +99,7 @@ def sums(result, codes):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10**5, pytest.param(10**7, marks=pytest.mark.slow)])
 def test_many_equal_weights_are_summed_without_losing_digits(size):
     result = maxent.rake(np.arange(size) >= size // 10, [[0.2, 0.8]])
@@ -120,6 +124,7 @@ def test_a_sparse_matrix_keeps_its_digits_too():
     assert_allclose(result.probs[np.array([0, -1])] * size, [2, 8 / 9], rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_variables_that_fill_several_tables_give_the_weights_that_made_their_margins():
     rng = np.random.default_rng(1)
     sizes = 5, 600, 7, 30, 4
@@ -151,6 +156,7 @@ def test_rounded_margins_are_matched_to_their_rounding(margins, total, rounding,
     assert_allclose(np.hstack(sums(result, CODES[:500])), np.hstack(margins), 0, rounding)
 
 
+@pytest.mark.slow
 def test_rounded_margins_of_nested_variables_are_matched_to_their_rounding():
     codes = np.c_[CODES[:500, 0], CODES[:500, 0] == 2]
     margins = [[0.333, 0.333, 0.333], [0.667, 0.333]]
@@ -181,6 +187,7 @@ def test_weights_are_trimmed_and_the_rest_make_up_the_margin(options, expected):
     assert_allclose(maxent.rake(GROUPS, [[60, 40]], BASE, **options).weights, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"penalty": ChiSquare()}])
 def test_a_ratio_bound_fixes_the_weight_of_a_cell(options):
     margins, design = {"a": [70, 30], "b": [70, 30]}, {"log_prior": np.full(4, -500.0)}
@@ -225,6 +232,7 @@ def test_trimmed_weights_have_two_derivatives_in_bounds_margins_and_design(float
     )
 
 
+@pytest.mark.slow
 def test_shuffled_series_are_matched_to_the_rows():
     def shuffled(values, seed):
         return pd.Series(values).sample(frac=1, random_state=seed)

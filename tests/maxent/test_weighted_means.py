@@ -40,6 +40,7 @@ def assert_estimates(found, value, variance):
     assert_allclose([found.value, found.standard_error], [value, np.sqrt(variance)], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_error_is_that_of_the_residuals_and_of_the_targets_sample():
     fit, (mean, variance, beta) = maxent.fit(FEATURES, TARGETS, PRIOR), by_regression()
     assert_estimates(fit.estimate(OUTCOME), mean, variance)

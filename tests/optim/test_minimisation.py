@@ -66,6 +66,7 @@ def test_each_row_of_a_matrix_is_a_simplex():
     assert_allclose(result.params, [project(target) for target in targets], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
 def test_minimiser_and_minimum_have_implicit_derivatives(differentiate):
     def solve(target):

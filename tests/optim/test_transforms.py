@@ -153,6 +153,7 @@ def test_it_takes_the_direction_of_earlier_transforms(between):
     assert_allclose(weights, hedge(START, 0.3 * path(between, jnp.zeros(3), centred)), rtol=1e-5)
 
 
+@pytest.mark.slow
 @recommended
 @pytest.mark.parametrize("rate", [0.3, None])
 def test_a_recommended_chain_ignores_a_constant_in_the_gradient(between, rate):

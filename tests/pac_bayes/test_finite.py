@@ -51,6 +51,7 @@ def test_the_gibbs_posterior_and_its_bound_match_float64():
         assert_just_above(lines[label].get_ydata(), truth[label.lower()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kl", "mcallester"])
 def test_fit_finds_the_least_bound(name):
     result = pac_bayes.fit(LOSSES, PRIOR, delta=DELTA, bound=getattr(pac_bayes, f"{name}_bound"))
@@ -93,6 +94,7 @@ def test_a_long_sum_on_the_device_is_not_below_the_truth():
     assert_just_above(np.float64(risk), np.float64(losses[0, 0]))
 
 
+@pytest.mark.slow
 def test_derivatives_of_fit_match_differences(float64):
     direction = np.linspace(-1, 1, SIZE) ** 2
 
@@ -105,6 +107,7 @@ def test_derivatives_of_fit_match_differences(float64):
     np.testing.assert_allclose(both(0.0)[0], differences, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_fitted_bound_fails_no_more_often_than_delta():
     true_risks = np.linspace(0.3, 0.32, 40)
     losses = RNG.uniform(size=(2000, 60, 40)) < true_risks
@@ -113,6 +116,7 @@ def test_the_fitted_bound_fails_no_more_often_than_delta():
     assert np.mean(result.bound < result.posterior @ true_risks) <= 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fit", [pac_bayes.fit, pac_bayes.fit_majority_vote])
 def test_bad_input_to_a_fit_raises(fit):
     for losses, options, message in [
@@ -177,6 +181,7 @@ def test_voters_with_no_example_in_common_are_refused():
         pac_bayes.fit_majority_vote(LOSSES, delta=DELTA, held_out=held_out)
 
 
+@pytest.mark.slow
 def test_the_tandem_bound_fails_no_more_often_than_delta():
     """Half of the voters err together, or none does: the case in which the factor 4 is needed."""
     patterns = np.array([[0, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 1, 0, 1]]) > 0

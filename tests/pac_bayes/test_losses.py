@@ -57,6 +57,7 @@ def trained():
     return train(X, Y)
 
 
+@pytest.mark.slow
 def test_a_certificate_is_its_formula_over_the_range_and_near_the_true_risk(trained):
     c = jax.tree.map(float, pac_bayes.certify(KEY, trained, delta=0.05, num_passes=100))
     assert c.risk == pytest.approx(expected_bell(trained.posterior, X, Y, 0), abs=2)

@@ -125,6 +125,7 @@ def compare(make, x):
     return tests.pvalue.min(), len(reparameterise._plan(forward)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )

@@ -80,6 +80,7 @@ def test_training_pays_the_kl_that_the_certificate_does():
     assert np.allclose(*jax.jit(divergence)(whitened), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_prior_does_not_depend_on_the_examples_in_the_bound(learnt):
     rows = np.asarray(learnt.rows)
     assert len(set(rows)) == 300
@@ -92,6 +93,7 @@ def test_the_prior_does_not_depend_on_the_examples_in_the_bound(learnt):
     assert not np.array_equal(other.posterior.mean, learnt.posterior.mean)
 
 
+@pytest.mark.slow
 def test_a_prior_free_of_data_keeps_its_mean_and_takes_its_scale_from_the_grid(free):
     np.testing.assert_array_equal(free.prior.mean, np.float32(LINEAR[1]))
     index = 8 * np.log2(free.prior.scale / 0.3)
@@ -99,6 +101,7 @@ def test_a_prior_free_of_data_keeps_its_mean_and_takes_its_scale_from_the_grid(f
     assert index == pytest.approx(round(index), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_monte_carlo_bound_fails_no_more_often_than_its_delta(free):
     wide = free.replace(posterior=DiagonalGaussian(jnp.ones(2), 1.0))
     keys = jax.random.split(KEY, 2000)
@@ -110,6 +113,7 @@ def test_the_monte_carlo_bound_fails_no_more_often_than_its_delta(free):
     assert np.mean(c.risk) == pytest.approx(truth, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_result_pickles_and_an_undefined_output_is_an_error(learnt):
     copy = pickle.loads(pickle.dumps(learnt.replace(network=None))).replace(network=learnt.network)
     np.testing.assert_array_equal(copy.predict(KEY, X), learnt.predict(KEY, X))
@@ -208,6 +212,7 @@ def test_derivatives_of_training_and_of_counted_errors_raise(learnt):
         jax.grad(lambda x: pac_bayes.train(KEY, LINEAR, x, LABELS, **SHORT).history[-1])(X)
 
 
+@pytest.mark.slow
 def test_under_vmap_only_the_member_with_bad_labels_is_invalid():
     def outcome(labels):
         trained = pac_bayes.train(KEY, LINEAR, X, labels, prior_fraction=0, **SHORT)

@@ -19,6 +19,7 @@ def _closed_figures():
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_mixtures_has_a_trace_and_ellipses_for_each_member():
     sweep = jax.vmap(lambda t: latent.mixture.fit(KEY, POINTS, 2, t))(SWEPT)
     ends = [line.get_ydata()[-1] for line in plot.free_energy_trace(sweep).lines]
@@ -39,6 +40,7 @@ def test_a_sweep_of_weights_is_balanced_on_each_members_targets():
     assert len(plot.weights(sweep).patches) == 3
 
 
+@pytest.mark.slow
 def test_a_sweep_of_curves_is_drawn_as_several():
     grid = np.geomspace(0.1, 1, 5)
     heat = fejax.thermodynamics(SWEPT[:, None] * np.arange(4), grid[:, None])

@@ -41,6 +41,7 @@ def exact_free_energy(temperature, y=Y, scale=2.0):
 first = functools.cache(run)
 
 
+@pytest.mark.slow
 def test_draws_and_evidence_are_the_conjugate_posteriors():
     result = first()
     chex.assert_shape(result.samples["mean"], (8192, 2))
@@ -50,6 +51,7 @@ def test_draws_and_evidence_are_the_conjugate_posteriors():
     assert result.is_reliable
 
 
+@pytest.mark.slow
 def test_one_run_gives_every_higher_temperature_within_its_error_bars():
     temperatures = np.array([1, 3, 20, 300, 1e4], "f")
     energy = jax.grad(lambda beta: beta * exact_free_energy(1 / beta))
@@ -86,6 +88,7 @@ def test_a_result_is_read_by_arviz_compare_pickle_and_print(capsys):
     assert lines[-1].endswith("; reliable")
 
 
+@pytest.mark.slow
 def test_steps_resume_from_a_pickle_to_the_same_result_with_no_new_compilation(compilations):
     expected = first()
     target = variational.pose(*conjugate(), args=(Y,), family="diagonal")

@@ -13,6 +13,7 @@ from fejax import sampling, variational
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_an_ising_torus_has_kaufmans_partition_function_at_every_temperature():
     temperatures = np.array([1.5, 2.0, 2.3, 3.0, 10.0])
     result = sampling.sample_pairwise(KEY, variational.ising(np.zeros(64), targets.torus(8)), 1.5)

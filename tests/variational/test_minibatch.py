@@ -21,6 +21,7 @@ def squared_error(w, batch):
     return (batch[1] - jnp.sum(batch[0] * w, 1)) ** 2 / 2
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_conjugate_model_matches_its_closed_form():
     temperatures = np.array([1.0, 100.0])
     sweep = jax.vmap(lambda t: fit_minibatch(KEY, squared_error, np.zeros(3), (X, Y), t, PRIOR))
@@ -37,6 +38,7 @@ def test_a_sweep_of_a_conjugate_model_matches_its_closed_form():
         assert result.free_energy / temperature == pytest.approx(least / 2, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_mean_in_the_thousands_is_reached():
     result = fit_minibatch(
         KEY, lambda mean, y: ((y - mean) / 100) ** 2 / 2, 0.0, 5000 + 100 * X[:, 0]
@@ -45,6 +47,7 @@ def test_a_mean_in_the_thousands_is_reached():
     assert result.q.stddev == pytest.approx(100 / 1000**0.5, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_positive_rate_under_a_numpyro_prior_has_its_gamma_posterior():
     counts = np.random.default_rng(1).poisson(4.0, 500)
 
@@ -62,6 +65,7 @@ def test_a_positive_rate_under_a_numpyro_prior_has_its_gamma_posterior():
     assert result.draws(KEY, 5)["params"].shape == (1, 5)
 
 
+@pytest.mark.slow
 def test_a_posterior_over_a_networks_weights_classifies():
     network = linen.Sequential([linen.Dense(64), jnp.tanh, linen.Dense(2)])
     labels = (X[:, 0] * X[:, 1] > 0).astype(int)
@@ -89,6 +93,7 @@ def test_bad_input_is_named(loss, data, message):
         fit_minibatch(KEY, loss, np.zeros(3), data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["full", pytest.param("diagonal", marks=pytest.mark.slow)])
 def test_features_need_no_centring_or_scaling(family):
     rng = np.random.default_rng(0)

@@ -39,6 +39,7 @@ def fitted():
     return fit(KEY, from_numpyro(spread, Y))
 
 
+@pytest.mark.slow
 def test_a_result_is_constrained_has_deterministic_sites_and_pickles(fitted):
     result, (posterior, log_z) = pickle.loads(pickle.dumps(fitted)), exact()
     assert result.is_reliable

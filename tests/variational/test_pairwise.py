@@ -76,6 +76,7 @@ def test_an_ising_grid_has_the_curie_weiss_magnetisation():
     assert result.status[3] == Status.INVALID
 
 
+@pytest.mark.slow
 def test_the_susceptibility_is_that_of_curie_and_weiss():
     def summary(field):
         result = mean_field(KEY, ising(jnp.full(256, field), TORUS), 6.0, num_starts=1)

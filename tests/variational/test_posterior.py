@@ -66,6 +66,7 @@ def gaussian_or_funnel(u, gaussian, is_funnel, offset=0.0):
     return offset + jax.lax.cond(is_funnel, funnel, lambda: -gaussian.log_prob(u))
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 10**6), log_units=st.lists(st.floats(-4, 4), min_size=5, max_size=5))
 def test_a_gaussian_is_recovered_in_any_units(seed, log_units):
     rng, units = np.random.default_rng(seed), 10 ** np.array(log_units)
@@ -246,6 +247,7 @@ def test_a_positive_parameter_without_its_transform_is_reported():
             fit_case(0, key=key)
 
 
+@pytest.mark.slow
 def test_a_gamma_in_log_space_has_the_best_gaussian_and_its_evidence():
     result = fit_case(1)
     assert result.q.mean == pytest.approx(0.931946, abs=0.015)
@@ -253,6 +255,7 @@ def test_a_gamma_in_log_space_has_the_best_gaussian_and_its_evidence():
     assert result.log_evidence == pytest.approx(np.log(2), abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_standard_errors_are_the_spread_over_keys():
     def free_energy(q):
         mean, scale = float(q.mean), float(q.scale_tril[0, 0])
@@ -292,6 +295,7 @@ def test_a_log_density_that_cancels_to_noise_has_an_error_bar_that_admits_it():
     assert abs(result.log_evidence + np.log(4_000_001)) < 2 * result.log_evidence_error < 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [9, 10], ids=["a shoulder", "a spike in a slab"])
 def test_mass_that_q_leaves_out_is_flagged_for_every_key(case):
     for key in jax.random.split(KEY, 10):

@@ -10,6 +10,7 @@ from fejax.variational import fit_particles
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_a_correlated_gaussian_in_20_dimensions_keeps_its_covariance():
     root = np.tril(np.random.default_rng(0).normal(size=(20, 20)), -1) / 3 + np.eye(20)
     whitening = np.linalg.inv(root)
@@ -21,6 +22,7 @@ def test_a_correlated_gaussian_in_20_dimensions_keeps_its_covariance():
     np.testing.assert_allclose(np.cov(whitened.T, ddof=0), np.eye(20), atol=0.05)
 
 
+@pytest.mark.slow
 def test_particles_follow_two_modes_and_a_skew():
     def loss(p):
         modes = jnp.logaddexp(np.log(3) - (p["x"] - 5) ** 2 / 2, -((p["x"] + 5) ** 2) / 2)
