@@ -409,7 +409,9 @@ def inverse_hessian(dual: Dual, slopes: Array, is_active: Array) -> Callable[[Ar
 
     constant = lax.stop_gradient(dual)
     zeros, tol = jnp.zeros_like(dual.lower), tolerance(constant)
-    damping = jnp.finfo(zeros.dtype).eps ** 1.25
+    # With less, rounding would carry the solution far along a line of collinear indicators.
+    eps = jnp.finfo(zeros.dtype).eps
+    damping = 4 * eps if isinstance(dual.features, SparseFeatures) else eps**1.25
     rough = damped_hessian(constant, lax.stop_gradient(slopes), zeros, damping, tol, is_hard=True)
 
     def solve(times: Any, b: Array) -> Array:

@@ -113,7 +113,8 @@ def test_a_gradient_over_many_rows_keeps_its_digits():
         return jnp.sum(maxent.rake(codes, [jnp.array([1 - share, share])]).probs * (1 + codes))
 
     codes = 1 * (np.arange(10**6) >= 10**5)
-    assert_allclose(jax.jit(jax.grad(mean))(0.8, codes), 1, rtol=2e-4)
+    slope = jax.jit(jax.grad(mean))
+    assert_allclose([slope(share, codes) for share in (0.3, 0.7, 0.8)], 1, rtol=2e-4)
 
 
 def test_a_sparse_matrix_keeps_its_digits_too():

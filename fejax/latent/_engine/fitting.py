@@ -222,7 +222,7 @@ def reported(request: FitRequest, fit: Any) -> Any:
     """The fit with its columns named, after any error or warning outside ``jit`` and ``vmap``."""
     _report(request, fit)
     _warn_of_collapse(request.name, fit)
-    return named(request, fit if is_traced(fit) else jax.device_put(fit))
+    return named(request, fit if is_traced(fit) else host.placed(fit))
 
 
 def _report(request: FitRequest, fit: Fit) -> None:

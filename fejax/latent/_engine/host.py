@@ -33,6 +33,11 @@ def fetched(tree: PyTree) -> PyTree:
     return jax.tree.map(fetch, tree)
 
 
+def placed(tree: PyTree) -> PyTree:
+    """The tree with JAX's arrays for NumPy's. The others stay put: they may span processes."""
+    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
+
+
 def each(fn: Callable[..., Any], *stacks: PyTree) -> PyTree:
     """``jax.vmap(fn)(*stacks)``; for stacks on the host, one member after another."""
     leaves, structure = jax.tree.flatten(stacks)

@@ -88,7 +88,7 @@ class LatentModel(Result):
         for name, probs in model._learnt_probabilities().items():
             free = ((probs > 0) & ~model._is_held(name)).sum(-1)
             count += (free - (free > 0)).sum()
-        return jax.device_put(count)
+        return host.placed(count)
 
     def _learnt_probabilities(self) -> dict[str, Array]:
         """Those `probabilities` that do not follow from the others."""

@@ -14,7 +14,7 @@ from fejax._base import inputs
 from fejax._base.records import static
 from fejax._base.results import Result
 from fejax._base.solver import has_answer, is_traced
-from fejax.latent._engine import fitting, partly_known
+from fejax.latent._engine import fitting, host, partly_known
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest
 
@@ -104,4 +104,4 @@ def select(
         return result
     # A candidate that is too large often stops short, which the table shows without a warning.
     fitting.reported(request, next((f for f in fits if not has_answer(f.status)), result.best))
-    return jax.device_put(result)
+    return host.placed(result)
