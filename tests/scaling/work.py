@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -35,7 +36,10 @@ def entropy_fit(features, prior):
 
 def mixture_fit(data, weights):
     fit = latent.mixture.fit(jax.random.key(0), data, 2, weights=weights)
-    return fit.params.components.means, fit.params.weights, fit.log_likelihood, fit.converged
+    # Rounding can put another row in the starts' sample, and so change the components' order.
+    fitted = fit.params.components.means, fit.params.weights
+    means, shares = (jnp.where(fitted[0][0, 0] < 3, a, a[::-1]) for a in fitted)
+    return means, shares, fit.log_likelihood, fit.converged
 
 
 def hmm_fit(data):
