@@ -57,11 +57,13 @@ def assert_close(found, wanted, unit, tolerance):
 @pytest.mark.parametrize("prior", PRIORS)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_wide_sweep_is_as_accurate_as_float32_allows(loss, prior):
+    # The minimum is a difference of two logarithms. At log 1e-8 each is rounded to 1.9e-6.
+    rounding = 2 * np.spacing(np.float32(18)) if prior == "one heavy" else 2e-6
     loss, prior = narrow(LOSSES[loss]), narrow(PRIORS[prior])
     minimum, energy, entropy, capacity, _ = exact(loss, TEMPERATURES, prior)
     found, unit = fejax.thermodynamics(loss, TEMPERATURES, prior), TEMPERATURES + abs(loss.min())
-    assert_close(fejax.min_free_energy(loss, TEMPERATURES, prior), minimum, unit, 2e-6)
-    assert_close(found.free_energy, minimum, unit, 2e-6)
+    assert_close(fejax.min_free_energy(loss, TEMPERATURES, prior), minimum, unit, rounding)
+    assert_close(found.free_energy, minimum, unit, rounding)
     assert_close(found.energy, energy, unit, 5e-6)
     assert_close(found.entropy, entropy, 1, 1e-5)
     assert_close(found.heat_capacity, capacity, 1, 1e-5)
