@@ -22,12 +22,12 @@ from jax import Array, lax
 from fejax._base import callables, progress, training
 from fejax._base.callables import Traced, trace
 from fejax._base.inputs import PyTree
+from fejax._base.numerics import is_traced
 from fejax._base.platform import block_rows
 from fejax._base.records import static
 from fejax._base.results import Result, per_member
 from fejax._base.rows import map_rows
 from fejax._base.sharding import is_spread
-from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
 
 type Variables = dict[str, Array]

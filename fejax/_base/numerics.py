@@ -1,7 +1,6 @@
 """Elementary functions that stay accurate, and differentiable, where the obvious formula is not."""
 
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +12,13 @@ from jax import Array
 einsum = partial(jnp.einsum, precision="highest")
 
 
-def namespace(*arrays: Any) -> Any:
-    """NumPy, which compiles nothing, if all the arrays are its own; else `jax.numpy`."""
-    return np if all(isinstance(a, (np.ndarray, np.generic)) for a in arrays) else jnp
+def namespace(*trees: Any) -> Any:
+    """NumPy, which compiles nothing, if there are arrays and all are its own; else `jax.numpy`."""
+    if type(trees[0]) is type(trees[-1]) is np.ndarray and len(trees) < 3:
+        return np  # The usual case on the host, where flattening would cost more than the work.
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
+    is_own = arrays and all(isinstance(a, (np.ndarray, np.generic)) for a in arrays)
+    return np if is_own else jnp
 
 
 def matmul(a: Any, b: Any) -> Array:
@@ -23,16 +26,14 @@ def matmul(a: Any, b: Any) -> Array:
     return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
 
 
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf belongs to a JAX transformation, and so cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def without_gradient[Tree](tree: Tree) -> Tree:
     """`jax.lax.stop_gradient`, which leaves NumPy's arrays on the host."""
-    return tree if namespace(*jax.tree.leaves(tree)) is np else jax.lax.stop_gradient(tree)
-
-
-def repeat[State](count: Any, step: Callable[[Any, State], State], state: State) -> State:
-    """`jax.lax.fori_loop` from 0; for NumPy's arrays, a Python loop."""
-    if namespace(*jax.tree.leaves(state)) is np:
-        return reduce(lambda state, i: step(i, state), range(count), state)
-    return jax.lax.fori_loop(0, count, step, state)
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
 def positive_or_one(x: Array) -> Array:

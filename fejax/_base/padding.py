@@ -28,14 +28,21 @@ def is_direct(*trees: PyTree) -> bool:
 
 def size(count: int, width: int = 1, *, least: int = FEWEST_ROWS, most: int = MOST_ROWS) -> int:
     """The power of two that stands for ``count`` items of ``width`` values; itself, if large."""
-    fits = applies(count, width, least=least, most=most)
-    return max(least, 1 << (count - 1).bit_length()) if fits else count
+    return _rounded(count, least) if applies(count, width, least=least, most=most) else count
 
 
 def applies(count: int, width: int = 1, *, least: int = FEWEST_ROWS, most: int = MOST_ROWS) -> bool:
     """Whether so many items are few enough to be padded."""
-    padded = max(least, 1 << (count - 1).bit_length())
-    return padded <= most and padded * width <= _MOST_VALUES
+    return _rounded(count, least) <= min(most, _MOST_VALUES // max(width, 1))
+
+
+def rows_for(count: int, width: int, *arguments: Any) -> int | None:
+    """How many rows stand for ``count``, if the data is small and the call direct."""
+    return size(count) if applies(count, width) and is_direct(arguments) else None
+
+
+def _rounded(count: int, least: int) -> int:
+    return max(least, 1 << (count - 1).bit_length())
 
 
 def extended(tree: PyTree, length: int, fill: Any = None, axis: int = 0) -> PyTree:

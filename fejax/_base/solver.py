@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import inputs, progress
+from fejax._base.numerics import is_traced, namespace
 from fejax._base.results import Result
 
 
@@ -64,11 +65,6 @@ class Solution(Result):
         return super()._describe(name, value)
 
 
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf belongs to a JAX transformation, and so cannot be read."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def awaited(value: Any) -> np.ndarray:
     """The value on the host. Ctrl-C can end this wait, and not that of `np.asarray` alone."""
     return np.asarray(value.block_until_ready() if isinstance(value, Array) else value)
@@ -76,9 +72,10 @@ def awaited(value: Any) -> np.ndarray:
 
 def first_status(*cases: tuple[Any, Status], default: Any = Status.RUNNING) -> Array:
     """The status of the first case whose condition holds."""
-    status = jnp.asarray(default, jnp.int32)
+    xp = namespace(cases, default)
+    status = xp.asarray(default, np.int32)
     for condition, outcome in reversed(cases):
-        status = jnp.where(condition, np.int32(outcome), status)
+        status = xp.where(condition, np.int32(outcome), status)
     return status
 
 

@@ -24,9 +24,10 @@ from fejax._base import callables, inputs, kernels, labels, progress
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import PyTree
+from fejax._base.numerics import is_traced
 from fejax._base.records import Record, static
 from fejax._base.sharding import spread_rows
-from fejax._base.solver import Solution, Status, first_status, is_traced
+from fejax._base.solver import Solution, Status, first_status
 from fejax._base.stored import by_name
 
 type Loss = Callable[[PyTree, PyTree, Array, PyTree], tuple[Array, tuple[PyTree, PyTree]]]

@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from fejax._base import linalg
 from fejax._base.batching import for_all
-from fejax._base.numerics import matmul, namespace, repeat
+from fejax._base.host import repeat
+from fejax._base.numerics import matmul, namespace
 from fejax._base.platform import on_cpu
 
 # Larger matrices are halved, so that most of the work is in matrix products.

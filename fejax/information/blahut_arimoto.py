@@ -18,18 +18,10 @@ from jax import Array, lax
 from fejax._base import inputs, kernels
 from fejax._base.implicit import as_minimum, as_root, solve_positive
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import is_traced, matmul, positive_or_one
 from fejax._base.platform import members_in_turn
 from fejax._base.records import Record, static
-from fejax._base.solver import (
-    Solution,
-    Status,
-    first_status,
-    has_answer,
-    is_traced,
-    iterate,
-    pursue,
-)
+from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue
 from fejax.core.free_energy import gibbs
 from fejax.information.tables import without_slopes_at_zeros
 

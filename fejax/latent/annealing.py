@@ -17,8 +17,7 @@ from jax import Array, lax
 
 from fejax._base import inputs, kernels, progress
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import matmul, positive_or_one
-from fejax._base.solver import is_traced
+from fejax._base.numerics import is_traced, matmul, positive_or_one
 from fejax.core.free_energy import gibbs
 from fejax.latent._engine import finishing, fitting, loop, search
 from fejax.latent._engine.finishing import Fit

@@ -18,10 +18,10 @@ from fejax._base import callables, inputs, kernels, labels
 from fejax._base.callables import Traced, trace
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.numerics import weigh
+from fejax._base.numerics import is_traced, weigh
 from fejax._base.results import Result
 from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import Status, is_traced, report
+from fejax._base.solver import Status, report
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import normalised
 from fejax.latent._engine import finishing, loop

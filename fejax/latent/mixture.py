@@ -15,20 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels, padding
+from fejax._base import host, inputs, kernels, labels, padding
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.numerics import log_or_minus_inf, namespace, weigh
+from fejax._base.numerics import is_traced, log_or_minus_inf, namespace, weigh
 from fejax._base.platform import materialised, on_cpu
 from fejax._base.results import per_member
 from fejax._base.sharding import fits_on_any_mesh, is_spread, spread_rows
-from fejax._base.solver import is_traced
 from fejax.core.free_energy import gibbs, min_free_energy
 from fejax.core.problem import normalised
 from fejax.latent import annealing
 from fejax.latent._engine import (
     fitting,
-    host,
     loop,
     observed_information,
     partly_known,
@@ -168,7 +166,7 @@ class Mixture(LatentModel):
         model, _, table = self._read(self.matched(data), Known(**known), "query")
         temperature = inputs.as_scalar("temperature", temperature)
         may_vary = model.may_vary() and not model.family.is_distortion
-        size = row_queries.padded_rows(*table.values.shape, table.values, model, temperature)
+        size = padding.rows_for(*table.values.shape, table.values, model, temperature)
         if not size:
             return row_queries.in_blocks(
                 fn, may_vary, model, table.values, table.origin, temperature
@@ -470,7 +468,7 @@ def _problem(
             f"data of shape {data.shape}. Fit fewer, or put one example in each row."
         )
     temperature = inputs.as_scalar("temperature", temperature)
-    size, family = row_queries.padded_rows(*data.shape, data, weights), table.family
+    size, family = padding.rows_for(*data.shape, data, weights), table.family
     if size:
         data = padding.extended(data, size)
         weights = padding.extended(

@@ -124,8 +124,8 @@ class Distribution(Solution):
         matrix, own_origin = as_new_features("features", features, count, self.columns)
         centre += (0 if origin is None else origin) - (0 if own_origin is None else own_origin)
         num_rows = matrix.shape[0]
-        if padding.is_direct(matrix, self) and padding.applies(num_rows, matrix.width):
-            matrix = matrix.padded(padding.size(num_rows))
+        if size := padding.rows_for(num_rows, matrix.width, matrix, self):
+            matrix = matrix.padded(size)
         scores = _score(matrix.replace(centre=centre), self.multipliers, threshold)
         return padding.trimmed(scores, num_rows)
 
@@ -216,8 +216,9 @@ def solve(name: str, problem: Problem, max_steps: int) -> Distribution:
     if not newton.is_brief(problem, max_steps):
         found = _result(newton.paced(name, problem, max_steps), problem)
     else:
-        found = _solve(problem, max_steps, is_plain=is_direct and not problem.is_loose)
-        if is_direct and awaited(found.status) == Status.STALLED:
+        is_plain = is_direct and not problem.is_loose
+        found = _solve(problem, max_steps, is_plain=is_plain)
+        if is_plain and awaited(found.status) in (Status.STALLED, Status.MAX_STEPS):
             found = _solve(problem, max_steps, is_plain=False)
     return found.replace(probs=padding.trimmed(found.probs, count))
 

@@ -12,23 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import kernels, triangular
+from fejax._base import host, kernels, triangular
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import conjugate_gradients
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import is_traced, matmul, positive_or_one
 from fejax._base.roots import find_root
 from fejax._base.sharding import (
     on_any_mesh,
     on_its_device,
 )
-from fejax._base.solver import (
-    Solution,
-    Status,
-    first_status,
-    is_traced,
-    iterate,
-    pursue,
-)
+from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax.core.penalties import KL
 from fejax.maxent.dual import Dual, Problem, Weights
 from fejax.maxent.features import Features, SparseFeatures, identity
@@ -101,7 +94,8 @@ def step(state: State, problem: Problem) -> State:
 def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     """One Newton step, with a search along it.
 
-    A plain one compiles nothing for intervals, and ends STALLED where it would widen the targets.
+    A plain one compiles nothing for intervals, ill-conditioning or targets that are out of reach.
+    It ends STALLED when it runs out of patience.
     """
     dual, tol = dual.exact() if is_plain else dual.widened(state.is_widened), tolerance(dual)
     gradient = state.mean - dual.goal(state.multipliers, state.mean)
@@ -122,6 +116,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
         # Solving for more digits than are missing would only chase the rounding.
         tol=jnp.maximum(jnp.clip(jnp.sqrt(size), 0.01, 0.1), jnp.minimum(tol / size / 40, 0.3)),
         is_hard=state.is_hard,
+        may_refine=not is_plain,
     )
     if is_plain:
         direction = -hessian.solve(gradient, is_free)
@@ -136,8 +131,8 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     shift = state.weights.threshold
     multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
-    pairs: Any = zip((0, dual.first_scores, 0), moved, strict=True)
-    multipliers, scores, offset = (jnp.where(state.must_restart, first, x) for first, x in pairs)
+    first = 0, dual.first_scores, 0
+    multipliers, scores, offset = moved if is_plain else host.where(state.must_restart, first, moved)
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
     # On the boundary the spread vanishes with the residual, so it has a floor.
@@ -155,15 +150,15 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     untilted = scores + offset if dual.tilt is None else dual.features.scores(multipliers)
     is_infeasible = disproves(multipliers, untilted, weights.threshold + offset)
     is_infeasible |= disproves(direction, change, change.max())
-    is_infeasible &= ~is_done & ~state.must_restart
+    is_infeasible &= ~is_done & ~state.must_restart & (not is_plain)
     # Targets that were computed from the features may contradict them by a rounding.
     must_restart = is_infeasible & ~state.is_widened
     # The tolerance of sparse features already covers the rounding of floats.
-    is_overdue = (state.num_steps >= _PATIENCE) & (not is_sparse)
+    is_overdue = (state.num_steps >= _PATIENCE) & (is_plain or not is_sparse)
     status = first_status(
         (is_done, Status.CONVERGED),
         (is_infeasible & state.is_widened, Status.INFEASIBLE),
-        (is_plain and must_restart | is_overdue, Status.STALLED),
+        (is_plain and is_overdue, Status.STALLED),
     )
     return State(
         multipliers,
@@ -277,7 +272,7 @@ class Hessian(NamedTuple):
 
 
 def damped_hessian(
-    dual: Dual, slopes: Array, gradient: Array, damping: Any, tol: Any, is_hard: Any
+    dual: Dual, slopes: Array, gradient: Array, damping: Any, tol: Any, is_hard: Any, may_refine: bool = True
 ) -> Hessian:
     """Φ's Hessian, with ``damping`` times each feature's mean square added to its diagonal.
 
@@ -289,6 +284,7 @@ def damped_hessian(
         tol: The relative residual at which conjugate gradients stop.
         is_hard: Whether to spare no effort. Otherwise a tall matrix is only sampled, and the
             Cholesky solution stands as it is.
+        may_refine: If not, it always does.
     """
     features = dual.features
     is_formed = not isinstance(features, SparseFeatures) and features.shape[1] <= _LARGEST_HESSIAN
@@ -328,7 +324,7 @@ def damped_hessian(
         # Forming the Hessian squares the features' condition number; products with them do not.
         # Under vmap both branches run, so the limit on steps also says whether any are wanted.
         refined = partial(iteratively, jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)
-        return unit * lax.cond(is_hard, refined, lambda: directly(unit * b))
+        return unit * host.cond(may_refine and is_hard, refined, lambda: directly(unit * b))
 
     return Hessian(exactly_times, solve)
 

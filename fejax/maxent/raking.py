@@ -18,13 +18,9 @@ from jax import Array
 from fejax._base import inputs, kernels, labels, padding
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import weigh
+from fejax._base.numerics import is_traced, weigh
 from fejax._base.sharding import on_any_mesh
-from fejax._base.solver import (
-    Status,
-    is_traced,
-    report,
-)
+from fejax._base.solver import Status, report
 from fejax.core.penalties import KL, Penalty
 from fejax.maxent import diagnosis
 from fejax.maxent.dual import Problem, is_probability_bound

@@ -19,11 +19,11 @@ from jax.scipy.special import ndtri
 
 from fejax._base import inputs, kernels, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import is_traced, positive_or_one
 from fejax._base.platform import weighted_sum
 from fejax._base.results import Result, per_member
 from fejax._base.sharding import fits_on_any_mesh, on_its_device
-from fejax._base.solver import has_answer, is_traced
+from fejax._base.solver import has_answer
 from fejax.core.penalties import KL
 from fejax.core.problem import normalised
 from fejax.maxent.dual import Dual, Problem

@@ -20,9 +20,9 @@ from fejax._base import inputs, kernels
 from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import log_or_minus_inf, two_sum, weigh
+from fejax._base.numerics import is_traced, log_or_minus_inf, two_sum, weigh
 from fejax._base.sharding import on_its_device
-from fejax._base.solver import Status, first_status, is_traced
+from fejax._base.solver import Status, first_status
 from fejax._base.stored import by_name
 from fejax.core.arguments import along, checked_penalty
 from fejax.core.free_energy import gibbs, log_gibbs, min_free_energy

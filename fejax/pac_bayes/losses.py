@@ -16,8 +16,8 @@ from jax import Array
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.labels import Labels, as_codes
+from fejax._base.numerics import is_traced
 from fejax._base.records import Record, static
-from fejax._base.solver import is_traced
 from fejax.pac_bayes.risk_bounds import Range, as_range
 
 type ExampleLoss = Callable[[Array, Array], ArrayLike]

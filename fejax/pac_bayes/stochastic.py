@@ -20,11 +20,12 @@ from fejax._base import inputs, kernels, training
 from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.labels import Labels, as_new_rows, columns_of, same_rows
 from fejax._base.networks import Mode, Network, as_network, measured, over_rows
+from fejax._base.numerics import is_traced
 from fejax._base.records import Record, static
 from fejax._base.results import per_member
 from fejax._base.rows import split_rows
 from fejax._base.sharding import on_any_mesh
-from fejax._base.solver import Solution, Status, first_status, has_answer, is_traced, report
+from fejax._base.solver import Solution, Status, first_status, has_answer, report
 from fejax._base.stored import by_name
 from fejax._base.training import Optimizer, TrainingRun
 from fejax.core.gaussian import DiagonalGaussian

@@ -15,10 +15,10 @@ from fejax import optim
 from fejax._base import inputs, kernels, labels, padding, progress
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import matmul
+from fejax._base.numerics import is_traced, matmul
 from fejax._base.platform import block_rows
 from fejax._base.sharding import is_spread
-from fejax._base.solver import Solution, Status, has_answer, is_traced, iterate, pursue, report
+from fejax._base.solver import Solution, Status, has_answer, iterate, pursue, report
 from fejax.core.divergences import kl_divergence
 from fejax.pac_bayes.finite import as_prior, require_table
 from fejax.pac_bayes.outward import safe_kl, safe_risk

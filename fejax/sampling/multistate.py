@@ -19,19 +19,10 @@ from fejax._base import inputs, kernels, labels, linalg
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import log_or_minus_inf, matmul, positive_or_one
+from fejax._base.numerics import is_traced, log_or_minus_inf, matmul, positive_or_one
 from fejax._base.results import Result, per_member
 from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import (
-    Solution,
-    Status,
-    first_status,
-    has_answer,
-    is_traced,
-    iterate,
-    pursue,
-    report,
-)
+from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
 from fejax.core.free_energy import min_free_energy
 
 # A difference with a larger error rests on fewer than four samples that two states share.

@@ -16,15 +16,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import logsumexp
 
-from fejax._base import callables
+from fejax._base import callables, host
 from fejax._base.roots import find_root
 from fejax._base.solver import Status, first_status
+from fejax._base.streams import nth_key
 from fejax.sampling import moves, tempering
 from fejax.sampling.moves import Moves, halves, joined
 from fejax.sampling.proposal import Proposal
 from fejax.sampling.tempering import TemperingState
-from fejax.variational import host
-from fejax.variational.streams import nth_key
 from fejax.variational.target import Target
 
 if TYPE_CHECKING:

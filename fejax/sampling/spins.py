@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import is_traced
 from fejax._base.platform import materialised
-from fejax._base.solver import is_traced
 from fejax.sampling import tempering, user_moves
 from fejax.sampling.tempering import Cloud, Turn, Walk
 from fejax.sampling.verdict import Samples

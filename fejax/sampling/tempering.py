@@ -17,17 +17,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fejax._base import callables, inputs, kernels, padding
+from fejax._base import callables, host, inputs, kernels, padding
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import positive_or_one, without_gradient
 from fejax._base.records import Record
 from fejax._base.sharding import replicated, spread_rows
 from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax._base.stored import by_name
+from fejax._base.streams import as_seed, nth_key, words
 from fejax.core.budgets import solve_temperature
 from fejax.core.free_energy import gibbs, min_free_energy
-from fejax.variational import host
-from fejax.variational.streams import as_seed, nth_key, words
 
 NUM_POPULATIONS = 16
 # Each particle leaves a record of this many stages, chosen at random; some leave their states too.
@@ -338,7 +337,7 @@ def advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
     A direct call goes from kernel to kernel, and so compiles only the parts that it comes to.
     """
     run = _advance if padding.is_direct(walk, state, limit) else _advance_at_once
-    return run(*host.fixed((walk, state)), limit)
+    return run(*without_gradient((walk, state)), limit)
 
 
 def _advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
@@ -347,7 +346,7 @@ def _advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
         state = host.when(has_settled, walk.review, state)
         return jax.device_get(state.status) == Status.RUNNING.value, state
 
-    return host.repeat(lambda carry: carry[0], go_on, (True, state))[1]
+    return host.while_loop(lambda carry: carry[0], go_on, (True, state))[1]
 
 
 @callables.jit

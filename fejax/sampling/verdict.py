@@ -14,10 +14,10 @@ from jax.nn import logsumexp
 from fejax._base import inputs
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import is_traced, positive_or_one
 from fejax._base.results import members
 from fejax._base.sharding import replicated
-from fejax._base.solver import Solution, Status, has_answer, is_traced, report
+from fejax._base.solver import Solution, Status, has_answer, report
 from fejax.sampling.path import Curve, Path, as_answers
 from fejax.sampling.tempering import (
     NUM_POPULATIONS,

@@ -17,13 +17,13 @@ from jax import Array, lax
 from jax.extend import core
 from jax.scipy.special import ndtr
 
-from fejax._base import programs
+from fejax._base import host, programs
+from fejax._base.numerics import is_traced, namespace
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
-from fejax.variational import host
+from fejax._base.solver import Solution, Status, first_status, iterate, pursue
+from fejax._base.streams import nth_key
 from fejax.variational.evidence import LARGEST_SHIFT, LARGEST_SPREAD, Assessment, Misfit
 from fejax.variational.families import Diagonal, Full
-from fejax.variational.streams import nth_key
 from fejax.variational.target import Target
 
 _LARGEST_PARETO_K = 0.7
@@ -164,7 +164,7 @@ def _begin(noise: Array, status: Array, found: Assessment) -> tuple[Array, _Chai
     is_close = (found.misfit.shift <= _CLEAR_SHIFT) & (found.misfit.spread <= _CLEAR_SPREAD)
     may_pass = (status == Status.CONVERGED.value) & (found.largest_gap <= _LARGEST_GAP)
     is_needed = may_pass & ~(is_light & is_close)
-    xp, first = host.namespace(noise), noise[:_NUM_CHAINS]
+    xp, first = namespace(noise), noise[:_NUM_CHAINS]
     zeros, infinity = xp.zeros_like(first), xp.full(_NUM_CHAINS, np.inf, first.dtype)
     fields = (zeros, infinity, zeros), infinity, first, zeros, zeros[:, :1], xp.stack([zeros] * 2)
     chains = _Chains(*fields, status=xp.int32(Status.CONVERGED), num_steps=xp.int32(0))

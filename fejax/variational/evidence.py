@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import labels
+from fejax._base import host, labels
+from fejax._base.numerics import namespace, without_gradient
 from fejax._base.records import Record, static
 from fejax.core.free_energy import gibbs
-from fejax.variational import host
 from fejax.variational.families import Diagonal
 from fejax.variational.target import Target
 
@@ -37,7 +37,7 @@ class Misfit(Record):
     @classmethod
     def of(cls, moments: Array, margins: Array) -> Self:
         """From rows of first and second moments in those units, and the margins for their noise."""
-        xp, (shift, square) = host.namespace(moments), (abs(moments) + margins).max(1)
+        xp, (shift, square) = namespace(moments), (abs(moments) + margins).max(1)
         return cls(shift, xp.sqrt(xp.maximum(square, 0)))
 
     @property
@@ -86,10 +86,10 @@ def _points(noise: Array, q: Diagonal) -> Array:
 @host.jit
 def _weigh(noise: Array, target: Target, q: Diagonal, values: Any) -> Assessment:
     (widths, counts, noise), (loss, log_prior) = _layers(noise), values
-    xp, size, temperature = host.namespace(noise), q.mean.size, target.temperature
+    xp, size, temperature = namespace(noise), q.mean.size, target.temperature
     is_finite = xp.isfinite(loss + log_prior)
     # Set a large constant aside, or its rounding would hide the differences between draws.
-    level, prior_level = (host.fixed(x[is_finite.argmax()]) for x in (loss, log_prior))
+    level, prior_level = (without_gradient(x[is_finite.argmax()]) for x in (loss, log_prior))
     loss = xp.where(is_finite, loss - level, 0)
     log_prior = xp.where(is_finite, log_prior - prior_level, 0)
 
@@ -155,7 +155,7 @@ def pareto_k(log_weights: Array, negligible: float | Array = 0.0) -> Array:
     0 if the tail spans under ``negligible`` nats: weights that are all alike have no shape.
     """
     length = math.ceil(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
-    xp = host.namespace(log_weights)
+    xp = namespace(log_weights)
     top = xp.sort(log_weights)[::-1][: length + 1]
     # A floor keeps the quartile positive when one weight is nearly all of the sum.
     excess = xp.maximum(xp.exp(top[:-1] - top[0]) - xp.exp(top[-1] - top[0]), 1e-30)

@@ -10,8 +10,9 @@ from jax import Array
 
 from fejax._base import linalg
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import matmul
+from fejax._base.numerics import matmul, namespace
 from fejax._base.records import Record
+from fejax._base.streams import nth_key
 from fejax.core.gaussian import (
     LARGEST_DENSE,
     DiagonalGaussian,
@@ -19,8 +20,6 @@ from fejax.core.gaussian import (
     Gaussian,
     LowRankGaussian,
 )
-from fejax.variational import host
-from fejax.variational.streams import nth_key
 
 # Past this many parameters a full covariance, which costs d³ a step, is no longer the default.
 LARGEST_FULL_BY_DEFAULT = 256
@@ -62,6 +61,10 @@ class Diagonal(Record):
 
     def log_det(self) -> Array:
         return self.gaussian().log_det()
+
+    def pull_back(self, gradients: Array) -> Array:
+        """Rows of gradients in the deviations, as gradients in the noise that `colour` takes."""
+        return jax.linear_transpose(self.colour, gradients)(gradients)[0]
 
     def deviations(self, noise: Array) -> Array:
         """Draws, less the mean, from rows of `noise_size` standard normals."""
@@ -111,22 +114,26 @@ class Full(Diagonal):
 
     @classmethod
     def of(cls, q: FullGaussian) -> Self:
-        xp, scale = host.namespace(q), q.scale_tril.diagonal()
+        xp, scale = namespace(q), q.scale_tril.diagonal()
         return cls(q.mean, xp.log(scale), xp.tril(q.scale_tril / scale, -1))
 
     def gaussian(self) -> FullGaussian:
         return FullGaussian(self.mean, self._factor())
 
     def _factor(self) -> Array:
-        xp = host.namespace(self)
-        unit = xp.tril(self.mixing, -1) + xp.eye(self.mean.size, dtype=self.mean.dtype)
-        return xp.tril(unit * xp.exp(self.log_scale))
+        xp = namespace(self.mixing, self.log_scale)
+        index, scales = xp.arange(self.mean.size), xp.exp(self.log_scale)
+        diagonal = xp.where(index[:, None] == index, scales, 0)
+        return xp.where(index[:, None] > index, self.mixing * scales, diagonal)
 
     def colour(self, noise: Array) -> Array:
-        return host.einsum("...j,ij->...i", noise, self._factor())
+        return matmul(noise, self._factor().T)
+
+    def pull_back(self, gradients: Array) -> Array:
+        return matmul(gradients, self._factor())
 
     def whiten(self, deviations: Array) -> Array:
-        if host.namespace((self, deviations)) is jnp:
+        if namespace((self, deviations)) is jnp:
             return super().whiten(deviations)
         rows: Any = np.array(deviations)
         for i in range(self.mean.size):
@@ -134,7 +141,7 @@ class Full(Diagonal):
         return rows / np.exp(self.log_scale)
 
     def stddev(self) -> Array:
-        return host.namespace(self).linalg.norm(self._factor(), axis=1)
+        return namespace(self).linalg.norm(self._factor(), axis=1)
 
     def log_det(self) -> Array:
         return self.log_scale.sum()
@@ -172,7 +179,7 @@ def choose(family: str | None, rank: int | None, size: int) -> tuple[type[Diagon
 
 def around(seed: Array, family: type[Diagonal], columns: int, mean: Array, scale: Any) -> Diagonal:
     """A member with nearly independent coordinates."""
-    xp = host.namespace((seed, mean))
+    xp = namespace((seed, mean))
     scale = xp.broadcast_to(xp.asarray(scale, mean.dtype), mean.shape)
     mixing = xp.zeros((mean.size, columns), mean.dtype) if columns else None
     if family is LowRank:

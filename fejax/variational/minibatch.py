@@ -22,6 +22,7 @@ from fejax._base.inputs import ArrayLike, PyTree
 from fejax._base.numerics import matmul
 from fejax._base.sharding import fits_on_any_mesh, num_shards
 from fejax._base.solver import Status, first_status, has_answer, report
+from fejax._base.streams import as_seed
 from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import FullGaussian, Gaussian
 from fejax.core.penalties import KL
@@ -29,7 +30,6 @@ from fejax.variational import families, modes, natural
 from fejax.variational.constraints import is_constrained
 from fejax.variational.families import Diagonal, Full
 from fejax.variational.posterior import Approximation
-from fejax.variational.streams import as_seed
 from fejax.variational.target import Target, as_gaussian, pose
 
 _SAMPLE_ROWS, _PILOT_STEPS = 4096, 40

@@ -16,14 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, padding
+from fejax._base import host, inputs, padding
+from fejax._base.host import is_running, where, with_status
+from fejax._base.numerics import namespace
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, has_answer, iterate, pursue
-from fejax.variational import families, host, natural, quasi_newton
+from fejax._base.solver import Solution, Status, has_answer, pursue
+from fejax._base.streams import words
+from fejax.variational import families, natural, quasi_newton
 from fejax.variational.families import Diagonal, Full
-from fejax.variational.host import is_running, where, with_status
 from fejax.variational.quasi_newton import Memory, times_inverse_hessian
-from fejax.variational.streams import words
 from fejax.variational.target import Target
 
 # The steps that a search gets before it is compared with the others.
@@ -143,7 +144,7 @@ def solve(
 
 def is_unbounded(q: Diagonal) -> Array:
     """Whether some direction has spread until its variance overflows."""
-    return ~host.namespace(q).isfinite(q.stddev() ** 2).all()
+    return ~namespace(q).isfinite(q.stddev() ** 2).all()
 
 
 def _solver(target: Target) -> Any:
@@ -152,7 +153,7 @@ def _solver(target: Target) -> Any:
 
 @partial(host.jit, static_argnames="num_starts")
 def _begin(seed: Array, target: Target, num_starts: int) -> _Starts:
-    xp = host.namespace(seed)
+    xp = namespace(seed)
     first = _solver(target).begin(words(seed, (2,)), target, target.space.flat_start(xp))
     q, slots = first.q, min(num_starts, max(8, num_starts // 3))
     idle = _scouts_at(xp.zeros((max(num_starts - 1, 1), q.mean.size), q.mean.dtype))
@@ -180,7 +181,7 @@ def _begin(seed: Array, target: Target, num_starts: int) -> _Starts:
 
 @host.jit
 def _end(search: _Starts) -> Modes:
-    xp, state, best = host.namespace(search), search.current, search.best
+    xp, state, best = namespace(search), search.current, search.best
     weights, _ = host.softmax(xp.where(search.is_repeat, -np.inf, -search.values))
     # Nothing checks a step of the refinement, so if it strays the search's answer stands.
     has_strayed = ~xp.isfinite(state.value) & xp.isfinite(best.value) & ~is_unbounded(state.q)
@@ -194,7 +195,7 @@ def _advance(
     seed: Array, target: Target, max_steps: Any, tol: Any, search: _Starts, limit: Any
 ) -> _Starts:
     """Go on until ``limit``. One loop runs every search, to compile the solver once."""
-    xp = host.namespace(seed)
+    xp = namespace(seed)
 
     def is_scouting(search: _Starts) -> Array:
         return (search.steps_left > 0) & search.scouts.is_running.any()
@@ -221,22 +222,23 @@ def _advance(
     return host.iterate(go_on, search, limit)
 
 
-@host.kernel
+@host.jit
 def _descend(state: Any, target: Target, tol: Any, is_refining: Array, limit: Array) -> Any:
     def step(state: Any) -> Any:
-        state = _solver(target).step(state, target, tol)
+        advance = natural.advance if _solver(target) is natural else quasi_newton.step
+        state = advance(state, target, tol)
         is_found = ~is_refining & ~state.is_searching & is_running(state)
         return with_status(state, is_found, Status.CONVERGED)
 
-    return iterate(step, state, limit)
+    return host.iterate(step, state, limit)
 
 
 def _next(seed: Array, target: Target, search: _Starts) -> _Starts:
     """After a search or a round of scouts: search again, send out scouts, or refine."""
     # While scouts run, the solver's state is that of a search which is already recorded.
-    xp, is_new = host.namespace(seed), search.num_compared == search.count
+    xp, is_new = namespace(seed), search.num_compared == search.count
     search = host.when(is_new, _recorded, search)
-    search = host.repeat(lambda s: s.num_compared < s.count, partial(_compare, target), search)
+    search = host.while_loop(lambda s: s.num_compared < s.count, partial(_compare, target), search)
     best, scout, size = search.best, search.scouts, target.space.flat.size
 
     # A higher point matters only if its mode is over a hundred times as wide in every direction.
@@ -271,7 +273,7 @@ def _margin(size: int) -> float:
 
 
 def _recorded(search: _Starts) -> _Starts:
-    xp, state, index = host.namespace(search), search.current, search.count
+    xp, state, index = namespace(search), search.current, search.count
     is_own = xp.arange(len(search.values)) == index
     found, values, log_dets = jax.tree.map(
         lambda rows, row: xp.where(is_own.reshape(-1, *[1] * row.ndim), row, rows),
@@ -283,7 +285,7 @@ def _recorded(search: _Starts) -> _Starts:
 
 
 def _launch(seed: Array, target: Target, search: _Starts) -> _Starts:
-    xp, best = host.namespace(seed), search.best
+    xp, best = namespace(seed), search.best
     plain = target.around(best.key, target.space.flat_start(xp))
     frame = where(xp.isfinite(best.value) & ~is_unbounded(best.q), best.q, plain)
     own_seed = seed + search.count.astype(seed.dtype)
@@ -299,7 +301,7 @@ def _launch(seed: Array, target: Target, search: _Starts) -> _Starts:
 
 def _compare(target: Target, search: _Starts) -> _Starts:
     """Mark the scouts and the other searches that are on the mode of the next search."""
-    xp, index = host.namespace(search), search.num_compared
+    xp, index = namespace(search), search.num_compared
     found, values, size = search.found, search.values, target.space.flat.size
     mean, count = found.mean[index], len(search.is_open)
     ends = xp.vstack([search.scouts.points(search.frame), found.mean])
@@ -332,7 +334,7 @@ def _compare(target: Target, search: _Starts) -> _Starts:
 
 def _new_scouts(seed: Array, target: Target, frame: Diagonal, count: int) -> Scout:
     """Pairs of scouts: from the prior, and on either side of 0, the first guess and ``frame``."""
-    xp = host.namespace(seed)
+    xp = namespace(seed)
     guess, best = target.space.flat_start(xp), frame.mean
     rounds, size = -(-count // 8), best.size
     bits = words(seed, (4, rounds, size + 1))
@@ -361,7 +363,7 @@ def _draw(seeds: Array, draw: Any) -> Array:
 
 def _scouts_at(position: Array) -> Scout:
     """A scout at each row, before its first step."""
-    xp, (count, size), dtype = host.namespace(position), position.shape, position.dtype
+    xp, (count, size), dtype = namespace(position), position.shape, position.dtype
     zeros, empty = xp.zeros_like(position), xp.zeros((_SCOUT_MEMORY, count, size), dtype)
     radius = (1 + xp.linalg.norm(position, axis=1)) / 16
     energy, is_running = xp.full(count, np.inf, dtype), xp.ones(count, bool)
@@ -379,30 +381,26 @@ def _run_scouts(scouts: Scout, target: Target, frame: Diagonal, most: Any) -> tu
 
     def step(carry: tuple[Array, Scout]) -> tuple[Array, Scout]:
         count, scouts = carry
-        return count + 1, _move(scouts, *_slopes(scouts.position + scouts.move, target, frame))
+        return count + 1, _move(scouts, *target.whitened(frame, scouts.position + scouts.move))
 
     first = np.int32(0), scouts
-    return host.repeat(lambda c: (c[0] < most) & c[1].is_running.any(), step, first)
-
-
-@host.kernel
-def _slopes(positions: Array, target: Target, frame: Diagonal) -> tuple[Array, Array]:
-    return target.whitened(frame, positions)
+    return host.while_loop(lambda c: (c[0] < most) & c[1].is_running.any(), step, first)
 
 
 def _move(scout: Scout, energy: Array, gradient: Array) -> Scout:
     """Accept or refuse the moves that led to these energies, and choose the next."""
-    xp = host.namespace(energy)
+    xp = namespace(energy)
 
-    def by_row(condition: Array, chosen: Any, other: Any) -> Any:
-        return jax.tree.map(partial(xp.where, condition[:, None]), chosen, other)
+    def by_row(condition: Array, chosen: Array, other: Array) -> Array:
+        return xp.where(condition[:, None], chosen, other)
 
     is_better = (energy <= scout.energy) & xp.isfinite(energy + (gradient**2).sum(1))
     is_better &= scout.is_running
     was_lost, length = xp.isinf(scout.energy), xp.linalg.norm(scout.move, axis=1)
     change = gradient - scout.gradient
     is_curved = ((scout.move * change).sum(1) > 0) & ~was_lost
-    memory = by_row(is_better & is_curved, scout.memory.pushed(scout.move, change), scout.memory)
+    pushed = scout.memory.pushed(scout.move, change)
+    memory = jax.tree.map(partial(by_row, is_better & is_curved), pushed, scout.memory)
     radius = xp.where(is_better, xp.maximum(scout.radius, 2 * length), length / 4)
     radius = xp.where(was_lost, scout.radius, radius)
     position = by_row(is_better, scout.position + scout.move, scout.position)

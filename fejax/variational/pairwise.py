@@ -17,9 +17,9 @@ from fejax._base.implicit import as_minimiser, as_minimum
 from fejax._base.inputs import ArrayLike
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
+from fejax._base.streams import as_seed, nth_key
 from fejax.core.arguments import as_loss
 from fejax.core.free_energy import free_energy, gibbs
-from fejax.variational.streams import as_seed, nth_key
 
 __all__ = ["State", "init", "step"]
 

@@ -14,20 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs
+from fejax._base import host, inputs
 from fejax._base.derivatives import unknown_slope
 from fejax._base.implicit import as_minimiser, as_minimum
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.solver import Solution, Status, has_answer, is_traced, report
+from fejax._base.numerics import is_traced, namespace, without_gradient
+from fejax._base.solver import Solution, Status, has_answer, report
+from fejax._base.streams import normal, nth_key, words
 from fejax.core.bounds import elbo_of_draws
 from fejax.core.gaussian import Gaussian
 from fejax.core.penalties import KL
-from fejax.variational import checks, evidence, families, host, modes
+from fejax.variational import checks, evidence, families, modes
 from fejax.variational.constraints import Transformed, push_forward
 from fejax.variational.evidence import Assessment, Misfit
 from fejax.variational.families import Diagonal
 from fejax.variational.numpyro_model import NumPyroModel
-from fejax.variational.streams import nth_key, words
 from fejax.variational.target import Target, explain_invalid, pose
 
 # With more of q than this outside the support, its moments mean nothing.
@@ -148,10 +149,11 @@ def fit(
         raise ValueError(f"num_samples = {num_samples} cannot show a tail. Pass at least 64.")
     tol = inputs.as_non_negative("tol", tol)
     data, target = modes.placed(key, target, max_steps, tol)
-    result, verdict, found = _fit(data, target, max_steps, tol, num_starts, num_samples)
+    with host.one_thread(namespace(data) is np):
+        result, verdict, found = _fit(data, target, max_steps, tol, num_starts, num_samples)
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
-        Status.INFEASIBLE: lambda: checks.explain_outside(host.fixed(result.outside)),
+        Status.INFEASIBLE: lambda: checks.explain_outside(without_gradient(result.outside)),
         Status.STALLED: lambda: (
             "fit could not refine its answer, since the loss overflows nearby. Try another init, "
             "another parameterisation, or float64."
@@ -163,10 +165,10 @@ def fit(
     }
     report("fit", result, explain)
     if not is_traced(result.status) and result.converged:
-        doubts = checks.doubts(*host.fixed((verdict, found)), target)
+        doubts = checks.doubts(*without_gradient((verdict, found)), target)
         if doubts:
             inputs.warn(" ".join(doubts), ApproximationWarning)
-    if host.namespace(data) is np:
+    if namespace(data) is np:
         result = jax.device_put(result)
     if isinstance(loss, NumPyroModel):
         # The kernels hold the model as a traced program, which cannot be pickled.
@@ -178,7 +180,7 @@ def _fit(
     key_data: Array, target: Target, max_steps: int, tol: float, num_starts: int, num_samples: int
 ) -> tuple[Posterior, checks.Verdict, Assessment]:
     """Minimise, weigh and check, in stages between which a direct call can be interrupted."""
-    fixed = host.fixed(target)
+    fixed = without_gradient(target)
     (solver_seed, chain_seed, slope_seed), noise = _draw(key_data, fixed.space.flat, num_samples)
     best = modes.solve("fit", solver_seed, fixed, num_starts, max_steps, tol)
     found = evidence.assess(fixed, best.q, noise)
@@ -190,12 +192,7 @@ def _fit(
 @partial(host.jit, static_argnames=("flat", "count"))
 def _draw(key_data: Array, flat: jax.ShapeDtypeStruct, count: int) -> tuple[list[Array], Array]:
     seed, *others = words(key_data, (4, 2))
-    return others, _normal(seed, (count, flat.size), flat.dtype)
-
-
-@partial(host.kernel, static_argnames=("shape", "dtype"))
-def _normal(seed: Array, shape: tuple[int, int], dtype: np.dtype) -> Array:
-    return jax.random.normal(nth_key(seed, 0), shape, dtype)
+    return others, normal(seed, (count, flat.size), flat.dtype)
 
 
 @host.jit
@@ -203,7 +200,7 @@ def _conclude(
     seed: Array, target: Target, best: modes.Modes, noise: Array, found: Assessment, misfit: Misfit
 ) -> tuple[Posterior, checks.Verdict]:
     """The result, with its derivatives by the envelope and implicit function theorems."""
-    xp, fixed, is_unbounded = host.namespace(seed), host.fixed(target), modes.is_unbounded(best.q)
+    xp, fixed, is_unbounded = namespace(seed), without_gradient(target), modes.is_unbounded(best.q)
     # The gradient's noise near an edge of the support can keep the solver from settling.
     is_inside = found.outside <= xp.where(best.converged, _LARGEST_SHARE_OUTSIDE, 0)
     has_no_minimum = (best.status != Status.INVALID.value) & (~is_inside | is_unbounded)

@@ -11,17 +11,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import kernels, linalg
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base import host, kernels, linalg
+from fejax._base.host import where
+from fejax._base.numerics import matmul, namespace, positive_or_one
 from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status
-from fejax.variational import host
+from fejax._base.streams import as_seed, nth_key
 from fejax.variational.families import Diagonal, matched_noise
-from fejax.variational.host import where
-from fejax.variational.streams import as_seed, nth_key
 from fejax.variational.target import Target
 
 __all__ = ["State", "init", "step"]
@@ -40,7 +40,7 @@ class Memory(Record):
     changes: Array
 
     def pushed(self, step: Array, change: Array) -> "Memory":
-        xp, newest = host.namespace(step), Memory(step[None], change[None])
+        xp, newest = namespace(step), Memory(step[None], change[None])
         return jax.tree.map(lambda a, b: xp.concatenate([a, b[:-1]]), newest, self)
 
 
@@ -244,10 +244,10 @@ def _descend(state: State, target: Target, noise: Array, value: Array, gradient:
 
 def times_inverse_hessian(memory: Memory, precondition: Any, vector: Array) -> Array:
     """L-BFGS's two loops, from a preconditioner; optax's can only start from the identity."""
-    xp = host.namespace(vector)
+    xp = namespace(vector)
 
-    def dot(a: Array, b: Array) -> Array:
-        return host.einsum("...i,...i->...", a, b)[..., None]
+    def dot(a: Array, b: Array) -> Any:
+        return xp.sum(a * b, -1, keepdims=True) if xp is jnp else np.vecdot(a, b, keepdims=True)
 
     curvatures = dot(memory.steps, memory.changes)
     rows = memory.steps, memory.changes, xp.where(curvatures > 0, curvatures, 1)

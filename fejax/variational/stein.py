@@ -20,11 +20,11 @@ from fejax._base.numerics import matmul
 from fejax._base.results import per_member
 from fejax._base.rows import map_rows
 from fejax._base.solver import Solution, Status, first_status, has_answer, iterate, pursue, report
+from fejax._base.streams import as_seed
 from fejax.core.gaussian import LARGEST_DENSE, Gaussian
 from fejax.variational import modes
 from fejax.variational.numpyro_model import NumPyroModel
 from fejax.variational.posterior import as_chains
-from fejax.variational.streams import as_seed
 from fejax.variational.target import Target, explain_invalid, pose
 
 __all__ = ["State", "init", "step"]

@@ -18,19 +18,19 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import block_diag
 
-from fejax._base import callables, inputs, linalg, padding, progress
+from fejax._base import callables, host, inputs, linalg, padding, progress
 from fejax._base.callables import Traced, trace, trace_scalar
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.numerics import is_traced, namespace
 from fejax._base.platform import block_rows
 from fejax._base.records import Record, static
 from fejax._base.rows import map_rows
-from fejax._base.solver import is_traced
+from fejax._base.streams import nth_key
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian, Gaussian
 from fejax.core.penalties import KL, Penalty
-from fejax.variational import constraints, families, host
+from fejax.variational import constraints, families
 from fejax.variational.families import Diagonal
 from fejax.variational.numpyro_model import NumPyroModel
-from fejax.variational.streams import nth_key
 
 # With this many points at once, the matrix products in a loss run at full speed.
 _FULL_BATCH = 32
@@ -55,7 +55,7 @@ class Space(Record):
     def unravel(self, point: Array) -> PyTree:
         leaves, structure = jax.tree.flatten(self.start)
         ends = np.cumsum([leaf.size for leaf in leaves[:-1]])
-        parts = host.namespace(point).split(point, ends) if leaves[1:] else [point]
+        parts = namespace(point).split(point, ends) if leaves[1:] else [point]
         shaped = [x.reshape(y.shape) for x, y in zip(parts, leaves, strict=True)]
         return jax.tree.unflatten(structure, shaped)
 
@@ -143,27 +143,43 @@ class Target(Record):
         if is_traced((self, points)):
             return _terms_at(points, self)
         rows = min(max(self.batch_size, 2 * _FULL_BATCH), _LARGEST_BLOCK)
-        count = -(-len(points) // rows)
-        blocks = np.split(padding.extended(points, count * rows), count)
-        spells = progress.paced(count, rows * self.width, name)
+        blocks = _blocks(points, rows)
+        spells = progress.paced(len(blocks), rows * self.width, name)
         terms: Any = np.hstack([_terms_at(blocks[i], self) for spell in spells for i in spell])
         return terms[:, : len(points)]
 
+    def slopes_at(self, points: Array) -> tuple[Array, Array]:
+        """The energy at each row, and its gradient."""
+        if namespace(points) is jnp:
+            return self.map(jax.value_and_grad(self.energy), points)
+        both: Any = np.vstack([_slopes_at(block, self) for block in _blocks(points, _FULL_BATCH)])
+        return both[: len(points), 0], both[: len(points), 1:]
+
     def whitened(self, q: Diagonal, noise: Array) -> tuple[Array, Array]:
         """The energy at each draw that rows of ``noise`` give, and its gradient in that row."""
-        deviations, pull_back = jax.vjp(q.colour, noise)
-        values, gradients = self.map(jax.value_and_grad(self.energy), q.mean + deviations)
-        return values, *pull_back(gradients)
+        values, gradients = self.slopes_at(q.mean + q.colour(noise))
+        return values, q.pull_back(gradients)
 
     def around(self, seed: Array, mean: Array) -> Diagonal:
         """A narrow member of the family, from which the first steps are nearly Newton's."""
-        scale = host.namespace(mean).maximum(0.1, abs(mean) / 1000)
+        scale = namespace(mean).maximum(0.1, abs(mean) / 1000)
         return families.around(seed, self.family, self.columns, mean, scale)
 
 
 @host.kernel
 def _terms_at(points: Array, target: Target) -> Array:
     return jnp.stack(target.map(target.terms, points))
+
+
+@host.kernel
+def _slopes_at(points: Array, target: Target) -> Array:
+    return jnp.column_stack(target.slopes_at(points))
+
+
+def _blocks(points: Any, rows: int) -> Any:
+    count = -(-len(points) // rows)
+    filled = points if len(points) == count * rows else padding.extended(points, count * rows)
+    return filled.reshape(count, rows, -1)
 
 
 class Renyi(Record):

@@ -10,7 +10,8 @@ from scipy import integrate, stats
 
 import fejax
 from fejax import variational
-from fejax.variational import modes, streams
+from fejax._base import streams
+from fejax.variational import modes
 from fejax.variational.checks import rounding_error
 from fejax.variational.evidence import pareto_k
 from fejax.variational.target import as_gaussian, log_prior

@@ -21,6 +21,7 @@ from jax import Array, lax
 
 from fejax._base import inputs, kernels, numerics, triangular
 from fejax._base import linalg as _linalg  # Lest it hide the libraries' own.
+from fejax._base.host import or_nan
 from fejax._base.inputs import PyTree
 
 _IS_ON_HOST = ContextVar("is_on_host", default=False)
@@ -81,19 +82,6 @@ def _segment_sum(values: np.ndarray, codes: np.ndarray, length: int) -> np.ndarr
     return np.bincount(codes, values, length).astype(values.dtype, copy=False)
 
 
-def _or_nan(factor: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
-    """A factorisation that gives NaN where NumPy's would raise."""
-
-    def guarded(matrix: np.ndarray) -> Any:
-        try:
-            return factor(matrix)
-        except np.linalg.LinAlgError:
-            identity = np.broadcast_to(np.eye(matrix.shape[-2], matrix.shape[-1]), matrix.shape)
-            return jax.tree.map(lambda part: part * np.nan, factor(identity))
-
-    return guarded
-
-
 cond = _either(lambda holds, then, otherwise: then() if holds else otherwise(), lax.cond)
 scan = _either(_scan, lax.scan)
 put = _either(_put, lambda array, index, values: array.at[index].set(values))
@@ -102,16 +90,16 @@ cummax = _either(np.maximum.accumulate, lax.cummax)
 argsort = _either(partial(np.argsort, stable=True), jnp.argsort)
 matmul, einsum = _either(np.matmul, numerics.matmul), _either(np.einsum, numerics.einsum)
 float_dtype = _either(lambda _: np.dtype(np.float64), inputs.float_dtype)
-qr, eigh = _either(np.linalg.qr, _linalg.qr), _either(_or_nan(np.linalg.eigh), _linalg.eigh)
-svd = _either(_or_nan(partial(np.linalg.svd, full_matrices=False)), _linalg.svd)
-solve_lower = _either(lambda lower, b: _or_nan(np.linalg.inv)(lower) @ b, _linalg.solve_lower)
+qr, eigh = _either(np.linalg.qr, _linalg.qr), _either(or_nan(np.linalg.eigh), _linalg.eigh)
+svd = _either(or_nan(partial(np.linalg.svd, full_matrices=False)), _linalg.svd)
+solve_lower = _either(lambda lower, b: or_nan(np.linalg.inv)(lower) @ b, _linalg.solve_lower)
 solve_positive = _either(
-    lambda matrix, b: _or_nan(np.linalg.inv)(matrix) @ b,
+    lambda matrix, b: or_nan(np.linalg.inv)(matrix) @ b,
     lambda matrix, b: _linalg.solve_cholesky(_linalg.cholesky(matrix), b),
 )
 # The floor on the pivots only guards against float32's rounding, and the host has float64.
 inverse_cholesky = _either(
-    lambda matrices, _: _or_nan(lambda m: np.linalg.inv(np.linalg.cholesky(m)))(matrices),
+    lambda matrices, _: or_nan(lambda m: np.linalg.inv(np.linalg.cholesky(m)))(matrices),
     triangular.inverse_cholesky,
 )
 

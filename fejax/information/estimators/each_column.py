@@ -15,8 +15,8 @@ from jax import Array
 from fejax._base import inputs, labels
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
+from fejax._base.numerics import is_traced
 from fejax._base.records import Record, static
-from fejax._base.solver import is_traced
 from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import candidates, discrete, estimate, folds, mutual, samples
 from fejax.information.estimators.candidates import Candidate, candidate

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from threadpoolctl import ThreadpoolController
 
-from fejax._base import inputs, kernels, padding
+from fejax._base import host, inputs, kernels, padding
 from fejax._base.inputs import PyTree
+from fejax._base.numerics import is_traced
 from fejax._base.platform import members_in_turn
 from fejax._base.results import Result
-from fejax._base.solver import awaited, is_traced
+from fejax._base.solver import awaited
 from fejax.information.estimators import arrays as xp
 from fejax.information.estimators.samples import Sample, prepared
 
@@ -29,7 +29,6 @@ _PRIOR_SCALE = 0.1
 LEAST_OVERLAP = 5.0
 _LEAST_ROWS_PER_COLUMN = 20
 _HALVINGS = 22
-_thread_pools = cache(ThreadpoolController)
 
 
 class UnreliableEstimateWarning(UserWarning):
@@ -145,7 +144,7 @@ def estimator(fn: Callable[..., Estimate]) -> Callable[..., Estimate]:
         dtype = inputs.float_dtype(*tables)
         seed, tables = jax.device_get((jax.random.key_data(key), tables))
         # The products are small. On a busy machine, BLAS's threads make them 100 times slower.
-        with xp.on_host(), _thread_pools().limit(limits=1, user_api="blas"):
+        with xp.on_host(), host.one_thread():
             found = fn(seed, *map(prepared, tables), **sizes)
         found = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), found)
         return jax.device_put(found)

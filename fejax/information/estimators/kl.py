@@ -14,7 +14,7 @@ from jax import Array
 from fejax._base import inputs, labels, padding
 from fejax._base.derivatives import undifferentiated
 from fejax._base.inputs import ArrayLike
-from fejax._base.solver import is_traced
+from fejax._base.numerics import is_traced
 from fejax.information.estimators import arrays as xp
 from fejax.information.estimators import discrete, estimate, folds, linear, nonlinear, samples
 from fejax.information.estimators.estimate import Estimate

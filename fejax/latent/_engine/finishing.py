@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, kernels
+from fejax._base import callables, host, kernels
 from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_minimum
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import namespace
+from fejax._base.numerics import is_traced, namespace
 from fejax._base.results import per_member
-from fejax._base.solver import Solution, has_answer, is_traced
-from fejax.latent._engine import host, loop, observed_information
+from fejax._base.solver import Solution, has_answer
+from fejax.latent._engine import loop, observed_information
 from fejax.latent._engine.latent_model import LatentModel
 from fejax.latent._engine.loop import EMProblem, EMRun
 

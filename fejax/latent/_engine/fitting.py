@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels
+from fejax._base import host, inputs, kernels
 from fejax._base.inputs import ArrayLike
 from fejax._base.labels import Labels
+from fejax._base.numerics import is_traced
 from fejax._base.results import Result
-from fejax._base.solver import Status, has_answer, is_traced, report
-from fejax.latent._engine import host, partly_known, probabilities, search
+from fejax._base.solver import Status, has_answer, report
+from fejax.latent._engine import partly_known, probabilities, search
 from fejax.latent._engine.finishing import Fit, nan_unless
 from fejax.latent._engine.latent_model import (
     LatentModel,

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, labels, padding
+from fejax._base import host, inputs, labels, padding
 from fejax._base.batching import for_all
 from fejax._base.inputs import Numbers, PyTree
-from fejax._base.numerics import namespace
+from fejax._base.numerics import is_traced, namespace
 from fejax._base.platform import block_rows
 from fejax._base.records import static
 from fejax._base.results import Result, per_member
-from fejax._base.solver import is_traced
 from fejax._base.stored import by_name
-from fejax.latent._engine import charts, host, probabilities
+from fejax.latent._engine import charts, probabilities
 from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.loop import EMProblem, EMStep
 from fejax.latent._engine.partly_known import has_gaps, with_spares, wrapped

@@ -14,16 +14,15 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from fejax._base import callables, padding
+from fejax._base import callables, host, padding
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import namespace, positive_or_one, weigh
+from fejax._base.numerics import is_traced, namespace, positive_or_one, weigh
 from fejax._base.platform import on_cpu
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, first_status, is_traced, iterate, pursue
+from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax.core.free_energy import min_free_energy
-from fejax.latent._engine import host
 
 # Momentum starts after this many plain steps, and progress is judged over as many.
 _WINDOW = 50
@@ -155,20 +154,15 @@ def begin(problem: EMProblem, params: PyTree, max_steps: int) -> EMRun:
     return EMRun(*fields, status=status, num_steps=xp.int32(-1))
 
 
-def _where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
-    # optax has this, but importing it would add a tenth to a first fit.
-    return jax.tree.map(partial(jnp.where, condition), a, b)
-
-
 def _step(problem: EMProblem, tol: Array, run: EMRun) -> EMRun:
     new, old, count = problem.step(run.trial), run.last, run.num_steps + 1
     # Nesterov's momentum, dropped whenever it raises the free energy.
     is_rejected = (run.streak > 1) & ~(new.free_energy <= old.free_energy)
     streak = jnp.where((count >= _WINDOW) & (tol > 0) & ~is_rejected, run.streak + 1, 0)
-    params, new = _where(is_rejected, (run.params, old), (run.trial, new))
+    params, new = host.where(is_rejected, (run.params, old), (run.trial, new))
     factor = ((streak - 1) / (streak + 2)).astype(new.free_energy.dtype)
     ahead = problem.extrapolate(new.update, old.update, factor)
-    trial = _where(streak > 1, ahead, new.update)
+    trial = host.where(streak > 1, ahead, new.update)
 
     value = new.free_energy
     fall, net_fall = (jnp.where(a == value, 0, a - value) for a in (old.free_energy, run.anchor))
@@ -233,12 +227,7 @@ def while_improving(attempt: Callable[[Any, Any], tuple], state: Any, most: int)
     def goes_on(carry: tuple) -> Any:
         return carry[1] & (carry[2] < most)
 
-    carry = state, np.True_, np.int32(0)
-    if is_traced(state):
-        return lax.while_loop(goes_on, step, carry)[0]
-    while goes_on(carry):
-        carry = step(carry)
-    return carry[0]
+    return host.while_loop(goes_on, step, (state, np.True_, np.int32(0)))[0]
 
 
 def measure_at_one(problem: EMProblem, run: EMRun, tol: Any) -> EMRun:

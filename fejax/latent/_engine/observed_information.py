@@ -14,9 +14,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from fejax._base import inputs, kernels, linalg
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import is_traced, positive_or_one
 from fejax._base.rows import map_batches
-from fejax._base.solver import ConvergenceWarning, is_traced
+from fejax._base.solver import ConvergenceWarning
 from fejax.latent._engine import charts, partly_known
 from fejax.latent._engine.latent_model import LatentModel, ModelProblem
 

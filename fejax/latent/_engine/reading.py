@@ -10,8 +10,8 @@ import numpy as np
 from fejax._base import inputs, labels, standard
 from fejax._base.inputs import Numbers
 from fejax._base.labels import Labels
+from fejax._base.numerics import is_traced
 from fejax._base.sharding import is_spread
-from fejax._base.solver import is_traced
 from fejax.latent._engine.latent_model import as_row_weights
 from fejax.latent._engine.partly_known import PartlyKnown
 from fejax.latent.families.categorical import distinct

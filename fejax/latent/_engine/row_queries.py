@@ -25,12 +25,6 @@ if TYPE_CHECKING:
     from fejax.latent.mixture import Mixture
 
 
-def padded_rows(count: int, width: int, *arguments: Any) -> int | None:
-    """How many rows stand for ``count``, if the data is small and the call direct."""
-    is_padded = padding.applies(count, width) and padding.is_direct(arguments)
-    return padding.size(count) if is_padded else None
-
-
 def trimmed(tree: Any, *shape: int) -> Any:
     """Each array with its leading axes cut to ``shape``, on the host."""
     cut = tuple(map(slice, shape))
@@ -94,7 +88,7 @@ def sample(model: Mixture, key: Array, num_samples: int, covariates: Array) -> t
 def imputed(model: Any, data: Any, origin: Any, shares: Any) -> Any:
     """Each cell's mean given its row, less the origin, for the components' shares ``(..., k)``."""
     count = math.prod(data.shape[:-1])
-    if not (size := padded_rows(count, data.shape[-1], model, data, shares)):
+    if not (size := padding.rows_for(count, data.shape[-1], model, data, shares)):
         return _imputed(model, data, origin, shares)
     cells, shares = (
         padding.extended(np.asarray(a).reshape(count, -1), size) for a in (data, shares)

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import kernels, progress
-from fejax._base.numerics import without_gradient
+from fejax._base import host, kernels, progress
+from fejax._base.numerics import is_traced, without_gradient
 from fejax._base.platform import on_cpu
-from fejax._base.solver import is_traced
-from fejax.latent._engine import finishing, host, loop
+from fejax.latent._engine import finishing, loop
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.latent_model import LatentModel, ModelProblem
 from fejax.latent._engine.loop import EMRun

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fejax._base import host, streams
+from fejax._base.host import repeat
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import matmul, namespace, positive_or_one, repeat
+from fejax._base.numerics import matmul, namespace, positive_or_one
 from fejax._base.sharding import by_shard
-from fejax.latent._engine import host, partly_known
+from fejax.latent._engine import partly_known
 
 _LLOYD_STEPS = 8
 # With this few clusters, some start finds them all without spare seeds.
@@ -62,16 +64,14 @@ def seeded(
 def _uniforms(words: Any, index: Any, size: int, count: Any) -> Any:
     """Shape ``(..., seeds, trials)``: a hash of the key and each place, whatever the shape.
 
-    `jax.random` would take as long to compile as a third of the fit. The mixing is MurmurHash3's.
+    `jax.random` would take as long to compile as a third of the fit.
     """
     xp, trials = namespace(words), np.arange(2 + int(math.log(size)))
     seeds = np.arange(size + min(size, _MOST_SPARES) if size > _FEW else size)[:, None]
     trials = xp.minimum(trials, 1 + xp.log(count * 1.0).astype(int))
     bits = (16 * seeds + trials).astype(np.uint32)
     for word in (*words, index[..., None, None].astype(np.uint32), *words):
-        bits = bits + word + np.uint32(0x9E3779B9)
-        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+        bits = streams.mixed(bits + word + np.uint32(0x9E3779B9))
     return (bits >> 8).astype(np.float32) / 2**24
 
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import host, inputs
+from fejax._base.numerics import is_traced
 from fejax._base.records import static
 from fejax._base.results import Result
-from fejax._base.solver import has_answer, is_traced
-from fejax.latent._engine import fitting, host, partly_known
+from fejax._base.solver import has_answer
+from fejax.latent._engine import fitting, partly_known
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest
 

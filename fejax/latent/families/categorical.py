@@ -9,9 +9,8 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import einsum, log_or_minus_inf
+from fejax._base.numerics import einsum, is_traced, log_or_minus_inf
 from fejax._base.records import static
-from fejax._base.solver import is_traced
 from fejax.latent._engine import charts, probabilities
 from fejax.latent._engine.charts import Chart, Held
 from fejax.latent._engine.probabilities import Factored

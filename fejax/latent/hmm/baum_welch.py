@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base import host
 from fejax._base.blocks import blocked_sum
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import einsum, matmul, namespace, positive_or_one
 from fejax._base.records import static
 from fejax._base.sharding import by_shard, sum_of_shards
-from fejax.latent._engine import host, partly_known, probabilities, seeding
+from fejax.latent._engine import partly_known, probabilities, seeding
 from fejax.latent._engine.latent_model import ModelProblem, Statistics
 from fejax.latent.hmm import arranging, chain
 from fejax.latent.hmm.chain import Layout

@@ -11,9 +11,9 @@ from jax import Array
 
 from fejax._base import inputs, kernels, labels
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import is_traced
 from fejax._base.results import Result
 from fejax._base.sharding import on_any_mesh
-from fejax._base.solver import is_traced
 from fejax.latent._engine import probabilities, row_queries
 from fejax.latent._engine.latent_model import as_probs, in_order
 from fejax.latent._engine.probabilities import Factored

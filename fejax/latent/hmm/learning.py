@@ -7,13 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs, kernels
+from fejax._base import host, inputs, kernels
 from fejax._base.inputs import ArrayLike
-from fejax._base.numerics import namespace
+from fejax._base.numerics import is_traced, namespace
 from fejax._base.platform import on_cpu
 from fejax._base.sharding import fits_on_any_mesh
-from fejax._base.solver import is_traced
-from fejax.latent._engine import fitting, host, observed_information, selection
+from fejax.latent._engine import fitting, observed_information, selection
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.fitting import FitRequest, OnlineState
 from fejax.latent._engine.latent_model import names_of, shows_every_column, suits_numpy

@@ -8,9 +8,9 @@ import numpy as np
 
 from fejax._base import inputs, labels, padding
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import is_traced
 from fejax._base.sharding import is_spread
-from fejax._base.solver import is_traced
-from fejax.latent._engine import reading, row_queries
+from fejax.latent._engine import reading
 from fejax.latent._engine.latent_model import in_order, names_of
 from fejax.latent._engine.reading import Known, Sheet, Table
 
@@ -44,7 +44,7 @@ class Sequences(NamedTuple):
         lanes = padding.size(count, least=1)
         length = padding.size(time, least=max(padding.FEWEST_ROWS // lanes, 1))
         is_short = count * time <= _MOST_SMALL_STEPS
-        if not (is_short and row_queries.padded_rows(lanes * length, d, self, others)):
+        if not (is_short and padding.rows_for(lanes * length, d, self, others)):
             return None
 
         def pad(steps: Any, fill: Any) -> Any:

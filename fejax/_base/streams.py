@@ -15,21 +15,29 @@ from jax import Array
 from jax.extend.random import define_prng_impl
 
 from fejax._base import inputs, kernels
-from fejax.variational import host
+from fejax._base.numerics import namespace
 
 
 def words(seed: Array, shape: tuple[int, ...]) -> Array:
     """The first random words of a seed's stream."""
-    state = _mixed(host.namespace(seed).arange(math.prod(shape), dtype=np.uint32))
+    state = mixed(namespace(seed).arange(math.prod(shape), dtype=np.uint32))
     for index in (*range(len(seed)), 0):
-        state = _mixed(state + seed[index])
+        state = mixed(state + seed[index])
     return state.reshape(shape)
 
 
-def _mixed(state: Array) -> Array:
+def mixed(state: Array) -> Array:
+    """Each word, with every bit made to depend on all the others."""
     state = (state ^ state >> 16) * np.uint32(0x85EBCA6B)
     state = (state ^ state >> 13) * np.uint32(0xC2B2AE35)
     return state ^ state >> 16
+
+
+def normal(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Standard normal numbers by Box and Muller's method, which NumPy can follow too."""
+    xp = namespace(seed)
+    radial, angular = (words(seed, (2, *shape)).astype(dtype) + 0.5) / 2.0**32
+    return xp.sqrt(-2 * xp.log(radial)) * xp.cos(2 * math.pi * angular)
 
 
 def _bits(seed: Array, width: int, shape: tuple[int, ...]) -> Array:

@@ -1,0 +1,181 @@
+"""Code that runs in NumPy or in JAX from one source.
+
+Compiling costs the same for every operation, however seldom it runs. So a direct call on small data
+keeps its state in NumPy, and compiles only the work that is long or that calls a user's function.
+Such code takes its `namespace` from its arrays, and its control flow from here.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, reduce, wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from threadpoolctl import ThreadpoolController
+
+from fejax._base import callables, linalg, padding, solver
+from fejax._base.inputs import PyTree
+from fejax._base.numerics import is_traced, namespace, without_gradient
+from fejax._base.solver import Status
+
+
+def run(kernel: Callable[..., Any], is_cheap: bool, *args: Any) -> Any:
+    """``kernel(*args)``; in NumPy if that is cheap and the call is direct."""
+    if not (is_cheap and padding.is_direct(args)):
+        return kernel(*args)
+    with np.errstate(all="ignore"):
+        return inspect.unwrap(kernel)(*fetched(args))
+
+
+def jit(fn: Callable[..., Any], **options: Any) -> Any:
+    """``fn`` itself if its first argument is on the host, and otherwise compiled."""
+    compiled, plain = callables.jit(fn, **options), np.errstate(all="ignore")(fn)
+
+    @wraps(fn)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (plain if namespace(args[0]) is np else compiled)(*args, **kwargs)
+
+    return either
+
+
+def kernel(fn: Callable[..., Any], **options: Any) -> Any:
+    """``fn`` compiled, with its results back on the host if its first argument is there."""
+    compiled = callables.jit(fn, **options)
+
+    @wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = compiled(*args, **kwargs)
+        return jax.tree.map(solver.awaited, results) if namespace(args[0]) is np else results
+
+    return call
+
+
+def one_thread(applies: bool = True) -> Any:
+    """A context for NumPy's products, whose threads would spin on the cores that XLA needs."""
+    return _thread_pools().limit(limits=1, user_api="blas") if applies else nullcontext()
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def fetched(tree: PyTree) -> PyTree:
+    """The tree with NumPy's arrays for JAX's, other than keys."""
+
+    def fetch(leaf: Any) -> Any:
+        is_array = isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
+        return np.asarray(leaf) if is_array else leaf
+
+    return jax.tree.map(fetch, tree)
+
+
+def placed(tree: PyTree) -> PyTree:
+    """The tree with JAX's arrays for NumPy's. The others stay put: they may span processes."""
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([a for a in leaves if not isinstance(a, Array)]))
+    return jax.tree.unflatten(
+        structure, [a if isinstance(a, Array) else next(moved) for a in leaves]
+    )
+
+
+def where[Tree](condition: Array, chosen: Tree, other: Tree) -> Tree:
+    """One of two pytrees."""
+    if isinstance(condition, Array):
+        return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+    return chosen if condition else other
+
+
+def cond(condition: Array, then: Callable, otherwise: Callable, *args: Any) -> Any:
+    """`lax.cond`. A direct call compiles only the branch that it takes."""
+    if is_traced(condition):
+        return lax.cond(condition, then, otherwise, *args)
+    return (then if condition else otherwise)(*args)
+
+
+def when[State](condition: Array, change: Callable[[State], State], state: State) -> State:
+    """``change(state)`` if the condition holds."""
+    return cond(condition, change, lambda state: state, state)
+
+
+def while_loop(goes_on: Callable[[Any], Any], step: Callable, state: Any) -> Any:
+    """`lax.while_loop`; outside ``jit``, in Python."""
+    if is_traced(state):
+        return lax.while_loop(goes_on, step, state)
+    while goes_on(state):
+        state = step(state)
+    return state
+
+
+def repeat[State](count: Any, step: Callable[[Any, State], State], state: State) -> State:
+    """`lax.fori_loop` from 0."""
+    if namespace(state) is np:
+        return reduce(lambda state, i: step(i, state), range(count), state)
+    return lax.fori_loop(0, count, step, state)
+
+
+def scan(step: Callable, carry: Any, rows: tuple, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan` over a tuple of arrays. On the host, its outputs are a list."""
+    if namespace(carry) is jnp:
+        return lax.scan(step, carry, rows, reverse=reverse)
+    items = list(zip(*rows, strict=True))
+    outputs: list[Any] = [None] * len(items)
+    for i in range(len(items))[:: -1 if reverse else 1]:
+        carry, outputs[i] = step(carry, items[i])
+    return carry, outputs
+
+
+def each(fn: Callable[..., Any], *stacks: PyTree) -> PyTree:
+    """``jax.vmap(fn)(*stacks)``; for stacks on the host, one member after another."""
+    if namespace(stacks) is jnp:
+        return jax.vmap(fn)(*stacks)
+    leaves, structure = jax.tree.flatten(stacks)
+    results = [fn(*jax.tree.unflatten(structure, member)) for member in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *leaves: np.array([np.asarray(a) for a in leaves]), *results)
+
+
+def with_status[State: Any](state: State, condition: Array, status: Status) -> State:
+    """The state, with this status if the condition holds."""
+    return state.replace(status=where(condition, np.int32(status), state.status))
+
+
+def is_running(state: Any) -> Array:
+    return state.status == Status.RUNNING.value
+
+
+def iterate[State: Any](step: Callable[[State], State], state: State, limit: Any) -> State:
+    """`solver.iterate`."""
+    state = with_status(state, state.status == Status.MAX_STEPS.value, Status.RUNNING)
+    state = while_loop(lambda state: is_running(state) & (state.num_steps < limit), step, state)
+    return with_status(state, is_running(state), Status.MAX_STEPS)
+
+
+def softmax(scores: Array) -> tuple[Array, Array]:
+    """``exp(scores)`` normalised along the first axis, or 0 if all are, and the log of its sum."""
+    xp, top = namespace(scores), without_gradient(scores).max(0)
+    top = xp.where(xp.isfinite(top), top, 0)
+    weights = xp.exp(scores - top)
+    total = weights.sum(0)
+    return weights / xp.where(total > 0, total, 1), top + xp.log(total)
+
+
+def or_nan(factor: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
+    """One of NumPy's factorisations, which like JAX's gives NaN where it fails."""
+
+    def guarded(matrix: np.ndarray) -> Any:
+        try:
+            return factor(matrix)
+        except np.linalg.LinAlgError:
+            identity = np.eye(*matrix.shape[-2:], dtype=matrix.dtype)
+            parts = factor(np.broadcast_to(identity, matrix.shape))
+            return jax.tree.map(lambda part: part * np.nan, parts)
+
+    return guarded
+
+
+def factored(name: str, matrix: Any) -> Any:
+    """The "qr", "eigh" or "cholesky" of `linalg`."""
+    is_own = namespace(matrix) is np
+    return (or_nan(getattr(np.linalg, name)) if is_own else getattr(linalg, name))(matrix)
