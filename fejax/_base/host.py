@@ -152,6 +152,14 @@ def iterate[State: Any](step: Callable[[State], State], state: State, limit: Any
     return with_status(state, is_running(state), Status.MAX_STEPS)
 
 
+def added(table: Any, indices: tuple, values: Array) -> Array:
+    """``table.at[indices].add(values)``."""
+    if namespace(table) is jnp:
+        return table.at[indices].add(values)
+    np.add.at(table := table.copy(), indices, values)
+    return table
+
+
 def softmax(scores: Array) -> tuple[Array, Array]:
     """``exp(scores)`` normalised along the first axis, or 0 if all are, and the log of its sum."""
     xp, top = namespace(scores), without_gradient(scores).max(0)

@@ -27,6 +27,8 @@ _SHARED_LOOP, _EVEN_LENGTH = 2**15, 3840
 # For a smaller product, what counts is that it compiles soon.
 _SUMMED_PRODUCT = 2**13
 
+_FUSED_ROW = 32
+
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
 LAPACK_MAY_DEADLOCK = jax.__version_info__ < (0, 12, 2)
@@ -100,6 +102,12 @@ def weighted_sum(matrix: Array, weights: Array, axis: int) -> Array:
     if axis:
         return jnp.sum(matrix * weights, 1)
     return matmul(jnp.stack([weights, jnp.zeros_like(weights)]), matrix)[0]
+
+
+def fuses_softmax(rows: Array) -> bool:
+    """Whether XLA can take a softmax along these rows in one pass, and gains by it."""
+    is_long = rows.dtype == jnp.float32 and rows.shape[-1] >= _FUSED_ROW
+    return is_long and not _BEFORE_0_12 and on_cpu() and not is_spread(rows)
 
 
 def one_at_a_time(fn: Callable[..., Any], *matrices: Array) -> Any:

@@ -14,7 +14,7 @@ from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_or_minus_inf, positive_or_one, weigh
-from fejax.core import duality
+from fejax.core import duality, softmin
 from fejax.core.arguments import Arguments, along, as_argument, checked, kernel, per_problem, posed
 from fejax.core.penalties import KL, Penalty
 from fejax.core.problem import GibbsProblem, for_each_problem
@@ -57,7 +57,7 @@ def gibbs(
 
 @kernel
 def _gibbs(given: Arguments, axis: int, penalty: Penalty | None) -> Array:
-    penalty, problem = posed(given, penalty, axis)
+    penalty, problem = softmin.fused(*posed(given, penalty, axis))
     # A bad loss spreads NaN by itself, so the losses need no pass of their own to be checked.
     temperature = problem.temperature * inputs.nan_unless(problem.is_valid, problem.loss.dtype)
     return duality.minimiser(penalty, problem.replace(temperature=temperature))[0]

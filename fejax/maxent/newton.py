@@ -132,7 +132,9 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
     first = 0, dual.first_scores, 0
-    multipliers, scores, offset = moved if is_plain else host.where(state.must_restart, first, moved)
+    multipliers, scores, offset = (
+        moved if is_plain else host.where(state.must_restart, first, moved)
+    )
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
     # On the boundary the spread vanishes with the residual, so it has a floor.
@@ -272,7 +274,13 @@ class Hessian(NamedTuple):
 
 
 def damped_hessian(
-    dual: Dual, slopes: Array, gradient: Array, damping: Any, tol: Any, is_hard: Any, may_refine: bool = True
+    dual: Dual,
+    slopes: Array,
+    gradient: Array,
+    damping: Any,
+    tol: Any,
+    is_hard: Any,
+    may_refine: bool = True,
 ) -> Hessian:
     """Φ's Hessian, with ``damping`` times each feature's mean square added to its diagonal.
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fejax._base import linalg
+from fejax._base.batching import for_all
 from fejax._base.derivatives import value_and_slope
 from fejax._base.inputs import float_dtype, states_axis
 from fejax._base.numerics import log_or_minus_inf, matmul, two_sum
@@ -25,6 +26,8 @@ SMALLEST_WEIGHT = 1e-30
 
 # More is lost only from log-weights so large that their differences mean nothing.
 _MOST_LOST = 16.0
+# A step that changes the total weight by fewer nats than this needs no guard against overflow.
+_MODEST = 4.0
 
 
 def _resolution(x: Array) -> float:
@@ -167,6 +170,18 @@ class Simplex(Orthant):
         return error <= _sum_tolerance(x)
 
     def advance(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
+        move = jnp.where(self._is_zero(dual), 0, move)
+        logs = (dual - move) + jnp.clip(lost, -_MOST_LOST, _MOST_LOST)
+        weights = jnp.exp(jnp.minimum(logs, 2 * _MODEST))
+        total = self._sum(weights)
+
+        def modestly() -> tuple[Array, Array, Array]:
+            return *two_sum(dual, lost - (move + jnp.log(total))), weights / total
+
+        is_modest = for_all(jnp.abs(jnp.log(lax.stop_gradient(total))) < _MODEST)
+        return lax.cond(is_modest, modestly, lambda: self._advance_far(dual, lost, move))
+
+    def _advance_far(self, dual: Array, lost: Array, move: Array) -> tuple[Array, Array, Array]:
         # What all weights share does not move them, and would swamp the rounding that is kept.
         shared = jnp.min(jnp.where(self._is_zero(dual), jnp.inf, move), self.axis, keepdims=True)
         dual, lost, _ = super().advance(dual, lost, move - lax.stop_gradient(shared))

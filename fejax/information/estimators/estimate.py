@@ -6,7 +6,7 @@ Each estimator fits several models, and keeps the one that does best on held-out
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from fejax._base.batching import for_all
 from fejax._base.derivatives import unknown_slope, with_derivatives_of
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import difference, positive_or_one
+from fejax._base.numerics import difference, namespace, positive_or_one
 
 # EM cannot revive a probability of 0, so a learnt one stays above this.
 LEAST_PROBABILITY = 1e-12
@@ -26,10 +26,10 @@ LEAST_COUNT = 1e-30
 
 def maximise(counts: Array, old: Array) -> Array:
     """The M-step, along the last axis. Zeros stay zero, and a vector with no counts is kept."""
-    total = jnp.sum(counts, -1, keepdims=True)
+    xp, total = namespace(counts, old), counts.sum(-1, keepdims=True)
     is_empty = total < LEAST_COUNT
-    new = jnp.where(is_empty, old, counts / jnp.where(is_empty, 1, total))
-    return jnp.where(old == 0, 0, jnp.maximum(new, LEAST_PROBABILITY))
+    new = xp.where(is_empty, old, counts / xp.where(is_empty, 1, total))
+    return xp.where(old == 0, 0, xp.maximum(new, LEAST_PROBABILITY))
 
 
 def distance(new: Array, old: Array) -> Array:

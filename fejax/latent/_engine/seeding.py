@@ -49,7 +49,8 @@ def seeded(
     def start(index: Any, shares: Any) -> PyTree:
         if order is not None:
             shares = shares[:, xp.argsort(matmul(order, shares) / shares.sum(0), stable=True)]
-        return family.init(key if xp is np else jax.random.fold_in(key, index), columns.T, shares)
+        needs_key = xp is jnp or family._starts_at_random
+        return family.init(jax.random.fold_in(key, index) if needs_key else key, columns.T, shares)
 
     # Refining makes starts better but more alike, so half go without.
     is_refined = indices % 2 == 0

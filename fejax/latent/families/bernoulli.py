@@ -72,4 +72,4 @@ class Bernoulli(TableFamily):
 def _uncertain(probs: Array) -> Array:
     # Nearer to 1 than this, the rounding of a sum would keep EM from settling.
     least = jnp.finfo(probs.dtype).eps ** 0.85
-    return jnp.clip(probs, least, 1 - least)
+    return probs.clip(least, 1 - least)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import inputs
+from fejax._base import host, inputs, streams
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import einsum, is_traced, log_or_minus_inf
+from fejax._base.numerics import einsum, is_traced, log_or_minus_inf, namespace
 from fejax._base.records import static
 from fejax.latent._engine import charts, probabilities
 from fejax.latent._engine.charts import Chart, Held
@@ -67,13 +67,17 @@ class Categorical(TableFamily):
         self, params: Array, data: Array, responsibilities: Array, observed: Array | None = None
     ) -> Array:
         columns, k = data.shape[1], responsibilities.shape[1]
-        table = jnp.zeros((columns, self._size, k), responsibilities.dtype)
+        xp = namespace(data, responsibilities)
+        table = xp.zeros((columns, self._size, k), responsibilities.dtype)
         shares = only(None if observed is None else observed[..., None], responsibilities[:, None])
-        table = table.at[jnp.arange(columns), data.astype(int)].add(shares)
-        return jnp.moveaxis(table, -1, 0)
+        return xp.moveaxis(host.added(table, (xp.arange(columns), data.astype(int)), shares), -1, 0)
 
     def maximise(self, params: Array | None, statistics: Array, counts: Array) -> Array:
-        old = jnp.full_like(statistics, 1 / self._size) if params is None else params
+        old = (
+            namespace(statistics).full_like(statistics, 1 / self._size)
+            if params is None
+            else params
+        )
         return probabilities.maximise(statistics, old)
 
     def sample(self, key: Array, params: Array, labels: Array) -> Array:
@@ -82,7 +86,8 @@ class Categorical(TableFamily):
     def init(self, key: Array, data: Array, responsibilities: Array) -> Array:
         # Codes have no geometry, so their clusters are poor and may coincide: blur, and add noise.
         probs = super().init(key, data, responsibilities + shared_evenly(responsibilities))
-        noise = jax.random.uniform(key, probs.shape, probs.dtype, minval=0.2)
+        seed = streams.words(namespace(data).asarray(jax.random.key_data(key)), (2,))
+        noise = 0.2 + 0.8 * streams.words(seed, probs.shape).astype(probs.dtype) / 2.0**32
         return probabilities.maximise(probs * noise, probs)
 
     def num_parameters(self, params: Array) -> int:
@@ -132,15 +137,18 @@ class Categorical(TableFamily):
 
     def features(self, data: Array, weights: Array) -> Array:
         size = min(self._size, _MOST_INDICATORS)
-        return jax.nn.one_hot(data.astype(int) % size, size, dtype=data.dtype).reshape(
-            len(data), -1
-        )
+        is_own = (data.astype(int) % size)[..., None] == np.arange(size)
+        return is_own.astype(data.dtype).reshape(len(data), -1)
 
     def distance(self, new: Array, old: Array, shares: Array) -> Array:
         return jnp.sum(shares[:, None] * probabilities.distance(new, old))
 
     def extrapolate(self, new: Array, old: Array, factor: Array) -> Array:
         return probabilities.extrapolate(new, old, factor)
+
+    @property
+    def _starts_at_random(self) -> bool:
+        return True
 
     @property
     def _size(self) -> int:

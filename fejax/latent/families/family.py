@@ -66,7 +66,7 @@ class Family(FamilyHooks):
         """Parameters from a clustering. By default an M-step, with None for ``params``."""
         shared, weights = shared_evenly(responsibilities), responsibilities.sum(1)
         # Even a small share of an outlier would drag every component away.
-        is_near = jnp.max(standard.standardised(data, weights) ** 2, 1) * weights <= 1
+        is_near = (standard.standardised(data, weights) ** 2).max(1) * weights <= 1
         blurred = responsibilities + _START_BLUR * is_near[:, None] * (shared - responsibilities)
         return self.maximise(None, self.statistics(None, data, blurred), blurred.sum(0))
 
@@ -126,6 +126,10 @@ class TableFamily(Family):
     def _factored(self, params: Array, data: Array, observed: Array | None = None) -> Factored:
         factors = self._factors(params, data)
         return (factors if observed is None else factors.where(observed[..., None])).product(1)
+
+    @property
+    def _suits_numpy(self) -> bool:
+        return self._is_built_in
 
     @property
     def _can_vanish(self) -> bool:

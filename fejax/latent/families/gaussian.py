@@ -73,7 +73,7 @@ class Gaussian(Family):
 
     @property
     def _suits_numpy(self) -> bool:
-        return type(self) is Gaussian
+        return self._is_built_in
 
     @property
     def _is_matrix(self) -> bool:

@@ -112,6 +112,11 @@ class FamilyHooks(Record):
         return False
 
     @property
+    def _starts_at_random(self) -> bool:
+        """For a family that `_suits_numpy`: whether `init` reads its key."""
+        return False
+
+    @property
     def _can_vanish(self) -> bool:
         """Whether there are any `_vanishing` values."""
         return False

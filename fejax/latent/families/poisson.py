@@ -10,6 +10,7 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import namespace
 from fejax.core.penalties import KL
 from fejax.latent._engine import charts, probabilities
 from fejax.latent._engine.charts import Chart, Held
@@ -39,7 +40,7 @@ class Poisson(TableFamily):
         return Factored(loss + jnp.where(is_zero, rates - 1, 0), powers)
 
     def maximise(self, params: Array, statistics: Array, counts: Array) -> Array:
-        return jnp.maximum(statistics / counts[:, None], LEAST_PROBABILITY)
+        return namespace(counts).maximum(statistics / counts[:, None], LEAST_PROBABILITY)
 
     def sample(self, key: Array, params: Array, labels: Array) -> Array:
         return jax.random.poisson(key, params[labels])
@@ -54,7 +55,7 @@ class Poisson(TableFamily):
 
     def features(self, data: Array, weights: Array) -> Array:
         # The square root gives every rate the same spread.
-        return jnp.sqrt(data)
+        return namespace(data).sqrt(data)
 
     def distance(self, new: Array, old: Array, shares: Array) -> Array:
         return jnp.sum(shares * probabilities.distance(new, old))

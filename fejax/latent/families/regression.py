@@ -252,6 +252,10 @@ class Regression(Gaussian):
         return jnp.broadcast_to(value, self.num_covariates)
 
     @property
+    def _suits_numpy(self) -> bool:
+        return False
+
+    @property
     def _components_type(self) -> type:
         return RegressionComponents
 

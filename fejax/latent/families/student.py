@@ -15,7 +15,7 @@ from jax import Array
 
 from fejax._base import inputs
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import namespace, positive_or_one
 from fejax._base.results import per_member
 from fejax.latent._engine import charts
 from fejax.latent._engine.charts import Chart, Held
@@ -95,9 +95,9 @@ class StudentT(Gaussian):
         return self._with_freedom(new, params.degrees_of_freedom * jnp.exp(step))
 
     def _with_freedom(self, params: Any, learnt: Array) -> Any:
-        learnt = jnp.clip(learnt, _LEAST_FREEDOM, _MOST_FREEDOM)
+        learnt = learnt.clip(_LEAST_FREEDOM, _MOST_FREEDOM)
         freedom = learnt if self.degrees_of_freedom is None else self.degrees_of_freedom
-        return params.replace(degrees_of_freedom=jnp.full_like(learnt, freedom))
+        return params.replace(degrees_of_freedom=namespace(learnt).full_like(learnt, freedom))
 
     def components(
         self, means: ArrayLike, covariances: ArrayLike = 1.0, degrees_of_freedom: ArrayLike = None
@@ -120,7 +120,7 @@ class StudentT(Gaussian):
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> StudentTComponents:
         gaussian = super().init(key, data, responsibilities)
-        freedom = jnp.full_like(gaussian.means[:, 0], _FIRST_FREEDOM)
+        freedom = namespace(data).full_like(gaussian.means[:, 0], _FIRST_FREEDOM)
         start = StudentTComponents(**vars(gaussian), degrees_of_freedom=freedom)
         return self._with_freedom(start, freedom)
 

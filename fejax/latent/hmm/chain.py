@@ -127,12 +127,12 @@ def filtered(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
 
 def smoothed(messages: "Messages", chain: Chain, layout: Layout) -> Passes:
     """Also the marginals of each state and of each pair, which are the E-step."""
-    value, known, (gap, is_cut, chunks) = _forward(messages, chain, layout)
+    value, known, (evidence, is_cut, chunks) = _forward(messages, chain, layout)
     last = messages.probs(known.last)
     if chunks:
         spans, ends = chunks
         last = _side_by_side(_smoothed_ends(spans, ends, messages.temperature, layout.is_parallel))
-    return Passes(value, *messages.backward(last, known, gap, is_cut))
+    return Passes(value, *messages.backward(last, known, evidence, is_cut))
 
 
 def best_path(chain: Chain, layout: Layout) -> tuple[Array, Array]:
@@ -152,15 +152,16 @@ def _forward(messages: "Messages", chain: Chain, layout: Layout) -> tuple[Array,
     position, loss = chain.position[:, None], chain.loss
     # The initial distribution joins the loss as a logarithm, so that it cannot underflow.
     loss -= jnp.where(position == 0, log_or_minus_inf(chain.initial)[:, None], 0)
-    gap, least = relative(jnp.where(position < 0, 0, loss), 1)
+    gap, least = relative(materialised(jnp.where(position < 0, 0, loss)), 1)
     is_cut, first, chunks = position[:, 0] <= 0, jnp.zeros_like(gap[0]), None
+    evidence = messages.evidence(gap)
     if count > 1:
-        spans = messages.span(gap, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
+        spans = messages.span(evidence, is_cut).reshape(k, k, count, lanes).transpose(2, 1, 0, 3)
         ends = _filtered_ends(spans, messages.temperature, is_parallel)
         first, chunks = _side_by_side(jnp.concatenate([ends[:1], ends[:-1]])), (spans, ends)
-    known = messages.forward(first, gap, is_cut)
+    known = messages.forward(first, evidence, is_cut)
     terms = least + messages.energy(known.totals), chain.position >= 0
-    return _long_sum(*(a.reshape(-1, lanes) for a in terms)), known, (gap, is_cut, chunks)
+    return _long_sum(*(a.reshape(-1, lanes) for a in terms)), known, (evidence, is_cut, chunks)
 
 
 class Forward(NamedTuple):
@@ -179,8 +180,7 @@ class Forward(NamedTuple):
 class Messages(Record):
     """Messages as free energies. They cost ``k²`` exponentials a step, and never underflow.
 
-    ``gap`` is each step's loss above its least. A step that is *cut* starts a sequence, or is
-    padding, and hears nothing from the step before.
+    A step that is *cut* starts a sequence, or is padding, and hears nothing from the step before.
 
     Attributes:
         cost: Minus the logarithm of the transition matrix.
@@ -198,17 +198,23 @@ class Messages(Record):
         """The distributions that messages stand for."""
         return gibbs(messages, self.temperature, axis=-2)
 
-    def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
+    def evidence(self, gap: Array) -> Array:
+        """Each step's loss above its least, in the form that the passes take."""
+        return gap
+
+    def forward(self, first: Array, evidence: Array, is_cut: Array) -> Forward:
         """Filter, from the free energies ``first`` of the step before."""
 
         def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
             after, total = self._normalised(self._advanced(message, *item))
             return after, (message, total)
 
-        last, (before, totals) = lax.scan(_thrifty(step), self._normalised(first)[0], (gap, is_cut))
+        last, (before, totals) = lax.scan(
+            _thrifty(step), self._normalised(first)[0], (evidence, is_cut)
+        )
         return Forward(before, last, totals)
 
-    def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
+    def backward(self, last: Array, known: Forward, evidence: Array, is_cut: Array) -> tuple:
         """Every step's marginal and the expected transition counts, from the last marginal."""
 
         # Going back through q(state | next state) keeps to one distribution where paths tie.
@@ -225,13 +231,15 @@ class Messages(Record):
         carry, marginals = lax.scan(_thrifty(step), (last, zero, zero), items, reverse=True)
         return marginals, carry[1]
 
-    def span(self, gap: Array, is_cut: Array) -> Array:
+    def span(self, evidence: Array, is_cut: Array) -> Array:
         """The free energy of ending in ``j`` from ``i``, as ``(j, i, lanes)``, less a constant."""
 
         def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
             return relative(self._advanced(message, item[0][:, None], item[1]), (0, 1))[0], None
 
-        return lax.scan(_thrifty(step), -log_or_minus_inf(_identities(gap)), (gap, is_cut))[0]
+        return lax.scan(
+            _thrifty(step), -log_or_minus_inf(_identities(evidence)), (evidence, is_cut)
+        )[0]
 
     def _advanced(self, message: Array, gap: Array, is_cut: Array) -> Array:
         cost = jnp.where(is_cut, 0, jnp.expand_dims(self.cost, range(2, message.ndim + 1)))
@@ -262,7 +270,10 @@ class ScaledMessages(Messages):
     def probs(self, messages: Array) -> Array:
         return messages
 
-    def forward(self, first: Array, gap: Array, is_cut: Array) -> Forward:
+    def evidence(self, gap: Array) -> Array:
+        return jnp.exp(score(gap, self.temperature))
+
+    def forward(self, first: Array, evidence: Array, is_cut: Array) -> Forward:
         onward, first = _with_total(self.factors.T), gibbs(first, self.temperature, axis=0)
 
         # A step's product also sums the message that it hears, so totals come one step late.
@@ -270,11 +281,11 @@ class ScaledMessages(Messages):
             predicted, total = _predicted(onward, joint, item[1])
             return predicted * item[0], (joint / positive_or_one(total), total)
 
-        last, (before, totals) = lax.scan(step, first, (self._evidence(gap), is_cut))
+        last, (before, totals) = lax.scan(step, first, (evidence, is_cut))
         totals = jnp.concatenate([totals[1:], last.sum(0, keepdims=True)])
         return Forward(before, last / positive_or_one(totals[-1]), totals)
 
-    def backward(self, last: Array, known: Forward, gap: Array, is_cut: Array) -> tuple:
+    def backward(self, last: Array, known: Forward, evidence: Array, is_cut: Array) -> tuple:
         factors = self.factors
 
         # Marginals and pairs are found inside the scan, while each step is still in the cache.
@@ -288,12 +299,12 @@ class ScaledMessages(Messages):
             return (earlier * scale + cut, before, pairs, lost), after * future
 
         end = jnp.where(known.last == 0, 0, last / positive_or_one(known.last))
-        items, zero = (self._evidence(gap), is_cut, known.before), jnp.zeros_like(factors)
+        items, zero = (evidence, is_cut, known.before), jnp.zeros_like(factors)
         start = end, known.last, zero, zero
         (*_, pairs, _), marginals = lax.scan(step, start, items, reverse=True)
         return marginals, factors * pairs
 
-    def span(self, gap: Array, is_cut: Array) -> Array:
+    def span(self, evidence: Array, is_cut: Array) -> Array:
         onward = _with_total(self.factors.T)
 
         # Starts differ only by their first transition, so their ratios stay in range.
@@ -302,13 +313,10 @@ class ScaledMessages(Messages):
             scale = carry[1] * (totals / positive_or_one(totals[0]))
             return (predicted * item[0][:, None], scale), None
 
-        start = _identities(gap)
-        items = self._evidence(gap), is_cut
+        start = _identities(evidence)
+        items = evidence, is_cut
         (joint, scale), _ = lax.scan(step, (start, jnp.ones_like(start[0])), items)
         return self.energy(joint) + self.energy(scale)
-
-    def _evidence(self, gap: Array) -> Array:
-        return jnp.exp(score(gap, self.temperature))
 
 
 def through_zeros(
@@ -406,9 +414,9 @@ def relative(energy: Array, axis: Any) -> tuple[Array, Array]:
     return energy - jnp.where(jnp.isinf(least), 0, least), least.squeeze(axis)
 
 
-def _identities(gap: Array) -> Array:
-    _, k, lanes = gap.shape
-    return jnp.broadcast_to(jnp.eye(k, dtype=gap.dtype)[..., None], (k, k, lanes))
+def _identities(evidence: Array) -> Array:
+    _, k, lanes = evidence.shape
+    return jnp.broadcast_to(jnp.eye(k, dtype=evidence.dtype)[..., None], (k, k, lanes))
 
 
 def _with_total(matrix: Array) -> Array:
