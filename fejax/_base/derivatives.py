@@ -11,6 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fejax._base.numerics import is_traced
+
 
 def is_perturbed(tangent: Any) -> bool:
     """Whether a rule with symbolic zeros is being asked for the derivative in this pytree."""
@@ -39,6 +41,8 @@ def with_derivatives_of(fn: Callable[..., Any], value: Any, *args: Any) -> Any:
 
     ``fn`` is called later, so it must take every traced value through ``args``.
     """
+    if not is_traced((value, args)):
+        return value
     return _with_derivatives_of(fn, lax.stop_gradient(value), args)
 
 

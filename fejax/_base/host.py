@@ -88,7 +88,7 @@ def where[Tree](condition: Array, chosen: Tree, other: Tree) -> Tree:
     return chosen if condition else other
 
 
-def cond(condition: Array, then: Callable, otherwise: Callable, *args: Any) -> Any:
+def cond(condition: Any, then: Callable, otherwise: Callable, *args: Any) -> Any:
     """`lax.cond`. A direct call compiles only the branch that it takes."""
     if is_traced(condition):
         return lax.cond(condition, then, otherwise, *args)
@@ -145,11 +145,19 @@ def is_running(state: Any) -> Array:
     return state.status == Status.RUNNING.value
 
 
-def iterate[State: Any](step: Callable[[State], State], state: State, limit: Any) -> State:
-    """`solver.iterate`."""
-    state = with_status(state, state.status == Status.MAX_STEPS.value, Status.RUNNING)
-    state = while_loop(lambda state: is_running(state) & (state.num_steps < limit), step, state)
-    return with_status(state, is_running(state), Status.MAX_STEPS)
+def like[Tree](tree: Tree, old: Tree) -> Tree:
+    """``tree`` in the types of ``old``. NumPy widens what it computes from integers."""
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), tree, old)
+
+
+def with_row[Tree](tables: Tree, index: Any, row: Any) -> Tree:
+    """``table.at[index].set(row)`` for each leaf; past the end, nothing changes."""
+
+    def changed(table: Array, row: Array) -> Array:
+        is_own = np.arange(len(table)).reshape(-1, *[1] * (table.ndim - 1)) == index
+        return namespace(table, row, index).where(is_own, row, table)
+
+    return jax.tree.map(changed, tables, row)
 
 
 def added(table: Any, indices: tuple, values: Array) -> Array:
@@ -160,13 +168,13 @@ def added(table: Any, indices: tuple, values: Array) -> Array:
     return table
 
 
-def softmax(scores: Array) -> tuple[Array, Array]:
-    """``exp(scores)`` normalised along the first axis, or 0 if all are, and the log of its sum."""
-    xp, top = namespace(scores), without_gradient(scores).max(0)
+def softmax(scores: Array, axis: int = 0) -> tuple[Array, Array]:
+    """``exp(scores)`` normalised, or 0 if all are, and the logarithm of its sum."""
+    xp, top = namespace(scores), without_gradient(scores).max(axis, keepdims=True)
     top = xp.where(xp.isfinite(top), top, 0)
     weights = xp.exp(scores - top)
-    total = weights.sum(0)
-    return weights / xp.where(total > 0, total, 1), top + xp.log(total)
+    total = weights.sum(axis, keepdims=True)
+    return weights / xp.where(total > 0, total, 1), (top + xp.log(total)).squeeze(axis)[()]
 
 
 def or_nan(factor: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
@@ -184,6 +192,6 @@ def or_nan(factor: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
 
 
 def factored(name: str, matrix: Any) -> Any:
-    """The "qr", "eigh" or "cholesky" of `linalg`."""
+    """The "qr", "eigh" or "cholesky" of `linalg`. On the host, a failure spoils a whole stack."""
     is_own = namespace(matrix) is np
     return (or_nan(getattr(np.linalg, name)) if is_own else getattr(linalg, name))(matrix)

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fejax._base.numerics import namespace
+
 type ArrayLike = Any
 """A JAX or NumPy array, a number, a nested list or a pandas object."""
 
@@ -311,4 +313,4 @@ def float_dtype(*arrays: Any) -> np.dtype:
 
 def nan_unless(valid: Any, dtype: Any) -> Array:
     """A factor that makes a value, and its gradient too, NaN where the input was not valid."""
-    return jnp.where(valid, 1, jnp.nan).astype(dtype)
+    return namespace(valid).where(valid, 1, np.nan).astype(dtype)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base.numerics import namespace
 from fejax._base.solver import Solution, Status, first_status, iterate
 
 
@@ -37,34 +38,35 @@ def find_root(
         tol: The residual at which one last Newton step ends the search.
         max_steps: The step limit.
     """
-    eps = jnp.finfo(start.dtype).eps
+    xp = namespace(start)
+    eps = np.finfo(start.dtype).eps
 
     def step(root: Root) -> Root:
         x = root.value
         residual, move = newton(x)
-        error = jnp.abs(residual)
-        lower = jnp.where(residual > 0, x, root.lower)
-        upper = jnp.where(residual < 0, x, root.upper)
+        error = xp.abs(residual)
+        lower = xp.where(residual > 0, x, root.lower)
+        upper = xp.where(residual < 0, x, root.upper)
         # NaN ends the search too: the caller's answer is then NaN.
-        done = ~((error > tol) & (upper - lower > 2 * eps * jnp.abs(x)))
+        done = ~((error > tol) & (upper - lower > 2 * eps * xp.abs(x)))
         # Moving by at least one rounding closes the bracket when the residual cannot get smaller.
-        least = jnp.where(done, 0, eps * jnp.abs(x))
-        trial = x + jnp.sign(residual) * jnp.maximum(jnp.abs(move), least)
+        least = xp.where(done, 0, eps * xp.abs(x))
+        trial = x + xp.sign(residual) * xp.maximum(xp.abs(move), least)
         trusted = (lower <= trial) & (trial <= upper) & (error < 0.9 * root.last_error)
-        trial = jnp.where(trusted, trial, jnp.where(done, x, (lower + upper) / 2))
+        trial = xp.where(trusted, trial, xp.where(done, x, (lower + upper) / 2))
         running = root.status == Status.RUNNING.value
         return Root(
-            jnp.where(running, trial, x),
+            xp.where(running, trial, x),
             lower,
             upper,
-            jnp.where(trusted, error, jnp.inf),
+            xp.where(trusted, error, np.inf),
             status=first_status((done, Status.CONVERGED), default=root.status),
             num_steps=root.num_steps + 1,
         )
 
-    status = jnp.full_like(start, Status.RUNNING.value, jnp.int32)
+    status = xp.full_like(start, Status.RUNNING.value, np.int32)
     first = Root(
-        start, lower, upper, jnp.full_like(start, jnp.inf), status=status, num_steps=jnp.int32(0)
+        start, lower, upper, xp.full_like(start, np.inf), status=status, num_steps=xp.int32(0)
     )
     return iterate(step, first, max_steps)
 

@@ -94,9 +94,13 @@ def iterate[State: Any](step: Callable[[State], State], state: State, max_steps:
     state = state.replace(status=first_status((was_paused, Status.RUNNING), default=state.status))
 
     def unfinished(state: State) -> Array:
-        return jnp.any((state.status == Status.RUNNING.value) & (state.num_steps < max_steps))
+        return ((state.status == Status.RUNNING.value) & (state.num_steps < max_steps)).any()
 
-    state = lax.while_loop(unfinished, step, state)
+    if namespace(state) is np:
+        while unfinished(state):
+            state = step(state)
+    else:
+        state = lax.while_loop(unfinished, step, state)
     ran_out = state.status == Status.RUNNING.value
     return state.replace(status=first_status((ran_out, Status.MAX_STEPS), default=state.status))
 

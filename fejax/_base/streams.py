@@ -33,11 +33,21 @@ def mixed(state: Array) -> Array:
     return state ^ state >> 16
 
 
+def uniform(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers strictly between 0 and 1."""
+    return ((words(seed, shape) >> 9).astype(dtype) + 0.5) / 2**23
+
+
 def normal(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     """Standard normal numbers by Box and Muller's method, which NumPy can follow too."""
-    xp = namespace(seed)
-    radial, angular = (words(seed, (2, *shape)).astype(dtype) + 0.5) / 2.0**32
+    xp, (radial, angular) = namespace(seed), uniform(seed, (2, *shape), dtype)
     return xp.sqrt(-2 * xp.log(radial)) * xp.cos(2 * math.pi * angular)
+
+
+def folded(seed: Array, number: Any) -> Array:
+    """Another seed for each number."""
+    xp = namespace(seed, number)
+    return words(xp.append(seed, xp.asarray(number).astype(np.uint32)), (2,))
 
 
 def _bits(seed: Array, width: int, shape: tuple[int, ...]) -> Array:
@@ -50,7 +60,7 @@ _GENERATOR: Any = define_prng_impl(
     seed=lambda number: jnp.full(2, number, jnp.uint32),
     split=lambda seed, shape: words(seed, (*shape, 2)),
     random_bits=_bits,
-    fold_in=lambda seed, number: words(jnp.append(seed, number), (2,)),
+    fold_in=folded,
     name="fejax",
 )
 

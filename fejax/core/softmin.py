@@ -26,7 +26,7 @@ def fused(penalty: Penalty, problem: GibbsProblem) -> tuple[Penalty, GibbsProble
     if not (is_plain and fuses_softmax(problem.loss)):
         return penalty, problem
     least = _reduced(lambda a, b: lax.min(a, b), lax.stop_gradient(problem.loss), _LIMITS.max)
-    return _FusedKL(), _FusedProblem(**vars(problem) | {"least": least})
+    return _FusedKL(), _FusedProblem(**vars(problem.replace(least=least)))
 
 
 class _FusedProblem(GibbsProblem):

@@ -131,7 +131,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     shift = state.weights.threshold
     multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
-    first = 0, dual.first_scores, 0
+    first: Any = 0, dual.first_scores, 0
     multipliers, scores, offset = (
         moved if is_plain else host.where(state.must_restart, first, moved)
     )

@@ -176,7 +176,9 @@ class Simplex(Orthant):
         total = self._sum(weights)
 
         def modestly() -> tuple[Array, Array, Array]:
-            return *two_sum(dual, lost - (move + jnp.log(total))), weights / total
+            net, rest = two_sum(move, jnp.log(total))
+            new, rounding = two_sum(dual, lost - net)
+            return new, rounding - rest, weights / total
 
         is_modest = for_all(jnp.abs(jnp.log(lax.stop_gradient(total))) < _MODEST)
         return lax.cond(is_modest, modestly, lambda: self._advance_far(dual, lost, move))

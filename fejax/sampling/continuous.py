@@ -8,11 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from fejax._base import callables, inputs
+from fejax._base import host, inputs
 from fejax._base.inputs import ArrayLike, PyTree
+from fejax._base.numerics import namespace, without_gradient
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status
 from fejax.core.gaussian import Gaussian
@@ -20,7 +23,7 @@ from fejax.sampling import review, tempering, verdict
 from fejax.sampling.parameters import ParameterWalk, Start
 from fejax.sampling.tempering import TemperingState
 from fejax.sampling.verdict import Samples
-from fejax.variational.checks import LARGEST_MISSED_MASS, rounding_error
+from fejax.variational.checks import LARGEST_MISSED_MASS, rounding_at
 from fejax.variational.target import Target, explain_invalid, pose
 
 _MOST_VALUES = 2**27
@@ -107,7 +110,8 @@ def step(state: TemperingState, target: Target) -> TemperingState:
 
 def result(state: TemperingState, target: Target, num_samples: int | None = None) -> Samples:
     """What `sample` returns, from its last state."""
-    outcome, passes = _conclude(state, ParameterWalk(target), num_samples or state.latest.loss.size)
+    sizes = state.cloud.loss.size, num_samples or state.latest.loss.size
+    outcome, passes = tempering.called(_conclude, state, ParameterWalk(target), *sizes)
     explain = {
         Status.INVALID: lambda: explain_invalid(target),
         Status.INFEASIBLE: lambda: (
@@ -129,12 +133,15 @@ def _as_start(fit: Any, size: int) -> Start:
     return Start(gaussian, jnp.bool_(False), has_looked, is_own=False)
 
 
-@partial(callables.jit, static_argnames="num_samples")
+@partial(host.jit, static_argnames="num_samples")
 def _conclude(state: TemperingState, walk: ParameterWalk, num_samples: int) -> tuple[Samples, dict]:
-    state, fixed = lax.stop_gradient((state, walk))
-    start, energy, point = state.tuning.start, fixed.target.energy, state.cloud.states[:, 0]
-    blur = jnp.finfo(point.dtype).eps * jnp.abs(energy(point))
-    blur = jnp.fmax(blur, rounding_error(energy, point) if fixed.has_gradient() else 0)
+    state, target = without_gradient((state, walk.target))
+    start, cloud = state.tuning.start, jax.tree.map(lambda a: a[..., 0], state.cloud)
+    blur = np.finfo(cloud.loss.dtype).eps * abs(
+        cloud.remaining(target.temperature) - cloud.log_start
+    )
+    if target.has_gradient():
+        blur = namespace(blur).fmax(blur, rounding_at(cloud.states, target))
     checks = {"modes": start.has_looked, "agreement": review.agree(state)}
     return verdict.conclude(
         state, walk, num_samples, blur, start.is_prior, state.tuning.bridged, checks

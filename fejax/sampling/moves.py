@@ -14,12 +14,15 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.nn import logsumexp
 
+from fejax._base import host, streams
+from fejax._base.numerics import namespace
 from fejax._base.records import Record
 from fejax.sampling.proposal import Proposal
-from fejax.sampling.tempering import Cloud, Turn
+from fejax.sampling.tempering import Cloud, Turn, merged
 
 # Glides join in when fewer jumps than this are accepted, or after this many moves.
 _ENOUGH_JUMPS, _PATIENCE = 0.25, 4
@@ -48,19 +51,20 @@ class Moves(Record):
 
     @classmethod
     def around(cls, points: Array) -> Self:
-        proposal = jax.vmap(Proposal.around)(halves(points))
-        log_joint = jnp.zeros((*proposal.log_weights.shape, points.shape[1] // 2), points.dtype)
-        steps = jnp.full_like(proposal.log_weights, len(points) ** -0.25)
-        return cls(proposal, log_joint, steps, jnp.ones((), points.dtype), jnp.bool_(False))
+        xp = namespace(points)
+        proposal = host.each(Proposal.around, halves(points))
+        log_joint = xp.zeros((*proposal.log_weights.shape, points.shape[1] // 2), points.dtype)
+        steps = xp.full_like(proposal.log_weights, len(points) ** -0.25)
+        return cls(proposal, log_joint, steps, xp.ones((), points.dtype), xp.bool_(False))
 
     def adapted(self, points: Array, is_counted: Array, slowest: Array) -> Self:
         """The moves for a new stage. ``slowest`` is the row that the last stage mixed least."""
         points, is_counted = halves(points), halves(is_counted)
-        refit = jax.vmap(partial(Proposal.refitted, row=slowest))
-        proposal = refit(self.proposal, points[::-1], is_counted[::-1])
-        proposal = jax.tree.map(partial(jnp.where, self.is_offering), self.proposal, proposal)
-        log_joint = _log_joint(proposal, points)
-        return self.replace(proposal=proposal, log_joint=log_joint, is_offering=jnp.bool_(False))
+        refit = partial(Proposal.refitted, row=slowest)
+        proposal = host.each(refit, self.proposal, points[::-1], is_counted[::-1])
+        proposal = host.where(self.is_offering, self.proposal, proposal)
+        log_joint = host.each(Proposal.log_joint, proposal, points)
+        return self.replace(proposal=proposal, log_joint=log_joint, is_offering=np.False_)
 
     def including(self, component: Proposal) -> Self:
         """The moves with this component in both proposals."""
@@ -69,17 +73,14 @@ class Moves(Record):
         return self.replace(proposal=proposal, is_offering=jnp.bool_(True))
 
 
-_log_joint = jax.vmap(Proposal.log_joint)
-
-
 def halves(values: Array) -> Array:
     """The two halves of the last axis, along a new first one."""
-    return jnp.moveaxis(values.reshape(*values.shape[:-1], 2, -1), -2, 0)
+    return namespace(values).moveaxis(values.reshape(*values.shape[:-1], 2, -1), -2, 0)
 
 
 def joined(parts: Array) -> Array:
     """The inverse of `halves`."""
-    return lax.collapse(jnp.moveaxis(parts, 0, -2), -2)
+    return merged(namespace(parts).moveaxis(parts, 0, -2))
 
 
 def random_parts(key: Array, proposal: Proposal, count: int) -> tuple[Array, Array, Array]:
@@ -93,9 +94,19 @@ def random_parts(key: Array, proposal: Proposal, count: int) -> tuple[Array, Arr
 
 def chosen(log_weights: Array, uniforms: Array) -> Array:
     """For each half, a component for each particle, as a column that is true in one place."""
-    ends = jnp.cumsum(jax.nn.softmax(log_weights, 1), 1)
-    index = jnp.sum(ends[:, :-1] < uniforms[:, None], 1, keepdims=True)
-    return index == jnp.arange(log_weights.shape[1])[:, None]
+    xp = namespace(uniforms)
+    ends = xp.cumsum(host.softmax(log_weights, 1)[0], 1)
+    index = xp.sum(ends[:, :-1] < uniforms[:, None], 1, keepdims=True)
+    return index == xp.arange(log_weights.shape[1])[:, None]
+
+
+def fresh(seed: Array, proposal: Proposal, count: int) -> Array:
+    """For each half, so many draws from its proposal."""
+    dtype = proposal.means.dtype
+    noise = streams.normal(seed, (2, proposal.size, count), dtype)
+    uniforms = streams.uniform(seed + 1, (2, proposal.freedom // 2 + 1, count), dtype)
+    is_chosen = chosen(proposal.log_weights[..., None], uniforms[:, 0])
+    return host.each(Proposal.draws, proposal, is_chosen, noise, uniforms[:, 1:])
 
 
 def move(
@@ -127,7 +138,7 @@ def move(
         return _glide(proposal, is_chosen, halves(cloud.states), noise, steps, leaps, gradient)
 
     points, cooling = lax.cond(is_glide, glide, jump)
-    trial, new = cloud_at(joined(points)), _log_joint(proposal, points)
+    trial, new = cloud_at(joined(points)), jax.vmap(Proposal.log_joint)(proposal, points)
     # A glide must also keep the chance of its component, which is joint over marginal.
     gain = halves(energy(cloud) - energy(trial)) + logsumexp(old, 1) - logsumexp(new, 1)
     gain += jnp.where(is_glide, cooling + own(new - old), 0)

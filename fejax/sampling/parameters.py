@@ -1,13 +1,16 @@
 """Continuous parameters as a `Walk`: where their particles start, and what moves them."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from fejax._base import host, streams
 from fejax._base.inputs import PyTree
+from fejax._base.numerics import namespace
 from fejax._base.records import Record, static
 from fejax.core.gaussian import DiagonalGaussian, Gaussian
 from fejax.sampling import moves, review
@@ -19,6 +22,8 @@ from fejax.variational.target import Target
 # a margin, in nats, of the best draw at any.
 _WIDTHS, _MARGIN = 2 * 4.0 ** np.arange(10), 8.0
 _FARTHEST = 1e15
+# Up to this many values in a cloud, NumPy takes the stages of a run sooner than XLA compiles them.
+_MOST_HOST_VALUES = 2**17
 
 
 class Start(Record):
@@ -71,72 +76,80 @@ class ParameterWalk(Walk):
     def work(self) -> int:
         return self.target.width + 16 * self.target.space.flat.size
 
-    def terms(self, states: Array) -> tuple[Array, Array]:
+    def on_host(self, num_particles: int) -> Walk | None:
+        if num_particles * self.target.space.flat.size > _MOST_HOST_VALUES:
+            return None
+        return ParameterWalk(self.target.on_host(), host.fetched(self.start))
+
+    def terms(self, states: Array) -> Any:
+        if namespace(states) is np:
+            return self.target.terms_at(states.T, "sample")
         return self.target.map(self.target.terms, states.T)
 
     def features(self, cloud: Cloud) -> Array:
-        return jnp.vstack([cloud.states, cloud.loss])
+        return namespace(cloud).vstack([cloud.states, cloud.loss])
 
     def shown(self, states: Array) -> PyTree:
-        return self.target.map(self.target.shown, states.T)
+        return _shown(states, self.target)
 
     def is_unbounded(self, cloud: Cloud) -> Array:
-        reach = _FARTHEST * (1 + jnp.abs(self.target.space.flat_start()))
-        is_far = (jnp.abs(cloud.states) > reach[:, None]).any(0) | (cloud.loss < -(_FARTHEST**1.5))
+        xp = namespace(cloud)
+        reach = _FARTHEST * (1 + xp.abs(self.target.space.flat_start(xp)))
+        is_far = (xp.abs(cloud.states) > reach[:, None]).any(0) | (cloud.loss < -(_FARTHEST**1.5))
         return is_far.mean() > 0.25
 
-    def has_gradient(self) -> bool:
-        try:
-            jax.eval_shape(jax.grad(self.target.energy), self.target.space.flat)
-        except (ValueError, TypeError, NotImplementedError):  # A callback, or a while loop.
-            return False
-        return True
+    def energies(self, points: Array) -> Array:
+        loss, log_prior = self.terms(points)
+        return loss / self.temperature() - log_prior
 
     def cloud_at(self, start: Start, points: Array) -> Cloud:
+        xp = namespace(points)
         loss, log_prior = self.terms(points)
-        log_start = jax.vmap(start.log_density, (1, 0))(points, log_prior)
-        is_inside = jnp.isfinite(loss) & jnp.isfinite(log_prior) & jnp.isfinite(log_start)
-        log_start, log_prior = (jnp.where(is_inside, a, 0) for a in (log_start, log_prior))
-        return Cloud(points, jnp.where(is_inside, loss, jnp.inf), log_start, log_prior - log_start)
+        log_start = _log_start(points, log_prior, start)
+        is_inside = xp.isfinite(loss) & xp.isfinite(log_prior) & xp.isfinite(log_start)
+        log_start, log_prior = (xp.where(is_inside, a, 0) for a in (log_start, log_prior))
+        return Cloud(points, xp.where(is_inside, loss, np.inf), log_start, log_prior - log_start)
 
-    def begin(self, key: Array, count: int) -> tuple[Cloud, Tuning]:
-        guess = self.target.space.flat_start()
-        bits = jax.random.bits(key, (2, count, guess.size + 2), jnp.uint32)
+    def begin(self, seed: Array, count: int) -> tuple[Cloud, Tuning]:
+        xp = namespace(seed)
+        guess = self.target.space.flat_start(xp)
+        bits = streams.words(seed, (2, count, guess.size + 2))
         signed = ((bits[..., 2:] >> 9).astype(guess.dtype) + 0.5) / 2**22 - 1
-        trial_noise, noise = signed * jnp.sqrt(2 / ((1 - signed) * (1 + signed)))
+        trial_noise, noise = signed * xp.sqrt(2 / ((1 - signed) * (1 + signed)))
         if self.start is None:
-            drawn = jax.vmap(self.target.draw)(bits[0, :, :2])
-            is_prior = jnp.isfinite(drawn).all(1).mean() > 0.25
-            unit = 1 + jnp.abs(guess) / 8
-            widths = lax.cond(
+            drawn = self.target.draws(bits[0, :, :2])
+            is_prior = xp.isfinite(drawn).all(1).mean() > 0.25
+            unit = 1 + xp.abs(guess) / 8
+            widths = host.cond(
                 is_prior, lambda: unit, lambda: self._widths(guess, unit, trial_noise)
             )
-            start = Start(DiagonalGaussian(guess, widths), is_prior, jnp.bool_(True), is_own=True)
-            points = jnp.where(is_prior, drawn, guess + widths * noise).T
+            start = Start(DiagonalGaussian(guess, widths), is_prior, xp.bool_(True), is_own=True)
+            points = xp.where(is_prior, drawn, guess + widths * noise).T
         else:
             start = self.start
-            points = (start.frame.flat_mean()[0] + start.frame.colour(noise)).T
+            points = xp.asarray(start.frame.flat_mean()[0] + start.frame.colour(noise)).T
         cloud = self.cloud_at(start, points)
         # A loss that is NaN at the first guess is a mistake, and not an edge of the support.
-        is_valid = ~jnp.isnan(self.target.energy(guess))
-        cloud = cloud._replace(loss=jnp.where(is_valid, cloud.loss, jnp.inf))
-        unknown = jnp.full(2, jnp.nan, guess.dtype)
-        return cloud, Tuning(start, points, Moves.around(points), unknown, unknown[0], jnp.int32(0))
+        is_valid = ~xp.isnan(self.energies(guess[:, None]))
+        cloud = cloud._replace(loss=xp.where(is_valid, cloud.loss, np.inf))
+        unknown = xp.full(2, np.nan, guess.dtype)
+        return cloud, Tuning(start, points, Moves.around(points), unknown, unknown[0], xp.int32(0))
 
     def _widths(self, guess: Array, unit: Array, noise: Array) -> Array:
         """In few dimensions a start can afford to be far too broad, and then finds far modes."""
+        xp = namespace(guess)
 
-        def least_energy(width: Array) -> Array:
-            energies = self.target.map(self.target.energy, guess + width * unit * noise)
-            return jnp.min(energies, where=jnp.isfinite(energies), initial=jnp.inf)
+        def least_energy(unit: Array, row: tuple[Array]) -> tuple[Array, Array]:
+            energies = self.energies((guess + row[0] * unit * noise).T)
+            return unit, xp.min(energies, where=xp.isfinite(energies), initial=np.inf)
 
-        widths = jnp.asarray(_WIDTHS, guess.dtype)
-        least = lax.map(least_energy, widths)
-        return unit * jnp.max(jnp.where(least < least.min() + _MARGIN, widths, widths[0]))
+        widths = xp.asarray(_WIDTHS, guess.dtype)
+        least = xp.asarray(host.scan(least_energy, unit, (widths,))[1])
+        return unit * xp.max(xp.where(least < least.min() + _MARGIN, widths, widths[0]))
 
     def adapt(self, cloud: Cloud, tuning: Tuning, correlations: Array) -> Tuning:
-        slowest = jnp.argmax(correlations[: len(cloud.states)])
-        learnt = tuning.moves.adapted(cloud.states, jnp.isfinite(cloud.loss), slowest)
+        slowest = correlations[: len(cloud.states)].argmax()
+        learnt = tuning.moves.adapted(cloud.states, cloud.loss < np.inf, slowest)
         return tuning.replace(moves=learnt)
 
     def move(self, key: Array, cloud: Cloud, tuning: Tuning, turn: Turn) -> tuple[Cloud, Tuning]:
@@ -153,7 +166,7 @@ class ParameterWalk(Walk):
         def gradient(points: Array) -> Array:
             return self.target.map(jax.grad(energy_at), points.T).T
 
-        guide = gradient if self.has_gradient() else None
+        guide = gradient if self.target.has_gradient() else None
         cloud_at = partial(self.cloud_at, start)
         cloud, learnt = moves.move(
             key, cloud, tuning.moves, cloud_at, energy, guide, turn, ~jnp.isnan(tuning.earlier)
@@ -162,3 +175,13 @@ class ParameterWalk(Walk):
 
     def review(self, state: TemperingState) -> TemperingState:
         return review.reviewed(state, self)
+
+
+@host.kernel
+def _log_start(points: Array, log_prior: Array, start: Start) -> Array:
+    return jax.vmap(start.log_density, (1, 0))(points, log_prior)
+
+
+@host.kernel
+def _shown(states: Array, target: Target) -> PyTree:
+    return target.map(target.shown, states.T)

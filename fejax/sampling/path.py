@@ -9,13 +9,14 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.nn import logsumexp
 
 from fejax._base import inputs, kernels
 from fejax._base.derivatives import unknown_slope, with_derivatives_of
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import weigh
+from fejax._base.numerics import is_traced, namespace, weigh, without_gradient
 from fejax._base.results import Result, per_member
 from fejax.core.free_energy import gibbs
 from fejax.core.thermodynamics import Thermodynamics, thermodynamics
@@ -28,6 +29,7 @@ from fejax.sampling.tempering import (
     TemperingState,
     Walk,
     by_population,
+    merged,
     standard_error,
 )
 
@@ -77,30 +79,32 @@ class Path(Result):
     def of(
         cls, state: TemperingState, walk: Walk, evidence: Array, is_from_prior: Any, kept_up: Array
     ) -> Self:
+        xp = namespace(evidence)
+
         def in_rows(values: Array) -> Array:
             """From ``(..., slots, populations, particles)``, with a particle's slots together."""
-            return lax.collapse(jnp.moveaxis(values, -3, -1), -2)
+            return merged(xp.moveaxis(values, -3, -1))
 
         states, loss, log_ratio, stage = jax.tree.map(in_rows, state.trail)
         first = loss[:, : NUM_KEPT_WHOLE * NUM_SLOTS].ravel()
         # A state of no weight could still put NaN in a derivative.
         states = jax.tree.map(
-            lambda a, usable: jnp.where(jnp.isfinite(first), lax.collapse(a, -2), usable[..., :1]),
+            lambda a, usable: xp.where(xp.isfinite(first), merged(a), usable[..., :1]),
             states,
             state.cloud.states,
         )
-        terms = with_derivatives_of(type(walk).terms, (first, jnp.zeros_like(first)), walk, states)
+        terms = with_derivatives_of(type(walk).terms, (first, xp.zeros_like(first)), walk, states)
         return cls(
             loss,
             log_ratio,
             stage,
-            lax.stop_gradient(walk).shown(states),
+            without_gradient(walk).shown(states),
             jax.tree.map(by_population, terms),
             state.betas,
             state.log_zs.T,
             walk.temperature(),
             evidence,
-            jnp.asarray(is_from_prior),
+            xp.asarray(is_from_prior),
             kept_up,
         )
 
@@ -193,12 +197,13 @@ def _change(terms: tuple[Array, Array], log_weights: Array, *rest: Array) -> The
 
 
 def as_answers(tree: PyTree, is_valid: Array, source: Array) -> PyTree:
+    xp, slope = namespace(source), unknown_slope(source) if is_traced(source) else 0
     """Draws or errors, whose derivative is NaN if ``source`` moves. NaN or −1 unless valid."""
 
     def answer(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return (jnp.where(is_valid, leaf, jnp.nan) + unknown_slope(source)).astype(leaf.dtype)
+            return (xp.where(is_valid, leaf, np.nan) + slope).astype(leaf.dtype)
         is_signed = jnp.issubdtype(leaf.dtype, jnp.signedinteger)
-        return jnp.where(is_valid, leaf, -1) if is_signed else leaf
+        return xp.where(is_valid, leaf, -1) if is_signed else leaf
 
-    return jax.tree.map(answer, lax.stop_gradient(tree))
+    return jax.tree.map(answer, without_gradient(tree))

@@ -18,6 +18,7 @@ from fejax._base import inputs
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import is_traced
 from fejax._base.platform import materialised
+from fejax._base.streams import mixed, nth_key
 from fejax.sampling import tempering, user_moves
 from fejax.sampling.tempering import Cloud, Turn, Walk
 from fejax.sampling.verdict import Samples
@@ -159,10 +160,10 @@ class _Spins(Walk):
         loss = lax.map(jax.checkpoint(of_colour), given).sum(0)
         return loss, jnp.zeros_like(loss)
 
-    def begin(self, key: Array, count: int) -> tuple[Cloud, None]:
+    def begin(self, seed: Array, count: int) -> tuple[Cloud, None]:
         """The start is uniform on the states that are allowed."""
         ranks = jnp.cumsum(lax.collapse(self._tables()[0], 0, 2) < jnp.inf, 1)
-        picks = _uniforms(key, len(ranks), count) * ranks[:, -1:]
+        picks = _uniforms(nth_key(seed, 0), len(ranks), count) * ranks[:, -1:]
         kind = jnp.int8 if ranks.shape[1] <= 64 else jnp.int32
         states = jnp.sum(ranks[:, :-1, None] <= picks[:, None], 1, kind)
         loss, zeros = self.terms(states)
@@ -212,7 +213,5 @@ def _uniforms(key: Array, rows: int, columns: int) -> Array:
     Threefry for every entry would take several times as long as the rest of a sweep.
     """
     words = materialised(jax.random.bits(key, (2, rows + columns), jnp.uint32))
-    bits = words[0, :rows, None] * (words[1, rows:] | 1) + words[0, rows:]
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    bits = mixed(words[0, :rows, None] * (words[1, rows:] | 1) + words[0, rows:])
     return ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23

@@ -1,8 +1,8 @@
 """Tempered sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), on any space of states.
 
 Particles go from a start ``q₀`` to ``q* ∝ prior·exp(−L/T)`` through ``q₀·exp(−β·u)``, where
-``u = L/T − log(prior/q₀)`` and ``β`` rises from 0 to 1. Each stage is the core's problem, with the
-particles as its states, ``u`` as its loss and ``1/Δβ`` as its temperature. Moves then spread the
+``u = L/T − log(prior/q₀)`` and ``β`` rises from 0 to 1. A stage weighs the particles by the Gibbs
+distribution of ``u`` at the temperature ``1/Δβ``, and resamples them. Moves then spread the
 particles out again. At ``β = 1`` they go on moving until they have settled.
 
 The particles form populations that are resampled apart, and whose spread gives the error bars.
@@ -10,23 +10,24 @@ Arrays have the particles on their last axis, which is the layout that a CPU vec
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, host, inputs, kernels, padding
+from fejax._base import callables, host, inputs, kernels, padding, streams
 from fejax._base.inputs import PyTree
-from fejax._base.numerics import positive_or_one, without_gradient
+from fejax._base.numerics import namespace, positive_or_one, without_gradient
 from fejax._base.records import Record
+from fejax._base.roots import find_root
 from fejax._base.sharding import replicated, spread_rows
 from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax._base.stored import by_name
-from fejax._base.streams import as_seed, nth_key, words
-from fejax.core.budgets import solve_temperature
-from fejax.core.free_energy import gibbs, min_free_energy
+from fejax._base.streams import nth_key, words
 
 NUM_POPULATIONS = 16
 # Each particle leaves a record of this many stages, chosen at random; some leave their states too.
@@ -37,6 +38,7 @@ _MOST_MOVES = 64
 # A feature whose mean moves by this many standard errors has not settled.
 _LARGEST_DRIFT = 4.5
 _NUM_PIVOTS = 16
+_LEAST_RISE = 1e-34
 # Student's t for the populations' degrees of freedom, over the normal's, at 95%.
 _FEW_POPULATIONS = 1.09
 
@@ -53,7 +55,7 @@ class Cloud(NamedTuple):
     def remaining(self, temperature: Array) -> Array:
         """``u``. It is ``+inf`` for a state that ``q*`` cannot take."""
         remaining = self.loss / temperature - self.log_ratio
-        return jnp.where(jnp.abs(remaining) < 1e30, remaining, jnp.inf)
+        return namespace(remaining).where(abs(remaining) < 1e30, remaining, np.inf)
 
 
 class Turn(NamedTuple):
@@ -79,11 +81,15 @@ class Walk(Record):
         """About how many values it takes to move one particle once."""
         raise NotImplementedError
 
+    def on_host(self, num_particles: int) -> "Walk | None":
+        """The walk for a direct call whose stages are best kept in NumPy, if there is one."""
+        return None
+
     def terms(self, states: PyTree) -> tuple[Array, Array]:
         """Each particle's loss and log prior."""
         raise NotImplementedError
 
-    def begin(self, key: Array, count: int) -> tuple[Cloud, Any]:
+    def begin(self, seed: Array, count: int) -> tuple[Cloud, Any]:
         """Draws from ``q₀``, and the first tuning."""
         raise NotImplementedError
 
@@ -148,31 +154,30 @@ class TemperingState(Solution):
 
 def stage(state: TemperingState, walk: Walk) -> TemperingState:
     """Cool, reweight, resample and move."""
-    seed = jax.random.key_data(jax.random.fold_in(nth_key(state.seed, 0), state.num_steps))
-    uniforms = jax.random.uniform(nth_key(seed, 0), state.cloud.loss.shape, state.beta.dtype)
+    xp, seed = namespace(state.beta), streams.folded(state.seed, state.num_steps)
+    uniforms = streams.uniform(seed, state.cloud.loss.shape, state.beta.dtype)
     loss = state.cloud.remaining(walk.temperature())
 
-    ess = jnp.maximum(state.kept_share * jnp.isfinite(loss).sum(), 1)
-    temperature = jnp.fmax(solve_temperature(loss, ess=ess).temperature, 1 / (1 - state.beta))
+    step = _cooling(loss, state.kept_share, 1 - state.beta)
     loss = by_population(loss)
-    weights = gibbs(loss, temperature)
-    gain = -min_free_energy(loss, temperature, jnp.ones_like(loss[0])) / temperature
+    weights, gain = host.softmax(xp.where(xp.isinf(loss), -np.inf, -step * (loss - loss.min())), 1)
+    gain = gain - math.log(loss.shape[1]) - step * loss.min()
     is_cooling = state.beta < 1
-    beta = jnp.where(temperature <= 1 / (1 - state.beta), 1, state.beta + 1 / temperature)
+    beta = xp.where(step >= 1 - state.beta, 1, state.beta + step)
 
     cloud = _spread(_resampled(state.cloud, weights, by_population(uniforms)[:, :1]))
-    tuning = walk.adapt(cloud, state.tuning, state.correlations)
+    tuning = host.like(walk.adapt(cloud, state.tuning, state.correlations), state.tuning)
     cloud, tuning, correlations, drift = _mixed(seed, walk, cloud, tuning, beta, state.num_settled)
 
-    variance = jnp.mean(jnp.sum(weights**2, 1) - 1 / loss.shape[1]) / NUM_POPULATIONS
-    num_settled = jnp.where(is_cooling | (drift > _LARGEST_DRIFT), 0, state.num_settled + 1)
+    variance = xp.mean(xp.sum(weights**2, 1) - 1 / loss.shape[1]) / NUM_POPULATIONS
+    num_settled = xp.where(is_cooling | (drift > _LARGEST_DRIFT), 0, state.num_settled + 1)
     status = first_status(
         (walk.is_unbounded(cloud), Status.INFEASIBLE),
         (num_settled >= len(state.latest.loss), Status.CONVERGED),
     )
-    state = state.replace(
+    new = state.replace(
         beta=beta,
-        log_z=state.log_z + jnp.where(is_cooling, gain, 0),
+        log_z=state.log_z + xp.where(is_cooling, gain, 0),
         least_variance=state.least_variance + variance,
         cloud=cloud,
         tuning=tuning,
@@ -182,23 +187,50 @@ def stage(state: TemperingState, walk: Walk) -> TemperingState:
         num_steps=state.num_steps + 1,
         num_stages=state.num_stages + 1,
     )
-    return _recorded(state, uniforms[::-1])
+    return _recorded(host.like(new, state), uniforms[::-1])
+
+
+def _cooling(loss: Array, kept_share: Array, most: Array) -> Array:
+    """The rise in ``β``, up to ``most``, whose weights keep this share of the sample."""
+    xp, is_kept = namespace(loss), loss < np.inf
+    gap = xp.where(is_kept, loss - loss.min(), 0)
+    goal, top = (
+        xp.maximum(kept_share * is_kept.sum(dtype=loss.dtype), 1),
+        xp.log(most + _LEAST_RISE),
+    )
+
+    def newton(log_rise: Array) -> tuple[Array, Array]:
+        scores = -xp.exp(log_rise) * gap
+        weights = xp.exp(scores) * is_kept
+        powers = xp.stack([weights, weights**2])
+        totals, moments = powers.sum(1), (powers * scores).sum(1)
+        excess, means = xp.log(totals[0] ** 2 / totals[1] / goal), moments / totals
+        return xp.where(log_rise < top, excess, xp.minimum(excess, 0)), excess / (
+            means[1] - means[0]
+        ) / 2
+
+    found = find_root(newton, top, xp.full_like(top, math.log(_LEAST_RISE)), top, 0.01).value
+    return xp.where(found < top, xp.exp(found), most)
 
 
 def restarted(state: TemperingState, cloud: Cloud, tuning: Any, kept_share: Any) -> TemperingState:
     """The state at ``β = 0`` again, with these draws from ``q₀``."""
+    xp = namespace(cloud)
     names = "beta", "log_z", "least_variance", "num_stages", "num_settled", "betas", "log_zs"
-    state = state.replace(**{name: jnp.zeros_like(getattr(state, name)) for name in names})
-    share = jnp.asarray(kept_share, state.beta.dtype)
-    state = state.replace(cloud=cloud, tuning=tuning, kept_share=share, status=first_status())
+    state = state.replace(**{name: xp.zeros_like(getattr(state, name)) for name in names})
+    share = xp.asarray(kept_share, state.beta.dtype)
+    state = state.replace(
+        cloud=cloud, tuning=tuning, kept_share=share, status=xp.int32(Status.RUNNING)
+    )
     return _recorded(state, cloud.loss)
 
 
 def log_evidence(state: TemperingState) -> tuple[Array, Array]:
     """``log Z`` by the stages' weights, and its standard error."""
-    log_z = jax.nn.logsumexp(state.log_z) - math.log(NUM_POPULATIONS)
-    error = standard_error(jnp.exp(state.log_z - log_z))
-    return log_z, jnp.fmax(error, jnp.sqrt(state.least_variance))
+    xp = namespace(state.log_z)
+    log_z = host.softmax(state.log_z)[1] - math.log(NUM_POPULATIONS)
+    error = standard_error(xp.exp(state.log_z - log_z))
+    return log_z, xp.fmax(error, xp.sqrt(state.least_variance))
 
 
 def standard_error(values: Array) -> Array:
@@ -211,6 +243,11 @@ def by_population(values: Array) -> Array:
     return values.reshape(*values.shape[:-1], NUM_POPULATIONS, -1)
 
 
+def merged(values: Array) -> Array:
+    """The last two axes as one."""
+    return values.reshape(*values.shape[:-2], math.prod(values.shape[-2:]))
+
+
 def _spread(cloud: Cloud) -> Cloud:
     """The cloud with its particles divided among the devices of the mesh, if there is one."""
     return jax.tree.map(lambda a: spread_rows(a.T, ()).T, cloud)
@@ -218,11 +255,12 @@ def _spread(cloud: Cloud) -> Cloud:
 
 def _resampled(cloud: Cloud, weights: Array, offsets: Array) -> Cloud:
     """Systematic resampling in each population. Equal weights leave the particles as they are."""
+    xp = namespace(weights)
     size = weights.shape[1]
-    edges = jnp.cumsum(weights * size, 1)
-    places = (jnp.arange(size) + jnp.clip(offsets, 0.001, 0.999)) * (edges[:, -1:] / size)
-    chosen = jax.vmap(partial(jnp.searchsorted, side="right"))(edges, places).clip(max=size - 1)
-    chosen = (chosen + size * jnp.arange(NUM_POPULATIONS)[:, None]).ravel()
+    edges = xp.cumsum(weights * size, 1)
+    places = (xp.arange(size) + xp.clip(offsets, 0.001, 0.999)) * (edges[:, -1:] / size)
+    chosen = host.each(partial(xp.searchsorted, side="right"), edges, places).clip(max=size - 1)
+    chosen = (chosen + size * xp.arange(NUM_POPULATIONS)[:, None]).ravel()
     return jax.tree.map(lambda a: a[..., chosen], cloud)
 
 
@@ -232,10 +270,12 @@ def ranks(features: Array, others: Array) -> Array:
     Ranks are free of units and of heavy tails, and a few comparisons are cheaper than a sort.
     """
     pivots = others[:, :: others.shape[1] // _NUM_PIVOTS]
-    signs = sum(jnp.where(features > pivots[:, i, None], 1, -1) for i in range(_NUM_PIVOTS))
-    return jnp.concatenate([signs, jnp.abs(signs)]).astype(features.dtype)
+    above: Any = sum((features > pivots[:, i, None]).astype(np.int32) for i in range(_NUM_PIVOTS))
+    signs = 2 * above - _NUM_PIVOTS
+    return namespace(signs).concatenate([signs, abs(signs)]).astype(features.dtype)
 
 
+@host.kernel
 def _mixed(
     seed: Array, walk: Walk, cloud: Cloud, tuning: Any, beta: Array, num_settled: Array
 ) -> tuple:
@@ -271,62 +311,74 @@ def _mixed(
 
 def _recorded(state: TemperingState, uniforms: Array) -> TemperingState:
     """The state with this stage in its records, whose size does not grow (Vitter, 1985)."""
+    xp = namespace(uniforms)
     count, cloud = state.num_stages, state.cloud
-    slots = jnp.where(count < NUM_SLOTS, count, (uniforms * (count + 1)).astype(jnp.int32))
-    places = jnp.arange(NUM_SLOTS)[:, None, None]
+    slots = xp.where(count < NUM_SLOTS, count, (uniforms * (count + 1)).astype(np.int32))
+    places = xp.arange(NUM_SLOTS)[:, None, None]
     # Slots that no stage has reached yet hold copies of the latest.
     is_replaced = (by_population(slots) == places) | (places > count)
 
     def kept(old: Array, new: Array) -> Array:
         rows = old.shape[-1]
-        return jnp.where(is_replaced[..., :rows], by_population(new)[..., None, :, :rows], old)
+        return xp.where(is_replaced[..., :rows], by_population(new)[..., None, :, :rows], old)
 
-    new = Trail(cloud.states, cloud.loss, cloud.log_ratio, jnp.full(slots.shape, count))
+    new = Trail(cloud.states, cloud.loss, cloud.log_ratio, xp.full(slots.shape, count, np.int32))
     return state.replace(
-        latest=jax.tree.map(
-            lambda old, new: old.at[count % len(old)].set(new), state.latest, cloud
-        ),
-        betas=state.betas.at[count].set(state.beta, mode="drop"),
-        log_zs=state.log_zs.at[count].set(state.log_z, mode="drop"),
+        latest=host.with_row(state.latest, count % len(state.latest.loss), cloud),
+        betas=host.with_row(state.betas, count, state.beta),
+        log_zs=host.with_row(state.log_zs, count, state.log_z),
         trail=jax.tree.map(kept, state.trail, new),
     )
 
 
-@partial(callables.jit, static_argnames=("num_particles", "num_samples", "max_steps"))
-def begin(
-    key: Array, walk: Walk, num_particles: int, num_samples: int, max_steps: int
+def called(fn: Callable[..., Any], first: PyTree, walk: Walk, count: int, *args: Any) -> Any:
+    """``fn(first, walk, *args)``; on the `host`, for a direct call that suits it."""
+    hosted = padding.is_direct(first, walk, args) and walk.on_host(count)
+    if not hosted:
+        return fn(host.placed(first), walk, *args)
+    with host.one_thread():
+        return host.placed(fn(host.fetched(first), hosted, *args))
+
+
+def begin(key: Array, walk: Walk, *sizes: int) -> TemperingState:
+    """The state at ``β = 0``, for the sizes from `as_sizes`."""
+    return called(_begin, jax.random.key_data(key), walk, sizes[0], *sizes)
+
+
+@partial(host.jit, static_argnames=("num_particles", "num_samples", "max_steps"))
+def _begin(
+    key_data: Array, walk: Walk, num_particles: int, num_samples: int, max_steps: int
 ) -> TemperingState:
-    """The state at ``β = 0``, with room for ``max_steps`` stages."""
-    seeds = words(as_seed(key), (2, 2))
-    walk = lax.stop_gradient(walk)
-    cloud, tuning = walk.begin(nth_key(seeds[0], 0), num_particles)
+    xp, walk = namespace(key_data), without_gradient(walk)
+    seeds = words(words(key_data, (2,)), (2, 2))
+    cloud, tuning = walk.begin(seeds[0], num_particles)
     cloud, temperature = _spread(cloud), walk.temperature()
-    zero, num_latest = jnp.zeros_like(temperature), max(-(-num_samples // num_particles), 2)
+    zero, num_latest = xp.zeros_like(temperature), max(-(-num_samples // num_particles), 2)
 
     def empty(values: Array, rows: int | None = None) -> Array:
         shape = by_population(values)[..., :rows].shape
-        return jnp.zeros((*shape[:-2], NUM_SLOTS, *shape[-2:]), values.dtype)
+        return xp.zeros((*shape[:-2], NUM_SLOTS, *shape[-2:]), values.dtype)
 
     states = jax.tree.map(partial(empty, rows=NUM_KEPT_WHOLE), cloud.states)
-    stages = empty(cloud.loss.astype(jnp.int32))
-    is_valid = jnp.isfinite(cloud.remaining(temperature)).any() & (temperature > 0)
+    stages = empty(cloud.loss.astype(np.int32))
+    is_valid = xp.isfinite(cloud.remaining(temperature)).any() & (temperature > 0)
     state = TemperingState(
         beta=zero,
-        log_z=jnp.broadcast_to(zero, NUM_POPULATIONS),
+        log_z=xp.broadcast_to(zero, NUM_POPULATIONS),
         least_variance=zero,
         kept_share=zero + walk.kept_share,
-        num_stages=jnp.int32(0),
+        num_stages=xp.int32(0),
         cloud=cloud,
         tuning=tuning,
-        correlations=jnp.broadcast_to(zero, 2 * len(walk.features(cloud))),
-        num_settled=jnp.int32(0),
-        latest=jax.tree.map(lambda a: jnp.broadcast_to(a, (num_latest, *a.shape)), cloud),
-        betas=jnp.broadcast_to(zero, max_steps + 1),
-        log_zs=jnp.broadcast_to(zero, (max_steps + 1, NUM_POPULATIONS)),
+        correlations=xp.broadcast_to(zero, 2 * len(walk.features(cloud))),
+        num_settled=xp.int32(0),
+        latest=jax.tree.map(lambda a: xp.broadcast_to(a, (num_latest, *a.shape)), cloud),
+        betas=xp.broadcast_to(zero, max_steps + 1),
+        log_zs=xp.broadcast_to(zero, (max_steps + 1, NUM_POPULATIONS)),
         trail=Trail(states, empty(cloud.loss), empty(cloud.loss), stages),
         seed=seeds[1],
         status=first_status((~is_valid, Status.INVALID)),
-        num_steps=jnp.int32(0),
+        num_steps=xp.int32(0),
     )
     return _placed(_recorded(state, cloud.loss))
 
@@ -337,12 +389,12 @@ def advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
     A direct call goes from kernel to kernel, and so compiles only the parts that it comes to.
     """
     run = _advance if padding.is_direct(walk, state, limit) else _advance_at_once
-    return run(*without_gradient((walk, state)), limit)
+    return called(run, *without_gradient((state, walk)), state.cloud.loss.size, limit)
 
 
-def _advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
+def _advance(state: TemperingState, walk: Walk, limit: Any) -> TemperingState:
     def go_on(carry: tuple[Any, TemperingState]) -> tuple[Any, TemperingState]:
-        has_settled, state = _take_stages(walk, carry[1], limit)
+        has_settled, state = _take_stages(carry[1], walk, limit)
         state = host.when(has_settled, walk.review, state)
         return jax.device_get(state.status) == Status.RUNNING.value, state
 
@@ -350,14 +402,15 @@ def _advance(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
 
 
 @callables.jit
-def _advance_at_once(walk: Walk, state: TemperingState, limit: Any) -> TemperingState:
-    return _placed(_advance(walk, state, limit))
+def _advance_at_once(state: TemperingState, walk: Walk, limit: Any) -> TemperingState:
+    return _placed(_advance(state, walk, limit))
 
 
-@callables.jit
-def _take_stages(walk: Walk, state: TemperingState, limit: Any) -> tuple[Array, TemperingState]:
+@host.jit
+def _take_stages(state: TemperingState, walk: Walk, limit: Any) -> tuple[Array, TemperingState]:
     """Whether the particles have just settled, and the state."""
-    new = iterate(partial(stage, walk=walk), state, jnp.minimum(limit, len(state.betas) - 1))
+    limit = namespace(state.beta).minimum(limit, len(state.betas) - 1)
+    new = iterate(partial(stage, walk=walk), state, limit)
     return new.converged & ~state.converged, new
 
 

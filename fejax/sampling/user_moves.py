@@ -16,6 +16,7 @@ from fejax._base.platform import block_rows
 from fejax._base.rows import map_rows
 from fejax._base.sharding import fits_on_any_mesh
 from fejax._base.solver import Status
+from fejax._base.streams import nth_key
 from fejax.sampling import tempering, verdict
 from fejax.sampling.tempering import Cloud, TemperingState, Turn, Walk
 from fejax.sampling.verdict import Samples
@@ -108,8 +109,8 @@ class _UserWalk(Walk):
         loss, zeros = self.terms(states)
         return Cloud(states, jnp.where(jnp.isnan(loss), jnp.inf, loss), zeros, zeros)
 
-    def begin(self, key: Array, count: int) -> tuple[Cloud, None]:
-        return self._cloud(jax.vmap(self.draw)(_usual_keys(key, count))), None
+    def begin(self, seed: Array, count: int) -> tuple[Cloud, None]:
+        return self._cloud(jax.vmap(self.draw)(_usual_keys(nth_key(seed, 0), count))), None
 
     def move(self, key: Array, cloud: Cloud, tuning: None, turn: Turn) -> tuple:
         def chain(row: tuple[Array, PyTree]) -> PyTree:

@@ -6,7 +6,6 @@ from statistics import NormalDist
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.nn import logsumexp
@@ -14,7 +13,7 @@ from jax.nn import logsumexp
 from fejax._base import inputs
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike, PyTree
-from fejax._base.numerics import is_traced, positive_or_one
+from fejax._base.numerics import is_traced, namespace, positive_or_one, without_gradient
 from fejax._base.results import members
 from fejax._base.sharding import replicated
 from fejax._base.solver import Solution, Status, has_answer, report
@@ -25,6 +24,7 @@ from fejax.sampling.tempering import (
     Walk,
     by_population,
     log_evidence,
+    merged,
     ranks,
 )
 from fejax.variational.posterior import as_chains
@@ -130,13 +130,14 @@ def conclude(
     ``blur`` is the rounding of ``L/T``, ``second`` another ``log Z`` with its error, and
     ``checks`` the walk's own.
     """
-    state, fixed = lax.stop_gradient((state, walk))
+    xp = namespace(state.beta)
+    state, fixed = without_gradient((state, walk))
     temperature = walk.temperature()
 
     def by_chain(values: Array) -> Array:
         """The latest stages' particles, population by population."""
-        chains = lax.collapse(jnp.moveaxis(by_population(values), 0, -2), -2)
-        return lax.collapse(chains[..., : -(-num_samples // NUM_POPULATIONS)], -2)
+        chains = merged(xp.moveaxis(by_population(values), 0, -2))
+        return merged(chains[..., : -(-num_samples // NUM_POPULATIONS)])
 
     final = jax.tree.map(by_chain, state.latest)
     samples = fixed.shown(final.states)
@@ -150,22 +151,22 @@ def conclude(
     } | (checks or {})
     if second is not None:
         # It sees only where the draws are, and they fix no region's share better than 1/√size.
-        other, other_error = second[0], jnp.sqrt((1 + second[1] ** 2 * final.loss.size) / ess)
+        other, other_error = second[0], xp.sqrt((1 + second[1] ** 2 * final.loss.size) / ess)
         is_better = (other_error < error) & (state.beta == 1)
-        log_z, error = jnp.where(is_better, other, log_z), jnp.where(is_better, other_error, error)
-    error = jnp.hypot(error, blur)
+        log_z, error = xp.where(is_better, other, log_z), xp.where(is_better, other_error, error)
+    error = xp.hypot(error, blur)
     passes["error"] = error <= _LARGEST_ERROR
 
     is_valid = has_answer(state.status)
     log_z = with_derivatives_of(_log_reweighted, log_z, walk, final.states)
-    log_z *= inputs.nan_unless(is_valid & (state.beta == 1), log_z.dtype)
-    is_hot = jnp.isinf(temperature)
-    hot_limit = as_answers(final.loss.mean(), is_valid, jnp.where(is_hot, log_z, 0))
-    free_energy = jnp.where(is_hot, hot_limit, -jnp.where(is_hot, 1, temperature) * log_z)
+    log_z = log_z * inputs.nan_unless(is_valid & (state.beta == 1), log_z.dtype)
+    is_hot = xp.isinf(temperature)
+    hot_limit = as_answers(final.loss.mean(), is_valid, xp.where(is_hot, log_z, 0))
+    free_energy = xp.where(is_hot, hot_limit, -xp.where(is_hot, 1, temperature) * log_z)
     samples, error, ess = as_answers((samples, error, ess), is_valid, log_z)
-    is_reliable = state.converged & jnp.stack([*passes.values()]).all()
+    is_reliable = state.converged & xp.stack([*passes.values()]).all()
     has_kept_up = is_valid & passes.get("agreement", True) & (state.beta == 1)
-    path = Path.of(state, walk, jnp.stack([log_z, error]), is_from_prior, has_kept_up)
+    path = Path.of(state, walk, xp.stack([log_z, error]), is_from_prior, has_kept_up)
     fields = samples, log_z, error, free_energy, ess, is_reliable, temperature, path
     return replicated((Samples(*fields, status=state.status, num_steps=state.num_steps), passes))
 
@@ -179,15 +180,16 @@ def _log_reweighted(walk: Walk, states: PyTree) -> Array:
 
 def _effective_sample_size(samples: PyTree, loss: Array) -> Array:
     """The least over the parameters and the loss, by the variance of the populations' means."""
+    xp = namespace(loss)
     columns = [leaf.reshape(len(loss), -1)[:, :1024] for leaf in jax.tree.leaves((samples, loss))]
-    features = jnp.concatenate(columns, 1, loss.dtype).T
+    features = xp.concatenate(columns, 1, dtype=loss.dtype).T
     features = by_population(ranks(features, features))
     between = features.mean(2).var(1, ddof=1) * features.shape[2]
     inflation = between / positive_or_one(features.var((1, 2)))
     # Chance alone makes the greatest of many variances this large (Wilson and Hilferty, 1931).
     noise = 2 / (9 * (NUM_POPULATIONS - 1))
     chance = (1 - noise + NormalDist().inv_cdf(1 - 1 / (len(features) + 1)) * noise**0.5) ** 3
-    return len(loss) / jnp.maximum(inflation.max() / chance, 1)
+    return len(loss) / xp.maximum(inflation.max() / chance, 1)
 
 
 def announced(

@@ -62,7 +62,7 @@ class Verdict(Record):
 def judge(target: Target, found: Assessment, misfit: Misfit, mode_weights: Array) -> Verdict:
     """Hold each measurement against its limit."""
     missed_mass = mode_weights.any() * (1 - mode_weights.max())
-    rounding = _rounding(found.point, target)
+    rounding = rounding_at(found.point, target)
     passes = {
         "support": found.outside < _NEGLIGIBLE_SHARE_OUTSIDE,
         "rounding": rounding <= _LARGEST_ROUNDING,
@@ -75,7 +75,8 @@ def judge(target: Target, found: Assessment, misfit: Misfit, mode_weights: Array
 
 
 @host.kernel
-def _rounding(point: Array, target: Target) -> Array:
+def rounding_at(point: Array, target: Target) -> Array:
+    """The `rounding_error` of the energy."""
     return rounding_error(target.energy, point)
 
 

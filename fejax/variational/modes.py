@@ -20,7 +20,7 @@ from fejax._base import host, inputs, padding
 from fejax._base.host import is_running, where, with_status
 from fejax._base.numerics import namespace
 from fejax._base.records import Record
-from fejax._base.solver import Solution, Status, has_answer, pursue
+from fejax._base.solver import Solution, Status, has_answer, iterate, pursue
 from fejax._base.streams import words
 from fejax.variational import families, natural, quasi_newton
 from fejax.variational.families import Diagonal, Full
@@ -127,9 +127,7 @@ def placed(key: Array, target: Target, *settings: Any) -> tuple[Array, Target]:
     is_small = _solver(target) is natural and target.columns <= families.LARGEST_FULL_BY_DEFAULT
     if not (is_small and padding.is_direct(data, target, settings)):
         return data, target
-    data, start, temperature = jax.device_get((data, target.space.start, target.temperature))
-    space, terms = target.space.replace(start=start), jax.device_put(target.terms)
-    return data, target.replace(space=space, terms=terms, temperature=temperature)
+    return host.fetched(data), target.on_host()
 
 
 def solve(
@@ -219,7 +217,7 @@ def _advance(
         search = with_status(search, is_over & is_refining, Status.CONVERGED)
         return host.when(is_over & ~is_refining, partial(_next, seed, target), search)
 
-    return host.iterate(go_on, search, limit)
+    return iterate(go_on, search, limit)
 
 
 @host.jit
@@ -230,7 +228,7 @@ def _descend(state: Any, target: Target, tol: Any, is_refining: Array, limit: Ar
         is_found = ~is_refining & ~state.is_searching & is_running(state)
         return with_status(state, is_found, Status.CONVERGED)
 
-    return host.iterate(step, state, limit)
+    return iterate(step, state, limit)
 
 
 def _next(seed: Array, target: Target, search: _Starts) -> _Starts:
@@ -273,13 +271,12 @@ def _margin(size: int) -> float:
 
 
 def _recorded(search: _Starts) -> _Starts:
-    xp, state, index = namespace(search), search.current, search.count
-    is_own = xp.arange(len(search.values)) == index
-    found, values, log_dets = jax.tree.map(
-        lambda rows, row: xp.where(is_own.reshape(-1, *[1] * row.ndim), row, rows),
+    state, index = search.current, search.count
+    tables, row = (
         (search.found, search.values, search.log_dets),
         (q := state.q, state.value, q.log_det()),
     )
+    found, values, log_dets = host.with_row(tables, index, row)
     best = where((index == 0) | (state.value < search.best.value), state, search.best)
     return search.replace(best=best, found=found, values=values, log_dets=log_dets, count=index + 1)
 
@@ -342,7 +339,7 @@ def _new_scouts(seed: Array, target: Target, frame: Diagonal, count: int) -> Sco
     corners = xp.sign(uniform) * (1 + abs(uniform)) / 2
     sides = np.array([1, -1], best.dtype)[:, None, None]
 
-    draws = _draw(bits[..., 0].reshape(-1, 2), target.draw).reshape(2, rounds, size)
+    draws = target.draws(bits[..., 0].reshape(-1, 2)).reshape(2, rounds, size)
     from_prior = xp.where(xp.isfinite(draws), draws, 2 * sides * uniform[0])
     # A symmetry of sign puts a mode at a mirror image, where chance would seldom look.
     mirrored = xp.stack([-best, 2 * guess - best])[:, None]
@@ -354,11 +351,6 @@ def _new_scouts(seed: Array, target: Target, frame: Diagonal, count: int) -> Sco
 
     points = xp.stack([from_prior, images, near_guess, near_best]).transpose(2, 0, 1, 3)
     return _scouts_at(frame.whiten(points.reshape(-1, size)[:count] - best))
-
-
-@host.kernel
-def _draw(seeds: Array, draw: Any) -> Array:
-    return jax.vmap(draw)(seeds)
 
 
 def _scouts_at(position: Array) -> Scout:

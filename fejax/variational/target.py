@@ -138,11 +138,33 @@ class Target(Record):
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""
         return map_rows(fn, points, self.batch_size)
 
+    @property
+    def _block_rows(self) -> int:
+        return min(max(self.batch_size, 2 * _FULL_BATCH), _LARGEST_BLOCK)
+
+    def on_host(self) -> "Target":
+        """For code on the `host`: the first guess and ``T`` in NumPy, and the data in JAX."""
+        start, temperature = host.fetched((self.space.start, self.temperature))
+        space, terms = self.space.replace(start=start), jax.device_put(self.terms)
+        return self.replace(space=space, terms=terms, temperature=temperature)
+
+    def has_gradient(self) -> bool:
+        flat = self.space.flat
+        try:
+            jax.eval_shape(_slopes_at, flat.update(shape=(self._block_rows, flat.size)), self)
+        except (ValueError, TypeError, NotImplementedError):  # A callback, or a while loop.
+            return False
+        return True
+
+    def draws(self, seeds: Array) -> Array:
+        """A `draw` for each row of seeds."""
+        return _draws(seeds, self.draw)
+
     def terms_at(self, points: Array, name: str) -> Array:
         """A row of losses and one of log priors. A direct call shows a bar with this name."""
         if is_traced((self, points)):
             return _terms_at(points, self)
-        rows = min(max(self.batch_size, 2 * _FULL_BATCH), _LARGEST_BLOCK)
+        rows = self._block_rows
         blocks = _blocks(points, rows)
         spells = progress.paced(len(blocks), rows * self.width, name)
         terms: Any = np.hstack([_terms_at(blocks[i], self) for spell in spells for i in spell])
@@ -152,7 +174,8 @@ class Target(Record):
         """The energy at each row, and its gradient."""
         if namespace(points) is jnp:
             return self.map(jax.value_and_grad(self.energy), points)
-        both: Any = np.vstack([_slopes_at(block, self) for block in _blocks(points, _FULL_BATCH)])
+        rows = _FULL_BATCH if len(points) <= 2 * _LARGEST_BLOCK else self._block_rows
+        both: Any = np.vstack([_slopes_at(block, self) for block in _blocks(points, rows)])
         return both[: len(points), 0], both[: len(points), 1:]
 
     def whitened(self, q: Diagonal, noise: Array) -> tuple[Array, Array]:
@@ -174,6 +197,11 @@ def _terms_at(points: Array, target: Target) -> Array:
 @host.kernel
 def _slopes_at(points: Array, target: Target) -> Array:
     return jnp.column_stack(target.slopes_at(points))
+
+
+@host.kernel
+def _draws(seeds: Array, draw: Traced) -> Array:
+    return jax.vmap(draw)(seeds)
 
 
 def _blocks(points: Any, rows: int) -> Any:

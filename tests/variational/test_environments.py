@@ -56,13 +56,13 @@ def test_a_diagonal_state_is_saved_by_orbax_and_its_older_form_unpickles(tmp_pat
     chex.assert_trees_all_equal(pickle.loads(pickle.dumps(older)), state.q)
 
 
-def test_an_easy_direct_fit_compiles_only_the_loss_and_the_solver(compilations):
+def test_an_easy_direct_fit_compiles_only_the_users_functions(compilations):
     jax.clear_caches()
     assert variational.fit(KEY, bowl, np.zeros(2)).is_reliable
-    # The noise, the prior's draws, the solver, the loss, its gradient and its rounding.
-    assert compilations() == 6
+    # The prior's draws, the loss, its gradient and its rounding.
+    assert compilations() == 4
     result = variational.fit(KEY, lambda x: bowl(x, 3.0), np.ones(2), 2.0)
-    assert compilations() == 6
+    assert compilations() == 4
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result))
 
 

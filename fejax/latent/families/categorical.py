@@ -87,7 +87,7 @@ class Categorical(TableFamily):
         # Codes have no geometry, so their clusters are poor and may coincide: blur, and add noise.
         probs = super().init(key, data, responsibilities + shared_evenly(responsibilities))
         seed = streams.words(namespace(data).asarray(jax.random.key_data(key)), (2,))
-        noise = 0.2 + 0.8 * streams.words(seed, probs.shape).astype(probs.dtype) / 2.0**32
+        noise = 0.2 + 0.8 * streams.uniform(seed, probs.shape, probs.dtype)
         return probabilities.maximise(probs * noise, probs)
 
     def num_parameters(self, params: Array) -> int:
