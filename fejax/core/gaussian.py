@@ -1,5 +1,6 @@
 """Gaussian distributions over any pytree of parameters."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -46,6 +47,12 @@ class Gaussian(Result):
             object.__setattr__(self, name, arrays)
         for scale in jax.tree.leaves(getattr(self, "scale", None)):
             inputs.require("scale", scale, lambda s: s > 0, "is not a standard deviation.")
+
+    def _unchecked(self, **changes: Any) -> Self:
+        """`replace` for a solver on the host, whose own NaN is for its status to report."""
+        new = copy.copy(self)
+        vars(new).update(changes)
+        return new
 
     def colour(self, noise: Array) -> Array:
         """``A·ε`` along the last axis."""

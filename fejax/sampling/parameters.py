@@ -123,7 +123,8 @@ class ParameterWalk(Walk):
             widths = host.cond(
                 is_prior, lambda: unit, lambda: self._widths(guess, unit, trial_noise)
             )
-            start = Start(DiagonalGaussian(guess, widths), is_prior, xp.bool_(True), is_own=True)
+            frame = DiagonalGaussian(guess)._unchecked(scale=widths)
+            start = Start(frame, is_prior, xp.bool_(True), is_own=True)
             points = xp.where(is_prior, drawn, guess + widths * noise).T
         else:
             start = self.start

@@ -190,7 +190,7 @@ def _with_second_pass(state: TemperingState, walk: "ParameterWalk") -> Tempering
         reach = xp.sqrt(xp.mean((state.cloud.states - centre) ** 2, 1))
         widths = xp.where(agree(state), reach, xp.maximum(old, 2 * reach))
         widths = xp.where(start.is_prior, old, widths)
-        start = start.replace(frame=start.frame.replace(scale=widths))
+        start = start.replace(frame=start.frame._unchecked(scale=widths))
         points = points + (points - centre) * (widths / old - 1)[:, None]
     fresh = tuning.replace(
         start=start,

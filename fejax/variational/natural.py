@@ -190,7 +190,7 @@ def _search(state: State, site: Site, tol: Array) -> State:
     is_lost = xp.isinf(state.site.value) & xp.isinf(site.value)
     # With no finite point yet, draw in towards the first guess.
     old = state.site.q
-    old = old.replace(scale_tril=old.scale_tril * xp.where(is_lost, 0.1, 1))
+    old = old._unchecked(scale_tril=old.scale_tril * xp.where(is_lost, 0.1, 1))
     kept = host.cond(is_better, lambda: site, lambda: state.site.replace(q=old))
     length = xp.where(is_better, xp.minimum(2 * state.length, 1), state.length / 4)
     promise = _inner(kept, kept)
@@ -235,4 +235,4 @@ def _propose(state: State) -> FullGaussian:
     variances = xp.clip(precision, 1 / limit, limit**3) ** -length
     root = host.factored("cholesky", matmul(vectors * variances, vectors.T))
     mean = q.mean - matmul(q.scale_tril, matmul(vectors, move))
-    return FullGaussian(mean, matmul(q.scale_tril, root))
+    return q._unchecked(mean=mean, scale_tril=matmul(q.scale_tril, root))

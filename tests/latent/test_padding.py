@@ -42,6 +42,7 @@ def table(kind, count):
         "student": (x, {"family": StudentT("diagonal")}),
         "poisson": (np.round(10 * abs(x)), {"family": Poisson()}),
         "bernoulli": (np.c_[x > 1, x > 4], {"family": Bernoulli()}),
+        "categorical": (np.c_[codes, codes[::-1]], {"family": Categorical(3)}),
         "regression": (x[:, 0], {"family": Regression(), "covariates": x[:, 1]}),
         "gaps": (np.c_[x[:, 0], codes[:, 1]], {"family": MIXED, "mask": mask}),
         "labels": (x, {"labels": np.where(np.arange(count) % 7, -1, codes[:, 0])}),
@@ -72,6 +73,14 @@ def test_sequences_of_any_length_and_number_share_their_kernels(compilations):
         assert compilations() - before <= 2
 
 
+@pytest.mark.parametrize("kind", ["poisson", "bernoulli", "student"])
+def test_a_small_fit_compiles_only_its_loop(kind, compilations):
+    data, options = table(kind, 200)
+    before = compilations()
+    mixture.fit(KEY, data, 3, **options, **BRIEFLY)
+    assert compilations() - before == 1
+
+
 def slowly(*cases):
     return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
@@ -82,7 +91,7 @@ def slowly(*cases):
     [
         ("gaussian", 5),
         *slowly(("tied", 3), ("fixed", 3), ("student", 5), ("poisson", 3), ("bernoulli", 3)),
-        *slowly(("regression", 3), ("gaps", 3), ("labels", 3)),
+        *slowly(("regression", 3), ("gaps", 3), ("labels", 3), ("categorical", 3)),
     ],
 )
 def test_padding_changes_no_mixture_and_serves_other_sizes(kind, k, compilations):

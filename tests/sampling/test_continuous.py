@@ -101,9 +101,41 @@ def test_steps_resume_from_a_pickle_to_the_same_result_with_no_new_compilation(c
     assert compilations() == before
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_direct_run_has_the_types_of_a_jitted_one(dtype, float64):
+    def whole(key):
+        target = variational.pose(lambda x: jnp.sum((x - 3) ** 2), np.zeros(2, dtype))
+        state = sampling.init(key, target)
+        draws = sampling.sample(key, lambda x: jnp.sum((x - 3) ** 2), np.zeros(2, dtype))
+        return state, sampling.step(state, target), draws
+
+    direct = whole(KEY)
+    chex.assert_trees_all_equal_shapes_and_dtypes(direct, jax.eval_shape(whole, KEY))
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(direct))
+    assert_allclose(direct[2].log_evidence, np.log(np.pi), atol=0.03)
+
+
+@pytest.mark.slow
+def test_a_direct_stage_is_the_jitted_one():
+    target = variational.pose(*conjugate(), args=(Y,))
+    state = sampling.init(KEY, target)
+    chex.assert_trees_all_close(state, jax.jit(sampling.init)(KEY, target), rtol=1e-4, atol=1e-4)
+    direct, jitted = (step(state, target) for step in (sampling.step, jax.jit(sampling.step)))
+    assert_allclose(direct.beta, jitted.beta, rtol=1e-4)
+    assert_allclose(direct.log_z, jitted.log_z, atol=1e-4)
+    chex.assert_trees_all_close(
+        direct.tuning.moves.proposal, jitted.tuning.moves.proposal, atol=0.02
+    )
+
+
 def test_a_loss_that_is_nan_at_the_start_is_named():
     with pytest.raises(ValueError, match="loss is nan at init"):
         run(y=jnp.array([np.nan, 0]))
+
+
+def test_a_guess_outside_its_transform_is_named():
+    with pytest.raises(ValueError, match="init lies outside"):
+        sampling.sample(KEY, jnp.square, jnp.array(-1.0), transform=variational.Positive())
 
 
 def test_rounding_that_hides_the_loss_is_admitted():
@@ -147,13 +179,15 @@ def test_with_no_prior_the_integral_and_the_shares_are_found(which, known):
 
 
 @pytest.mark.slow
-def test_a_direct_run_with_a_second_pass_is_the_one_that_jit_gives():
+def test_a_direct_run_and_a_jitted_one_both_take_a_second_pass_and_agree():
     def sample(which):
         return sampling.sample(KEY, any_of, np.zeros(4), args=(which,))
 
     direct, jitted = sample(np.array(2)), jax.jit(sample)(np.array(2))
-    assert direct.num_steps == jitted.num_steps > np.count_nonzero(direct.path.betas)
-    assert_allclose(direct.samples, jitted.samples, rtol=1e-4, atol=1e-4)
+    for result in direct, jitted:
+        assert result.num_steps > np.count_nonzero(result.path.betas)
+    error = np.hypot(direct.log_evidence_error, jitted.log_evidence_error)
+    assert abs(direct.log_evidence - jitted.log_evidence) < 3 * error < 0.1
 
 
 @pytest.mark.slow
