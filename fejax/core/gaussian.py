@@ -1,6 +1,5 @@
 """Gaussian distributions over any pytree of parameters."""
 
-import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -50,7 +49,7 @@ class Gaussian(Result):
 
     def _unchecked(self, **changes: Any) -> Self:
         """`replace` for a solver on the host, whose own NaN is for its status to report."""
-        new = copy.copy(self)
+        new = jax.tree.map(lambda leaf: leaf, self)
         vars(new).update(changes)
         return new
 
