@@ -27,7 +27,7 @@ _SHARED_LOOP, _EVEN_LENGTH = 2**15, 3840
 # For a smaller product, what counts is that it compiles soon.
 _SUMMED_PRODUCT = 2**13
 
-_FUSED_ROW = 32
+_FUSED_ROW, _FEW_ROWS = 32, 3
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
@@ -102,6 +102,13 @@ def weighted_sum(matrix: Array, weights: Array, axis: int) -> Array:
     if axis:
         return jnp.sum(matrix * weights, 1)
     return matmul(jnp.stack([weights, jnp.zeros_like(weights)]), matrix)[0]
+
+
+def products_of_rows(a: Array, b: Array) -> Array:
+    """``a @ b.mT`` for stacks. With a few long rows, a CPU takes it up to thrice as fast as sums."""
+    if _BEFORE_0_12 or not on_cpu() or b.shape[-2] > _FEW_ROWS:
+        return matmul(a, b.mT)
+    return jnp.sum(a[..., None, :] * b[..., None, :, :], -1)
 
 
 def fuses_softmax(rows: Array) -> bool:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from fejax._base import triangular
 from fejax._base.numerics import einsum, matmul, namespace, two_sum
+from fejax._base.platform import products_of_rows
 from fejax._base.results import Result, per_member
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian
 
@@ -152,7 +153,7 @@ class GaussianErrors(Result):
 def moments_of(z: Array, shares: Array, is_matrix: bool) -> tuple[Array, Array]:
     """`GaussianComponents.moments`, from ``z``."""
     weighted = shares[:, None] * z
-    second = matmul(weighted, z.mT) if is_matrix else jnp.sum(weighted * z, -1)
+    second = products_of_rows(weighted, z) if is_matrix else jnp.sum(weighted * z, -1)
     return weighted.sum(-1), second
 
 
