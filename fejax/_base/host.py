@@ -136,6 +136,11 @@ def each(fn: Callable[..., Any], *stacks: PyTree) -> PyTree:
     return jax.tree.map(lambda *leaves: np.array([np.asarray(a) for a in leaves]), *results)
 
 
+def in_turn(fn: Callable[[PyTree], PyTree], stack: PyTree) -> PyTree:
+    """`lax.map`."""
+    return each(fn, stack) if namespace(stack) is np else lax.map(fn, stack)
+
+
 def with_status[State: Any](state: State, condition: Array, status: Status) -> State:
     """The state, with this status if the condition holds."""
     return state.replace(status=where(condition, np.int32(status), state.status))

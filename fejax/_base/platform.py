@@ -105,7 +105,7 @@ def weighted_sum(matrix: Array, weights: Array, axis: int) -> Array:
 
 
 def products_of_rows(a: Array, b: Array) -> Array:
-    """``a @ b.mT`` for stacks. With a few long rows, a CPU takes it up to thrice as fast as sums."""
+    """``a @ b.mT`` for stacks. With a few long rows, a CPU is up to thrice as fast at sums."""
     if _BEFORE_0_12 or not on_cpu() or b.shape[-2] > _FEW_ROWS:
         return matmul(a, b.mT)
     return jnp.sum(a[..., None, :] * b[..., None, :, :], -1)

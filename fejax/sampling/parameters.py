@@ -140,12 +140,12 @@ class ParameterWalk(Walk):
         """In few dimensions a start can afford to be far too broad, and then finds far modes."""
         xp = namespace(guess)
 
-        def least_energy(unit: Array, row: tuple[Array]) -> tuple[Array, Array]:
-            energies = self.energies((guess + row[0] * unit * noise).T)
-            return unit, xp.min(energies, where=xp.isfinite(energies), initial=np.inf)
+        def least_energy(width: Array) -> Array:
+            energies = self.energies((guess + width * unit * noise).T)
+            return xp.min(energies, where=xp.isfinite(energies), initial=np.inf)
 
         widths = xp.asarray(_WIDTHS, guess.dtype)
-        least = xp.asarray(host.scan(least_energy, unit, (widths,))[1])
+        least = host.in_turn(least_energy, widths)
         return unit * xp.max(xp.where(least < least.min() + _MARGIN, widths, widths[0]))
 
     def adapt(self, cloud: Cloud, tuning: Tuning, correlations: Array) -> Tuning:

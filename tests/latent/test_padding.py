@@ -44,6 +44,7 @@ def table(kind, count):
         "bernoulli": (np.c_[x > 1, x > 4], {"family": Bernoulli()}),
         "categorical": (np.c_[codes, codes[::-1]], {"family": Categorical(3)}),
         "regression": (x[:, 0], {"family": Regression(), "covariates": x[:, 1]}),
+        "masked": (x, {"mask": mask}),
         "gaps": (np.c_[x[:, 0], codes[:, 1]], {"family": MIXED, "mask": mask}),
         "labels": (x, {"labels": np.where(np.arange(count) % 7, -1, codes[:, 0])}),
     }[kind]
@@ -73,7 +74,7 @@ def test_sequences_of_any_length_and_number_share_their_kernels(compilations):
         assert compilations() - before <= 2
 
 
-@pytest.mark.parametrize("kind", ["poisson", "bernoulli", "student"])
+@pytest.mark.parametrize("kind", ["poisson", "bernoulli", "student", "masked"])
 def test_a_small_fit_compiles_only_its_loop(kind, compilations):
     data, options = table(kind, 200)
     before = compilations()
@@ -92,6 +93,7 @@ def slowly(*cases):
         ("gaussian", 5),
         *slowly(("tied", 3), ("fixed", 3), ("student", 5), ("poisson", 3), ("bernoulli", 3)),
         *slowly(("regression", 3), ("gaps", 3), ("labels", 3), ("categorical", 3)),
+        *slowly(("masked", 3)),
     ],
 )
 def test_padding_changes_no_mixture_and_serves_other_sizes(kind, k, compilations):

@@ -293,7 +293,7 @@ class ModelProblem(EMProblem):
 
     def constant(self) -> Any:
         constants = self.family._constants(namespace(self.columns).moveaxis(self.columns, 0, -1))
-        return jnp.sum(constants * self.weights) if constants.ndim else constants
+        return (constants * self.weights).sum() if constants.ndim else constants
 
     def collapsed(self, params: LatentModel) -> Array | None:
         return self.family.collapsed(params.components)
@@ -358,8 +358,8 @@ def suits_numpy(family: Any, num_columns: int, num_values: int) -> bool:
 
 def padded_components(family: Any, k: int, columns: tuple[int, ...]) -> int:
     """How many components stand for ``k``, for padded rows ``(d, rows)`` or a chain's steps."""
-    # Spares cost least in a mixture of plain Gaussians, and most in a chain.
-    least = 2 if len(columns) > 2 else 8 if family._suits_numpy else 4
+    # Spares cost least in a mixture of a simple family on complete rows, and most in a chain.
+    least = 2 if len(columns) > 2 else 8 if family._suits_numpy and not has_gaps(family) else 4
     width = math.prod(columns[1:]) * family.scratch(1, columns[0])
     size = padding.size(k, width, least=least, most=_MOST_PADDED_COMPONENTS)
     return size if family._is_built_in else k
@@ -413,4 +413,4 @@ def in_support(family: Family, columns: Array) -> Array:
 
 def shows_every_column(family: Any, columns: Array, weights: Array) -> Any:
     """Whether each column has an observed cell in a row that counts."""
-    return jnp.any(~jnp.isnan(columns) & (weights > 0), 1).all() if has_gaps(family) else True
+    return ((columns == columns) & (weights > 0)).any(1).all() if has_gaps(family) else True

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fejax._base import host
 from fejax._base.inputs import PyTree
 from fejax._base.numerics import matmul, namespace, positive_or_one
 from fejax._base.records import Record, static
@@ -60,7 +61,7 @@ class PartlyKnown(Record):
 
     @property
     def _suits_numpy(self) -> bool:
-        return self.family._suits_numpy and not (self.has_gaps or self.has_labels)
+        return self.family._suits_numpy and not self.has_labels
 
     def prepare(self, data: Array, weights: Array) -> Self:
         filled = self._filled(data, weights[:, None])
@@ -108,7 +109,7 @@ class PartlyKnown(Record):
         cells = data[..., :-1] if self.has_labels else data
         if not self.has_gaps:
             return cells, None
-        return jnp.where(jnp.isnan(cells), 0, cells), ~jnp.isnan(cells)
+        return namespace(cells).where(cells != cells, 0, cells), cells == cells
 
     def _restricted(self, loss: Array, data: Array) -> Array:
         slots, label = jnp.arange(loss.shape[1]), data[:, -1:]
@@ -118,6 +119,7 @@ class PartlyKnown(Record):
 
     def _filled(self, data: Array, shares: Array) -> Array:
         """For starts: a gap takes the value of its column that is nearest its cluster's mean."""
+        xp = namespace(data)
         cells, observed = self._cells(data)
         if observed is None:
             return cells
@@ -125,12 +127,12 @@ class PartlyKnown(Record):
         def typical(share: Array) -> Array:
             weights = share[:, None] * observed
             # A cluster that never shows a column borrows from the others.
-            weights = jnp.where(weights.any(0), weights, shares.sum(1, keepdims=True) * observed)
-            mean = jnp.sum(weights * cells, 0) / positive_or_one(weights.sum(0))
-            nearest = jnp.argmin(jnp.where(weights > 0, jnp.abs(cells - mean), jnp.inf), 0)
-            return cells[nearest, jnp.arange(cells.shape[1])]
+            weights = xp.where(weights.any(0), weights, shares.sum(1, keepdims=True) * observed)
+            mean = xp.sum(weights * cells, 0) / positive_or_one(weights.sum(0))
+            nearest = xp.argmin(xp.where(weights > 0, xp.abs(cells - mean), np.inf), 0)
+            return cells[nearest, xp.arange(cells.shape[1])]
 
-        return jnp.where(observed, cells, lax.map(typical, shares.T)[shares.argmax(1)])
+        return xp.where(observed, cells, host.in_turn(typical, shares.T)[shares.argmax(1)])
 
 
 def has_gaps(family: Any) -> bool:

@@ -49,8 +49,7 @@ def seeded(
     def start(index: Any, shares: Any) -> PyTree:
         if order is not None:
             shares = shares[:, xp.argsort(matmul(order, shares) / shares.sum(0), stable=True)]
-        needs_key = xp is jnp or family._starts_at_random
-        return family.init(jax.random.fold_in(key, index) if needs_key else key, columns.T, shares)
+        return family.init(family._start_key(key, index, columns), columns.T, shares)
 
     # Refining makes starts better but more alike, so half go without.
     is_refined = indices % 2 == 0

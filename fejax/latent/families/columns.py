@@ -13,6 +13,7 @@ from jax import Array
 from fejax._base import inputs, standard
 from fejax._base.inputs import Numbers
 from fejax._base.labels import Labels
+from fejax._base.numerics import namespace
 from fejax._base.records import static
 from fejax.latent._engine import charts
 from fejax.latent._engine.charts import Chart, Held
@@ -95,7 +96,7 @@ class Columns(Family):
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> Any:
         return OrderedDict(
-            (name, part.init(jax.random.fold_in(key, i), cells, responsibilities))
+            (name, part.init(part._start_key(key, i, data), cells, responsibilities))
             for i, (name, part, (cells,)) in enumerate(self._parts(data))
         )
 
@@ -106,7 +107,9 @@ class Columns(Family):
             is_raw = not part.has_location and features.shape == cells.shape
             return standard.standardised(features, weights) if is_raw else features
 
-        return jnp.concatenate([scaled(part, *cells) for _, part, cells in self._parts(data)], 1)
+        return namespace(data).concatenate(
+            [scaled(part, *cells) for _, part, cells in self._parts(data)], 1
+        )
 
     def prepare(self, data: Array, weights: Array) -> Self:
         parts = self._parts(data)
@@ -137,7 +140,7 @@ class Columns(Family):
         found = self._all(lambda key, part: part.collapsed(params[key]))
         k = next((len(marks) for marks in found if marks is not None), 0)
         pairs = zip(found, self._places, strict=True)
-        filled = (jnp.zeros((k, len(own)), bool) if m is None else m for m, own in pairs)
+        filled = (np.zeros((k, len(own)), bool) if m is None else m for m, own in pairs)
         return self._joined(filled) if k else None
 
     def scratch(self, num_components: int, num_columns: int) -> int:
@@ -230,6 +233,14 @@ class Columns(Family):
     def _is_built_in(self) -> bool:
         return type(self) is Columns and all(self._all(lambda _, part: part._is_built_in))
 
+    @property
+    def _suits_numpy(self) -> bool:
+        return self._is_built_in and all(self._all(lambda _, part: part._suits_numpy))
+
+    @property
+    def _starts_at_random(self) -> bool:
+        return any(self._all(lambda _, part: part._starts_at_random))
+
     def _fitted(self, params: Any, statistics: Any, counts: Array, held: Held) -> Any:
         return self._each(
             lambda key, part: part._fitted(params[key], *statistics[key], _within(held, key, part))
@@ -296,7 +307,7 @@ class Columns(Family):
             yield key, part, tuple(None if a is None else a[..., taken] for a in tables)
 
     def _joined(self, tables: Any) -> Array:
-        return jnp.concatenate(list(tables), -1)[..., self._order]
+        return namespace(tables := list(tables)).concatenate(tables, -1)[..., self._order]
 
     def _each(self, fn: Callable[[Any, Any], Any]) -> OrderedDict:
         return OrderedDict((key, fn(key, part)) for key, part in self.families.items())

@@ -116,6 +116,11 @@ class FamilyHooks(Record):
         """For a family that `_suits_numpy`: whether `init` reads its key."""
         return False
 
+    def _start_key(self, key: Array, index: Any, data: Array) -> Array:
+        """A key for `init`. On the host a new one would compile, so it is made only if needed."""
+        is_needed = namespace(data) is jnp or self._starts_at_random
+        return jax.random.fold_in(key, index) if is_needed else key
+
     @property
     def _can_vanish(self) -> bool:
         """Whether there are any `_vanishing` values."""
