@@ -86,7 +86,12 @@ def evidence_cases():
     ours = Contender("fejax", our_evidence, (KEY,), jittable=False)
     options = {"check": close(0, 0.7), "describe": lambda log_z: f"off by {log_z - LOG_Z:.2f}"}
     if blackjax := installed("blackjax"):
-        yield Case("log Z, 8 parameters", ours, [tuned_blackjax(blackjax)], 3, **options)
+        peers, jitted = (
+            [tuned_blackjax(blackjax)],
+            Contender("fejax", jax.jit(our_evidence), (KEY,)),
+        )
+        yield Case("log Z, 8 parameters", ours, peers, 3, **options)
+        yield Case("log Z, inside jit", jitted, peers, 3, **options)
     if dynesty := installed("dynesty"):
         peer = Contender("dynesty", dynesty_evidence, (dynesty,), jittable=False)
         yield Case("log Z, nested", ours, [peer], 10, **options)

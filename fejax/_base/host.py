@@ -200,3 +200,13 @@ def factored(name: str, matrix: Any) -> Any:
     """The "qr", "eigh" or "cholesky" of `linalg`. On the host, a failure spoils a whole stack."""
     is_own = namespace(matrix) is np
     return (or_nan(getattr(np.linalg, name)) if is_own else getattr(linalg, name))(matrix)
+
+
+def inverse_lower(lower: Any) -> Array:
+    """The inverses of lower triangular matrices."""
+    if namespace(lower) is np:
+        # LAPACK finds no rows to swap in an upper triangle.
+        return or_nan(np.linalg.inv)(lower.mT).mT
+    return linalg.solve_lower(
+        lower, jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fejax._base import host, linalg, triangular
+from fejax._base import host
 from fejax._base.numerics import einsum, matmul, namespace, positive_or_one
 from fejax._base.records import Record
 
@@ -163,9 +163,7 @@ class Proposal(Record):
             scatter = matmul(weights * centred, centred.mT)
             change = host.factored("cholesky", trust * scatter + (1 - trust) * volume * identity)
             roots = self._times(self.roots, change)
-            inverses = (
-                triangular.inverse(roots) if xp is np else linalg.solve_lower(roots, identity)
-            )
+            inverses = host.inverse_lower(roots)
         return type(self)(xp.log(counts.ravel() + 0.5), means, roots, inverses)
 
 

@@ -35,7 +35,7 @@ from fejax.variational.numpyro_model import NumPyroModel
 # With this many points at once, the matrix products in a loss run at full speed.
 _FULL_BATCH = 32
 # A direct call takes any number of points in blocks of one size, which compiles once.
-_LARGEST_BLOCK = 512
+_LARGEST_BLOCK, _MANY_POINTS = 512, 4096
 
 
 class Space(Record):
@@ -138,9 +138,8 @@ class Target(Record):
         """``vmap(fn)(points)``, in batches small enough for the loss's scratch memory."""
         return map_rows(fn, points, self.batch_size)
 
-    @property
-    def _block_rows(self) -> int:
-        return min(max(self.batch_size, 2 * _FULL_BATCH), _LARGEST_BLOCK)
+    def _block_rows(self, most: int) -> int:
+        return min(1 << max(self.batch_size, 2 * _FULL_BATCH).bit_length() - 1, most)
 
     def on_host(self) -> "Target":
         """For code on the `host`: the first guess and ``T`` in NumPy, and the data in JAX."""
@@ -151,7 +150,9 @@ class Target(Record):
     def has_gradient(self) -> bool:
         flat = self.space.flat
         try:
-            jax.eval_shape(_slopes_at, flat.update(shape=(self._block_rows, flat.size)), self)
+            jax.eval_shape(
+                _slopes_at, flat.update(shape=(self._block_rows(_MANY_POINTS), flat.size)), self
+            )
         except (ValueError, TypeError, NotImplementedError):  # A callback, or a while loop.
             return False
         return True
@@ -164,7 +165,7 @@ class Target(Record):
         """A row of losses and one of log priors. A direct call shows a bar with this name."""
         if is_traced((self, points)):
             return _terms_at(points, self)
-        rows = self._block_rows
+        rows = self._block_rows(_LARGEST_BLOCK)
         blocks = _blocks(points, rows)
         spells = progress.paced(len(blocks), rows * self.width, name)
         terms: Any = np.hstack([_terms_at(blocks[i], self) for spell in spells for i in spell])
@@ -174,7 +175,7 @@ class Target(Record):
         """The energy at each row, and its gradient."""
         if namespace(points) is jnp:
             return self.map(jax.value_and_grad(self.energy), points)
-        rows = _FULL_BATCH if len(points) <= 2 * _LARGEST_BLOCK else self._block_rows
+        rows = _FULL_BATCH if len(points) < _MANY_POINTS else self._block_rows(_MANY_POINTS)
         both: Any = np.vstack([_slopes_at(block, self) for block in _blocks(points, rows)])
         return both[: len(points), 0], both[: len(points), 1:]
 
