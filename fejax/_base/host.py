@@ -76,9 +76,8 @@ def placed(tree: PyTree) -> PyTree:
     """The tree with JAX's arrays for NumPy's. The others stay put: they may span processes."""
     leaves, structure = jax.tree.flatten(tree)
     moved = iter(jax.device_put([a for a in leaves if not isinstance(a, Array)]))
-    return jax.tree.unflatten(
-        structure, [a if isinstance(a, Array) else next(moved) for a in leaves]
-    )
+    leaves = [a if isinstance(a, Array) else next(moved) for a in leaves]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def where[Tree](condition: Array, chosen: Tree, other: Tree) -> Tree:
@@ -207,6 +206,5 @@ def inverse_lower(lower: Any) -> Array:
     if namespace(lower) is np:
         # LAPACK finds no rows to swap in an upper triangle.
         return or_nan(np.linalg.inv)(lower.mT).mT
-    return linalg.solve_lower(
-        lower, jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    )
+    identity = jnp.eye(lower.shape[-1], dtype=lower.dtype)
+    return linalg.solve_lower(lower, jnp.broadcast_to(identity, lower.shape))

@@ -14,7 +14,7 @@ einsum = partial(jnp.einsum, precision="highest")
 
 def namespace(*trees: Any) -> Any:
     """NumPy, which compiles nothing, if there are arrays and all are its own; else `jax.numpy`."""
-    if type(trees[0]) is type(trees[-1]) is np.ndarray and len(trees) < 3:
+    if {*map(type, trees)} == {np.ndarray}:
         return np  # The usual case on the host, where flattening would cost more than the work.
     arrays = [leaf for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
     is_own = arrays and all(isinstance(a, (np.ndarray, np.generic)) for a in arrays)

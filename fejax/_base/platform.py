@@ -27,6 +27,7 @@ _SHARED_LOOP, _EVEN_LENGTH = 2**15, 3840
 # For a smaller product, what counts is that it compiles soon.
 _SUMMED_PRODUCT = 2**13
 
+# A fused softmax of shorter rows is slower, and so is a sum in place of a product of more rows.
 _FUSED_ROW, _FEW_ROWS = 32, 3
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from fejax._base import linalg
 from fejax._base.batching import for_all
-from fejax._base.host import repeat
+from fejax._base.host import inverse_lower, repeat
 from fejax._base.numerics import matmul, namespace
 from fejax._base.platform import on_cpu
 
@@ -23,8 +23,7 @@ def inverse(lower: Array) -> Array:
     """The inverses of lower triangular matrices, by forward substitution."""
     size, xp = lower.shape[-1], namespace(lower)
     if xp is jnp and not on_cpu():
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
-        return linalg.solve_lower(lower, identity)
+        return inverse_lower(lower)
     if size > _MOST_ROWS:
         half = size // 2
         top, bottom = inverse(lower[..., :half, :half]), inverse(lower[..., half:, half:])

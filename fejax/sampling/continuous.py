@@ -137,9 +137,8 @@ def _as_start(fit: Any, size: int) -> Start:
 def _conclude(state: TemperingState, walk: ParameterWalk, num_samples: int) -> tuple[Samples, dict]:
     state, target = without_gradient((state, walk.target))
     start, cloud = state.tuning.start, jax.tree.map(lambda a: a[..., 0], state.cloud)
-    blur = np.finfo(cloud.loss.dtype).eps * abs(
-        cloud.remaining(target.temperature) - cloud.log_start
-    )
+    energy = cloud.remaining(target.temperature) - cloud.log_start
+    blur = np.finfo(energy.dtype).eps * abs(energy)
     if target.has_gradient():
         blur = namespace(blur).fmax(blur, rounding_at(cloud.states, target))
     checks = {"modes": start.has_looked, "agreement": review.agree(state)}

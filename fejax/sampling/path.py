@@ -197,8 +197,8 @@ def _change(terms: tuple[Array, Array], log_weights: Array, *rest: Array) -> The
 
 
 def as_answers(tree: PyTree, is_valid: Array, source: Array) -> PyTree:
-    xp, slope = namespace(source), unknown_slope(source) if is_traced(source) else 0
     """Draws or errors, whose derivative is NaN if ``source`` moves. NaN or −1 unless valid."""
+    xp, slope = namespace(source), unknown_slope(source) if is_traced(source) else 0
 
     def answer(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jnp.floating):

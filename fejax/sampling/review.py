@@ -60,9 +60,8 @@ def _inspect(state: TemperingState, walk: "ParameterWalk") -> tuple:
     is_rough = xp.fmin(tempering.log_evidence(state)[1], tuning.bridged[1]) > _ROUGH
     has_room = 4 * state.num_steps < len(state.betas)
     is_doubtful = (~agree(state) | is_rough) & has_room & xp.isnan(tuning.earlier)
-    mode, is_suspect = (
-        _candidate(state, walk.target) if walk.target.has_gradient() else (None, False)
-    )
+    target = walk.target
+    mode, is_suspect = _candidate(state, target) if target.has_gradient() else (None, False)
     is_suspect &= (tuning.moves.jumps_accepted > _SOME_JUMPS) & (tuning.num_finds < _MOST_FINDS)
     return tuning.bridged, mode, is_suspect, is_doubtful
 

@@ -158,12 +158,12 @@ def stage(state: TemperingState, walk: Walk) -> TemperingState:
     uniforms = streams.uniform(seed, state.cloud.loss.shape, state.beta.dtype)
     loss = state.cloud.remaining(walk.temperature())
 
-    step = _cooling(loss, state.kept_share, 1 - state.beta)
+    rise = _cooling(loss, state.kept_share, 1 - state.beta)
     loss = by_population(loss)
-    weights, gain = host.softmax(xp.where(xp.isinf(loss), -np.inf, -step * (loss - loss.min())), 1)
-    gain = gain - math.log(loss.shape[1]) - step * loss.min()
+    weights, gain = host.softmax(xp.where(xp.isinf(loss), -np.inf, -rise * (loss - loss.min())), 1)
+    gain = gain - math.log(loss.shape[1]) - rise * loss.min()
     is_cooling = state.beta < 1
-    beta = xp.where(step >= 1 - state.beta, 1, state.beta + step)
+    beta = xp.where(rise >= 1 - state.beta, 1, state.beta + rise)
 
     cloud = _spread(_resampled(state.cloud, weights, by_population(uniforms)[:, :1]))
     tuning = host.like(walk.adapt(cloud, state.tuning, state.correlations), state.tuning)
@@ -191,13 +191,14 @@ def stage(state: TemperingState, walk: Walk) -> TemperingState:
 
 
 def _cooling(loss: Array, kept_share: Array, most: Array) -> Array:
-    """The rise in ``β``, up to ``most``, whose weights keep this share of the sample."""
+    """The rise in ``β``, up to ``most``, whose weights keep this share of the sample.
+
+    `solve_temperature` would find it too, but cannot run on the host, and is slow to compile.
+    """
     xp, is_kept = namespace(loss), loss < np.inf
     gap = xp.where(is_kept, loss - loss.min(), 0)
-    goal, top = (
-        xp.maximum(kept_share * is_kept.sum(dtype=loss.dtype), 1),
-        xp.log(most + _LEAST_RISE),
-    )
+    goal = xp.maximum(kept_share * is_kept.sum(dtype=loss.dtype), 1)
+    top = xp.log(most + _LEAST_RISE)
 
     def newton(log_rise: Array) -> tuple[Array, Array]:
         scores = -xp.exp(log_rise) * gap
@@ -205,9 +206,8 @@ def _cooling(loss: Array, kept_share: Array, most: Array) -> Array:
         powers = xp.stack([weights, weights**2])
         totals, moments = powers.sum(1), (powers * scores).sum(1)
         excess, means = xp.log(totals[0] ** 2 / totals[1] / goal), moments / totals
-        return xp.where(log_rise < top, excess, xp.minimum(excess, 0)), excess / (
-            means[1] - means[0]
-        ) / 2
+        move = excess / (2 * (means[1] - means[0]))
+        return xp.where(log_rise < top, excess, xp.minimum(excess, 0)), move
 
     found = find_root(newton, top, xp.full_like(top, math.log(_LEAST_RISE)), top, 0.01).value
     return xp.where(found < top, xp.exp(found), most)
@@ -218,10 +218,8 @@ def restarted(state: TemperingState, cloud: Cloud, tuning: Any, kept_share: Any)
     xp = namespace(cloud)
     names = "beta", "log_z", "least_variance", "num_stages", "num_settled", "betas", "log_zs"
     state = state.replace(**{name: xp.zeros_like(getattr(state, name)) for name in names})
-    share = xp.asarray(kept_share, state.beta.dtype)
-    state = state.replace(
-        cloud=cloud, tuning=tuning, kept_share=share, status=xp.int32(Status.RUNNING)
-    )
+    share, running = xp.asarray(kept_share, state.beta.dtype), xp.int32(Status.RUNNING)
+    state = state.replace(cloud=cloud, tuning=tuning, kept_share=share, status=running)
     return _recorded(state, cloud.loss)
 
 

@@ -271,12 +271,9 @@ def _margin(size: int) -> float:
 
 
 def _recorded(search: _Starts) -> _Starts:
-    state, index = search.current, search.count
-    tables, row = (
-        (search.found, search.values, search.log_dets),
-        (q := state.q, state.value, q.log_det()),
-    )
-    found, values, log_dets = host.with_row(tables, index, row)
+    state, index, q = search.current, search.count, search.current.q
+    tables = search.found, search.values, search.log_dets
+    found, values, log_dets = host.with_row(tables, index, (q, state.value, q.log_det()))
     best = where((index == 0) | (state.value < search.best.value), state, search.best)
     return search.replace(best=best, found=found, values=values, log_dets=log_dets, count=index + 1)
 

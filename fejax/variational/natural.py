@@ -130,9 +130,8 @@ def advance(state: State, target: Target, tol: float | Array) -> State:
     rule = host.cond(state.is_searching & (state.num_steps > 0), lambda: state.rule, new_rule)
     site = _measure(target, state.trial, rule, state.is_searching)
     new = host.cond(state.is_searching, _search, _refine, state, site, tol)
-    return host.like(
-        new.replace(trial=_propose(new), rule=rule, num_steps=new.num_steps + 1), state
-    )
+    new = new.replace(trial=_propose(new), rule=rule, num_steps=new.num_steps + 1)
+    return host.like(new, state)
 
 
 def _num_frames(target: Target) -> int:
