@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from fejax._base import inputs, labels
 from fejax._base.batching import for_all
-from fejax._base.derivatives import clip_rounding
+from fejax._base.derivatives import clip_rounding, is_perturbed, sparse_jvp
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
 from fejax._base.platform import in_even_parts
@@ -17,6 +17,9 @@ from fejax.core.arguments import Arguments, along, kernel
 from fejax.core.free_energy import min_free_energy
 from fejax.core.penalties import KL
 from fejax.core.problem import normalised
+
+# From this order on, rounding in the divergence would show in the weights that are read from it.
+_STEEP_ORDER = 16
 
 
 def entropy(q: ArrayLike, *, axis: int = -1) -> Array:
@@ -90,13 +93,21 @@ def _kl_divergence(given: Arguments, axis: int) -> Array:
 
 @kernel
 def _renyi_divergence(given: Arguments, axis: int) -> Array:
-    """A free energy: of the loss ``±log(q/p)``, with ``q`` as prior, at ``T = 1/|α − 1|``."""
     q, p, factor, axis = _pair(given, axis)
     q, p = (jnp.moveaxis(x, axis, -1) for x in jnp.broadcast_arrays(q, p))
     alpha = jnp.asarray(given.temperature, q.dtype)
+    return _renyi(q, p, alpha) * factor * inputs.nan_unless(alpha >= 0, q.dtype)
+
+
+def _log_ratios(q: Array, p: Array) -> Array:
     log = jnp.where(q == 0, 0, in_even_parts(log_ratio)(positive_or_one(q), positive_or_one(p)))
     # Rounding in the sums of q and p shifts every log-ratio alike.
-    log += lax.stop_gradient(jnp.sum(p - q, -1, keepdims=True))
+    return log + lax.stop_gradient(jnp.sum(p - q, -1, keepdims=True))
+
+
+def _as_free_energy(q: Array, p: Array, alpha: Array) -> Array:
+    """That of the loss ``±log(q/p)``, with ``q`` as prior, at ``T = 1/|α − 1|``."""
+    log = _log_ratios(q, p)
     sign = jnp.where(alpha > 1, -1, 1)
     is_outside = (p == 0) & (q > 0)
     loss = jnp.where(is_outside | (q == 0), jnp.inf, sign[..., None] * log)
@@ -109,5 +120,29 @@ def _renyi_divergence(given: Arguments, axis: int) -> Array:
     zeros = partial(jnp.zeros, value.shape, value.dtype)
     near_one = lax.cond(for_all(alpha != 1), zeros, jax.checkpoint(about_one))
     value = jnp.where(alpha == 1, near_one, clip_rounding(value))
-    value = jnp.where((alpha > 1) & is_outside.any(-1), jnp.inf, value)
-    return value * factor * inputs.nan_unless(alpha >= 0, q.dtype)
+    return jnp.where((alpha > 1) & is_outside.any(-1), jnp.inf, value)
+
+
+_renyi = jax.custom_jvp(_as_free_energy)
+
+
+@partial(_renyi.defjvp, symbolic_zeros=True)
+def _renyi_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """Away from zeros and limits, both slopes follow from ``ratio = (q/p)^(α−1)`` over its mean."""
+    (q, p, alpha), value = primals, _renyi(*primals)
+    if is_perturbed(tangents[2]) or value.shape != q.shape[:-1]:
+        return value, sparse_jvp(_as_free_energy, primals, tangents)
+    moving = [i for i in (0, 1) if is_perturbed(tangents[i])]
+    order, log = alpha[..., None] - 1, _log_ratios(q, p)
+
+    def inside() -> list[Array]:
+        exponent, total = order * (log - value[..., None]), q.sum(-1, keepdims=True)
+        excess, ratio = in_even_parts(jnp.expm1)(exponent), in_even_parts(jnp.exp)(exponent)
+        return [(ratio + excess / order, -ratio * q / p)[i] / total for i in moving]
+
+    def anywhere() -> list[Array]:
+        return list(jax.grad(lambda *args: _as_free_energy(*args).sum(), moving)(*primals))
+
+    is_inside = (jnp.minimum(q, p).min(-1) > 0) & (alpha != 1) & (alpha < _STEEP_ORDER)
+    slopes = lax.cond(for_all(is_inside), inside, anywhere)
+    return value, sum(jnp.sum(s * tangents[i], -1) for i, s in zip(moving, slopes, strict=True))

@@ -75,3 +75,19 @@ def test_kl_has_finite_gradients_beside_zeros():
     in_q, in_p = jax.grad(kl_divergence, (0, 1))(q, p)
     assert_allclose(in_q, [np.log(2), 0, 0, 0], atol=1e-6)
     assert_allclose(in_p, [-1, 0, 1, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.3, 1 + 2**-10, 2.0, 10.0, 40.0])
+def test_renyis_two_derivatives_are_those_of_its_formula(alpha, float64):
+    def formula(q, p, alpha):
+        return jnp.log(jnp.sum(q**alpha * (p / p.sum()) ** (1 - alpha)) / q.sum()) / (alpha - 1)
+
+    def derivatives(fn, q, p):
+        return jax.jit(jax.grad(fn, (0, 1)))(q, p, alpha), jax.jit(jax.hessian(fn))(q, p, alpha)
+
+    pair = np.array([0.125, 0.25, 0.625]), np.array([0.25, 0.5, 0.25])
+    ours = derivatives(renyi_divergence, *(x.astype("f") for x in pair))
+    for found, exact in zip(
+        *map(jax.tree.leaves, (ours, derivatives(formula, *pair))), strict=True
+    ):
+        assert_allclose(found, exact, rtol=2e-3, atol=2e-3)
