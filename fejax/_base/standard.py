@@ -53,9 +53,9 @@ def some_weighted_rows(data: Array, weights: Array, count: int) -> Array:
     ranks = xp.cumsum(weights > 0)
     # Twice as many, so that their stride is odd and yet reaches the end. Any to spare wrap around.
     stride = (ranks[-1] - 1) // (2 * count) + 1 | 1
-    return data[
-        xp.searchsorted(ranks, xp.arange(2 * count) * stride % xp.maximum(ranks[-1], 1) + 1)
-    ]
+    wanted = xp.arange(2 * count) * stride % xp.maximum(ranks[-1], 1) + 1
+    # Invalid data can leave no row any weight.
+    return data[xp.searchsorted(ranks[:-1], wanted)]
 
 
 def in_units(deviation: Array, spread: Array) -> Array:

@@ -113,12 +113,8 @@ class Proposal(Record):
         size, freedom = self.size, self.freedom
         constant = math.lgamma((freedom + size) / 2) - math.lgamma(freedom / 2)
         constant -= size / 2 * math.log(freedom * math.pi)
-        peaks = (
-            self.log_weights
-            - host.softmax(self.log_weights)[1]
-            + constant
-            - self.log_scales().sum(1)
-        )
+        log_weights = self.log_weights - host.softmax(self.log_weights)[1]
+        peaks = log_weights + constant - self.log_scales().sum(1)
         return peaks[:, None] - (freedom + size) / 2 * xp.log(1 + distances / freedom)
 
     def refitted(self, points: Array, is_counted: Array, row: Array) -> Self:

@@ -49,7 +49,7 @@ class Diagonal(Record):
     def gaussian(self) -> Gaussian:
         return DiagonalGaussian(self.mean, jnp.exp(self.log_scale))
 
-    # These five are the Gaussian's, which `Full` can also give on the `host`.
+    # These five follow from the Gaussian. `Full` can also give them on the `host`.
     def colour(self, noise: Array) -> Array:
         return self.gaussian().colour(noise)
 

@@ -82,6 +82,14 @@ def test_a_small_fit_compiles_only_its_loop(kind, compilations):
     assert compilations() - before == 1
 
 
+@pytest.mark.parametrize("family", [Categorical(3), Poisson(), Bernoulli(), StudentT()])
+@pytest.mark.parametrize("value", [-np.inf, np.inf, np.nan])
+def test_a_value_outside_the_support_is_refused_when_it_comes_from_a_device(family, value):
+    data = jax.numpy.array([0, 1, 1, 0, 1, 0.0]).at[2].set(value)
+    with pytest.raises(ValueError, match="not valid"):
+        mixture.fit(KEY, data, 2, family=family)
+
+
 def slowly(*cases):
     return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 

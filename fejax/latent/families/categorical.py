@@ -18,6 +18,8 @@ from fejax.latent.families.family import TableFamily, as_table, only, shared_eve
 
 # Starts tell apart at most this many categories of a column.
 _MOST_INDICATORS = 256
+# With more, NumPy would be slower to cluster their indicators than XLA is to compile that.
+_MOST_ON_HOST = 16
 
 
 class Categorical(TableFamily):
@@ -70,15 +72,13 @@ class Categorical(TableFamily):
         xp = namespace(data, responsibilities)
         table = xp.zeros((columns, self._size, k), responsibilities.dtype)
         shares = only(None if observed is None else observed[..., None], responsibilities[:, None])
-        return xp.moveaxis(host.added(table, (xp.arange(columns), data.astype(int)), shares), -1, 0)
+        # A code that is out of range makes the fit invalid, but NumPy would raise first.
+        places = xp.arange(columns), data.astype(int).clip(0, self._size - 1)
+        return xp.moveaxis(host.added(table, places, shares), -1, 0)
 
     def maximise(self, params: Array | None, statistics: Array, counts: Array) -> Array:
-        old = (
-            namespace(statistics).full_like(statistics, 1 / self._size)
-            if params is None
-            else params
-        )
-        return probabilities.maximise(statistics, old)
+        even = namespace(statistics).full_like(statistics, 1 / self._size)
+        return probabilities.maximise(statistics, even if params is None else params)
 
     def sample(self, key: Array, params: Array, labels: Array) -> Array:
         return jax.random.categorical(key, log_or_minus_inf(params)[labels])
@@ -145,6 +145,10 @@ class Categorical(TableFamily):
 
     def extrapolate(self, new: Array, old: Array, factor: Array) -> Array:
         return probabilities.extrapolate(new, old, factor)
+
+    @property
+    def _suits_numpy(self) -> bool:
+        return self._is_built_in and (self.num_categories or 0) <= _MOST_ON_HOST
 
     @property
     def _starts_at_random(self) -> bool:

@@ -107,9 +107,8 @@ class Columns(Family):
             is_raw = not part.has_location and features.shape == cells.shape
             return standard.standardised(features, weights) if is_raw else features
 
-        return namespace(data).concatenate(
-            [scaled(part, *cells) for _, part, cells in self._parts(data)], 1
-        )
+        groups = [scaled(part, *cells) for _, part, cells in self._parts(data)]
+        return namespace(data).concatenate(groups, 1)
 
     def prepare(self, data: Array, weights: Array) -> Self:
         parts = self._parts(data)

@@ -209,9 +209,8 @@ class Messages(Record):
             after, total = self._normalised(self._advanced(message, *item))
             return after, (message, total)
 
-        last, (before, totals) = lax.scan(
-            _thrifty(step), self._normalised(first)[0], (evidence, is_cut)
-        )
+        first, _ = self._normalised(first)
+        last, (before, totals) = lax.scan(_thrifty(step), first, (evidence, is_cut))
         return Forward(before, last, totals)
 
     def backward(self, last: Array, known: Forward, evidence: Array, is_cut: Array) -> tuple:
@@ -237,9 +236,8 @@ class Messages(Record):
         def step(message: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
             return relative(self._advanced(message, item[0][:, None], item[1]), (0, 1))[0], None
 
-        return lax.scan(
-            _thrifty(step), -log_or_minus_inf(_identities(evidence)), (evidence, is_cut)
-        )[0]
+        start = -log_or_minus_inf(_identities(evidence))
+        return lax.scan(_thrifty(step), start, (evidence, is_cut))[0]
 
     def _advanced(self, message: Array, gap: Array, is_cut: Array) -> Array:
         cost = jnp.where(is_cut, 0, jnp.expand_dims(self.cost, range(2, message.ndim + 1)))
