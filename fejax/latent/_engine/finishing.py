@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import callables, host, kernels
+from fejax._base import callables, host, inputs, kernels
 from fejax._base.batching import for_all
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_minimum
@@ -199,10 +199,9 @@ def _best(problem: EMProblem, runs: EMRun, extra: PyTree, handicaps: Any = 0.0) 
 
 def nan_unless(is_valid: Array, tree: PyTree) -> PyTree:
     """``tree``, with NaN in its floating leaves unless it is valid."""
-    factor = namespace(is_valid).where(is_valid, 1, np.nan)
 
     def check(leaf: Array) -> Array:
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
-        return leaf * factor.astype(leaf.dtype) if is_float else leaf
+        return leaf * inputs.nan_unless(is_valid, leaf.dtype) if is_float else leaf
 
     return jax.tree.map(check, tree)
