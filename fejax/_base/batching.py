@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from fejax._base.kernels import broadcasting
+from fejax._base.numerics import is_traced
 
 
 def sees_batch(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -38,12 +39,16 @@ def sees_batch(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return aligned
 
 
-@custom_vmap
 def for_all(condition: Array) -> Array:
     """Whether a condition holds, under ``vmap`` for every member: `lax.cond` then runs one side."""
+    return _for_all(condition) if is_traced(condition) else condition.all()
+
+
+@custom_vmap
+def _for_all(condition: Array) -> Array:
     return jnp.all(condition)
 
 
-@for_all.def_vmap
+@_for_all.def_vmap
 def _for_all_members(size: int, is_batched: Any, condition: Array) -> tuple[Array, bool]:
-    return for_all(condition), False
+    return _for_all(condition), False

@@ -164,6 +164,21 @@ def with_row[Tree](tables: Tree, index: Any, row: Any) -> Tree:
     return jax.tree.map(changed, tables, row)
 
 
+def rows[Tree](tables: Tree, index: Any) -> Tree:
+    """``table[index]`` for each leaf."""
+    return jax.tree.map(lambda table: table[index], tables)
+
+
+def with_rows[Tree](tables: Tree, indices: np.ndarray, rows: Tree) -> Tree:
+    """``table.at[indices].set(rows)`` for each leaf, on the host."""
+
+    def changed(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        (table := table.copy())[indices] = rows
+        return table
+
+    return jax.tree.map(changed, tables, rows)
+
+
 def added(table: Any, indices: tuple, values: Array) -> Array:
     """``table.at[indices].add(values)``."""
     if namespace(table) is jnp:
@@ -178,7 +193,8 @@ def softmax(scores: Array, axis: int = 0) -> tuple[Array, Array]:
     top = xp.where(xp.isfinite(top), top, 0)
     weights = xp.exp(scores - top)
     total = weights.sum(axis, keepdims=True)
-    return weights / xp.where(total > 0, total, 1), (top + xp.log(total)).squeeze(axis)[()]
+    weights /= xp.where(total > 0, total, 1)
+    return weights, (top + xp.log(total)).squeeze(axis)[()]
 
 
 def or_nan(factor: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:

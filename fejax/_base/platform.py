@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from fejax._base.batching import sees_batch
 from fejax._base.derivatives import is_perturbed, value_and_slope
 from fejax._base.kernels import broadcasting
-from fejax._base.numerics import matmul
+from fejax._base.numerics import matmul, namespace
 from fejax._base.sharding import default_platform, is_spread
 
 # Scratch values per block. A CPU wants them in its cache; an accelerator wants few, large kernels.
@@ -93,12 +94,14 @@ def kept_in_loop(constant: Any, varying: Array) -> Array:
 
 def transposed(matrix: Array) -> Array:
     """A transpose made once, as a product. JAX 0.10 and 0.12 repeat a plain one for each use."""
+    if namespace(matrix) is np:
+        return np.ascontiguousarray(matrix.T)  # type: ignore[return-value]
     return matmul(jnp.eye(matrix.shape[1], dtype=matrix.dtype), matrix.T)
 
 
 def weighted_sum(matrix: Array, weights: Array, axis: int) -> Array:
     """A product with a vector, as a sum or one with a matrix: JAX 0.12 takes those faster."""
-    if _BEFORE_0_12 or matrix.size < _SUMMED_PRODUCT or not on_cpu():
+    if namespace(matrix) is np or _BEFORE_0_12 or matrix.size < _SUMMED_PRODUCT or not on_cpu():
         return matmul(matrix, weights) if axis else matmul(weights, matrix)
     if axis:
         return jnp.sum(matrix * weights, 1)
@@ -107,7 +110,7 @@ def weighted_sum(matrix: Array, weights: Array, axis: int) -> Array:
 
 def products_of_rows(a: Array, b: Array) -> Array:
     """``a @ b.mT`` for stacks. With a few long rows, a CPU is up to thrice as fast at sums."""
-    if _BEFORE_0_12 or not on_cpu() or b.shape[-2] > _FEW_ROWS:
+    if namespace(a) is np or _BEFORE_0_12 or not on_cpu() or b.shape[-2] > _FEW_ROWS:
         return matmul(a, b.mT)
     return jnp.sum(a[..., None, :] * b[..., None, :, :], -1)
 

@@ -27,6 +27,7 @@ from fejax.core.problem import normalised
 from fejax.latent import annealing
 from fejax.latent._engine import (
     fitting,
+    in_numpy,
     loop,
     observed_information,
     partly_known,
@@ -219,6 +220,15 @@ class MixtureProblem(ModelProblem):
         order = jnp.argsort(jnp.isnan(self.columns).sum(0, jnp.int16))
         return self.replace(columns=self.columns[:, order], weights=self.weights[order])
 
+    def steps_suit_numpy(self, k: int) -> bool:
+        is_own = isinstance(self.columns, np.ndarray) and self.columns.dtype == np.float32
+        is_plain = is_own and not self.fixed and self.is_valid and 0 < self.temperature < np.inf
+        return bool(is_plain) and in_numpy.suits(self.family, *self.columns.shape[::-1], k)
+
+    def stacked(self, params: Mixture) -> loop.EMProblem | None:
+        is_suited = self.steps_suit_numpy(params.num_components)
+        return in_numpy.StackedProblem.of(host.fetched(self)) if is_suited else None
+
     def differentiable(self, params: Mixture) -> Self:
         if self.given is None:
             return self
@@ -235,12 +245,13 @@ class MixtureProblem(ModelProblem):
     def sample_size(self, k: int) -> int:
         return max(2048, min(k * max(128, 4 * len(self.columns)), _LARGEST_SAMPLE // k))
 
-    def sample(self, key: Array, size: int) -> Self:
+    def sample(self, seed: Array, size: int) -> Self:
         # Half of the draws favour distant rows, so that a small, remote cluster is not missed.
         boost = 1 + self.family._remoteness(self.columns.T, self.weights)
-        rows = seeding.stratified(key, self.weights * boost, size)
+        rows = seeding.stratified(seed, self.weights * boost, size)
+        weights = 1 / boost[rows]
         return self.replace(
-            columns=self.columns[:, rows], weights=normalised(1 / boost[rows], 0)[0], given=None
+            columns=self.columns.take(rows, 1), weights=weights / weights.sum(), given=None
         )
 
     def starts(self, key: Array, k: int, num_starts: int, indices: Array) -> Mixture:
@@ -474,8 +485,11 @@ def _problem(
         weights = padding.extended(
             np.ones(len(table.values)) if weights is None else weights, size, 0
         )
+    is_cheap = bool(size) and suits_numpy(family, data.shape[1], data.size)
+    if k and (size or (inputs.on_host(data) and on_cpu())):
+        is_cheap |= in_numpy.suits(family, *data.shape, k)
     # Weights from a device have not been checked.
-    is_cheap = bool(size and k) and is_checked and suits_numpy(family, data.shape[1], data.size)
+    is_cheap &= bool(k) and is_checked
     args = family, data, weights, unit, temperature, k is not None, may_vary
     return host.run(_prepared, is_cheap, *args), bool(size)
 

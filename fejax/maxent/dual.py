@@ -15,7 +15,7 @@ from jax import Array, lax
 from fejax._base import inputs, padding
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import positive_or_one, weigh
+from fejax._base.numerics import namespace, positive_or_one, weigh
 from fejax._base.records import Record, static, transient
 from fejax._base.stored import by_name
 from fejax.core import duality
@@ -139,17 +139,18 @@ class Dual(Record):
 
     def goal(self, multipliers: Array, mean: Array) -> Array:
         """The mean to reach: an interval's lower end if ``λ > 0``, and its upper if ``λ < 0``."""
-        nearest = jnp.where(
-            mean < self.lower, self.lower, jnp.where(mean > self.upper, self.upper, mean)
+        xp = namespace(mean)
+        nearest = xp.where(
+            mean < self.lower, self.lower, xp.where(mean > self.upper, self.upper, mean)
         )
-        end = jnp.where(
-            multipliers > 0, self.lower, jnp.where(multipliers < 0, self.upper, nearest)
+        end = xp.where(
+            multipliers > 0, self.lower, xp.where(multipliers < 0, self.upper, nearest)
         )
-        return jnp.where(self.lower == self.upper, self.lower, end) - self.stiffness * multipliers
+        return xp.where(self.lower == self.upper, self.lower, end) - self.stiffness * multipliers
 
     def curvature_along(self, slopes: Array, change: Array) -> Array:
         """How the weights respond to a change in the scores, keeping their sum."""
-        return slopes * (change - jnp.sum(slopes * change) / positive_or_one(slopes.sum()))
+        return slopes * (change - (slopes * change).sum() / positive_or_one(slopes.sum()))
 
     def hessian_times(self, slopes: Array, direction: Array) -> Array:
         """The product of Φ's Hessian with a vector."""
@@ -220,7 +221,12 @@ class Dual(Record):
     @property
     def stiffness(self) -> Array:
         """The curvature that slack adds to each multiplier."""
-        return jnp.zeros_like(self.lower) if self.slack is None else self.slack**2
+        return namespace(self.lower).zeros_like(self.lower) if self.slack is None else self.slack**2
+
+    @property
+    def is_valid(self) -> Array:
+        """Whether the input other than the features was valid."""
+        return self.base.is_valid.all()
 
     @property
     def is_open(self) -> Array:
@@ -237,6 +243,10 @@ class Dual(Record):
         """``D(probs)``."""
         total = self.penalty.total(probs, self.base.prior, -1)[0]
         return total if self.tilt is None else clip_rounding(total - jnp.sum(probs * self.tilt))
+
+    def minimum(self, scores: Array) -> Array:
+        """``J*`` for the loss ``−scores``."""
+        return duality.minimum(self.penalty, self.free_energy(scores))[0]
 
     def packed(self) -> "Dual":
         """The form that the solver iterates on."""

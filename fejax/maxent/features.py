@@ -17,7 +17,7 @@ from fejax._base import inputs, labels, padding
 from fejax._base.blocks import blocked_map, blocked_sum
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import Numbers
-from fejax._base.numerics import matmul, positive_or_one
+from fejax._base.numerics import matmul, namespace, positive_or_one, without_gradient
 from fejax._base.platform import block_rows, kept_in_loop, on_cpu, transposed, weighted_sum
 from fejax._base.records import Record, static
 from fejax._base.standard import middle_row
@@ -59,6 +59,11 @@ class Features(Record):
         """About how many values a state has."""
         return self.shape[1]
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it is worth a centred, transposed copy."""
+        return self.values.size <= _LARGEST_COPY and self.shape[1] <= self.shape[0]
+
     def padded(self, length: int) -> Self:
         """With further states, on the host."""
         return self.replace(values=padding.extended(self.values, length))
@@ -66,7 +71,7 @@ class Features(Record):
     def centred_on(self, centre: Array) -> Self:
         """The same features about ``centre``, scaled to a size near 1."""
         sample = self.every(-(-self.shape[0] // _SAMPLE_ROWS)).values
-        size = jnp.max(jnp.abs(lax.stop_gradient(sample) - centre), 0)
+        size = abs(without_gradient(sample) - centre).max(0)
         return self.replace(centre=centre, scale=1 / positive_or_one(size))
 
     def every(self, stride: int) -> Self:
@@ -75,9 +80,7 @@ class Features(Record):
 
     def packed(self) -> "Features":
         """The fastest form to multiply by many times."""
-        if self.values.size > _LARGEST_COPY or self.shape[1] > self.shape[0]:
-            return self
-        return _Packed(transposed(self._centred(self.values)))
+        return _Packed(transposed(self._centred(self.values))) if self.is_small else self
 
     def scores(self, multipliers: Array) -> Array:
         """``z @ multipliers``."""
@@ -137,10 +140,10 @@ class _Packed(Features):
         return weighted_sum(fn(self.values), weights, 1)
 
     def mean_and_spread(self, probs: Array) -> list[Array]:
-        return [jnp.sum(self.values * probs, -1), self.sum(probs, jnp.abs)]
+        return [(self.values * probs).sum(-1), self.sum(probs, abs)]
 
     def gram(self, weights: Array) -> Array:
-        columns = self.values * jnp.sqrt(weights)
+        columns = self.values * namespace(weights).sqrt(weights)
         return matmul(columns, columns.T)
 
 

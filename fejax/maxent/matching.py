@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fejax._base import inputs, kernels, labels, padding
+from fejax._base import host, inputs, kernels, labels, padding
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import as_root
 from fejax._base.inputs import ArrayLike, Numbers
+from fejax._base.numerics import namespace, without_gradient
 from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax._base.sharding import (
@@ -29,10 +30,9 @@ from fejax._base.solver import (
     has_answer,
     report,
 )
-from fejax.core import duality
 from fejax.core.arguments import as_log_weights, checked_penalty
 from fejax.core.penalties import KL, CVaR, Penalty
-from fejax.maxent import diagnosis, newton, weighted_means
+from fejax.maxent import diagnosis, in_numpy, newton, weighted_means
 from fejax.maxent.dual import Bounded, Dual, Interval, Problem, is_probability_bound
 from fejax.maxent.features import Features, as_features, as_new_features, row_labels
 from fejax.maxent.newton import State
@@ -212,15 +212,25 @@ def _fitted_data(problem: Problem, given: Any, index: Any, columns: labels.Label
 def solve(name: str, problem: Problem, max_steps: int) -> Distribution:
     """`fit` without its checks and messages."""
     count, is_direct = problem.features.shape[0], padding.is_direct(problem, max_steps)
+    is_plain = is_direct and not problem.is_loose
+    if is_direct and in_numpy.suits(problem):
+        found, is_plain = _solve_in_numpy(host.fetched(problem), int(max_steps)), False
+        if found.converged:  # Else only the full solver can say why not.
+            return host.placed(found)
     problem = problem.padded() if is_direct else problem
     if not newton.is_brief(problem, max_steps):
         found = _result(newton.paced(name, problem, max_steps), problem)
     else:
-        is_plain = is_direct and not problem.is_loose
         found = _solve(problem, max_steps, is_plain=is_plain)
         if is_plain and awaited(found.status) in (Status.STALLED, Status.MAX_STEPS):
             found = _solve(problem, max_steps, is_plain=False)
     return found.replace(probs=padding.trimmed(found.probs, count))
+
+
+def _solve_in_numpy(problem: Problem, max_steps: int) -> Distribution:
+    with np.errstate(all="ignore"), host.one_thread():
+        dual = in_numpy.HostDual.of(problem)
+        return _summarise(problem, dual, newton.run(dual, max_steps, is_plain=True))
 
 
 @partial(kernels.jit, static_argnames="is_plain")
@@ -244,23 +254,24 @@ def _result(state: State, problem: Problem) -> Distribution:
 
 def _summarise(problem: Problem, dual: Dual, state: State) -> Distribution:
     """Read a state, which was found without derivatives, as a function of the problem."""
-    state = lax.stop_gradient(state)
-    widened = dual.widened(state.is_widened)
-    multipliers = as_root(newton.matched_targets, state.multipliers, widened, state)
+    xp, state = namespace(state.mean), without_gradient(state)
+    multipliers, widened = state.multipliers, dual.widened(state.is_widened)
+    if xp is jnp:
+        multipliers = as_root(newton.matched_targets, multipliers, widened, state)
     scores = with_derivatives_of(Dual.scores, state.scores, dual, multipliers)
     probs, threshold, _ = with_derivatives_of(Dual.weights, state.weights, dual, scores)
     mean = with_derivatives_of(lambda z, q: z.sum(q), state.mean, dual.features, probs)
     is_exact = dual.lower == dual.upper
-    nearest = jnp.where(is_exact, dual.lower, jnp.clip(mean, dual.lower, dual.upper))
+    nearest = xp.where(is_exact, dual.lower, xp.clip(mean, dual.lower, dual.upper))
 
     penalty = dual.penalty
     if isinstance(penalty, Bounded):
         # Normalising the weights has moved those on a bound by a rounding.
         probs += lax.stop_gradient(jnp.clip(probs, penalty.lower, penalty.upper) - probs)
     centre, scale = dual.features.centre, dual.features.scale
-    multipliers *= scale
+    multipliers = multipliers * scale
     origin = 0 if problem.origin is None else problem.origin
-    minimum = duality.minimum(penalty, dual.free_energy(scores))[0]
+    minimum = dual.minimum(scores)
     if problem.num_rows is not None and dual.base.prior is None:
         # The uniform prior that the threshold is measured from has no part in the padding.
         uniform = 1 / problem.num_rows.astype(probs.dtype)
@@ -268,10 +279,10 @@ def _summarise(problem: Problem, dual: Dual, state: State) -> Distribution:
     answers = {
         "probs": probs,
         "multipliers": multipliers,
-        "log_partition": jnp.sum(multipliers * (origin + centre)) + state.offset - minimum,
+        "log_partition": xp.sum(multipliers * (origin + centre)) + state.offset - minimum,
         "divergence": dual.divergence(probs),
         "residual": (mean - nearest) / scale,
-        "ess": 1 / jnp.sum(probs**2),
+        "ess": 1 / xp.sum(probs**2),
     }
     factor = inputs.nan_unless(has_answer(state.status), probs.dtype)
     return Distribution(

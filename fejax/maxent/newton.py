@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fejax._base import host, kernels, triangular
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.implicit import conjugate_gradients
-from fejax._base.numerics import is_traced, matmul, positive_or_one
+from fejax._base.numerics import is_traced, matmul, namespace, positive_or_one, without_gradient
 from fejax._base.roots import find_root
 from fejax._base.sharding import (
     on_any_mesh,
@@ -97,14 +98,15 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     A plain one compiles nothing for intervals, ill-conditioning or targets that are out of reach.
     It ends STALLED when it runs out of patience.
     """
+    xp = namespace(state.mean)
     dual, tol = dual.exact() if is_plain else dual.widened(state.is_widened), tolerance(dual)
     gradient = state.mean - dual.goal(state.multipliers, state.mean)
     is_exact_target = is_plain or dual.lower == dual.upper
     # An interval's multiplier keeps its sign within a step. At zero it may only go downhill.
-    side = jnp.sign(jnp.where(state.multipliers == 0, -gradient, state.multipliers))
-    is_free, side = is_exact_target | (side != 0), jnp.where(is_exact_target, 0, side)
+    side = xp.sign(xp.where(state.multipliers == 0, -gradient, state.multipliers))
+    is_free, side = is_exact_target | (side != 0), xp.where(is_exact_target, 0, side)
 
-    size, eps = jnp.minimum(state.error, 1), jnp.finfo(gradient.dtype).eps
+    size, eps = xp.minimum(state.error, 1), np.finfo(gradient.dtype).eps
     # Indicators are collinear, and the rounding of sparse products would move λ along that line.
     is_sparse = isinstance(dual.features, SparseFeatures)
     least_damping = 256 * eps if is_sparse else eps**1.25
@@ -114,7 +116,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
         gradient,
         damping=size**1.5 / 1e4 + least_damping,
         # Solving for more digits than are missing would only chase the rounding.
-        tol=jnp.maximum(jnp.clip(jnp.sqrt(size), 0.01, 0.1), jnp.minimum(tol / size / 40, 0.3)),
+        tol=xp.maximum(xp.clip(xp.sqrt(size), 0.01, 0.1), xp.minimum(tol / size / 40, 0.3)),
         is_hard=state.is_hard,
         may_refine=not is_plain,
     )
@@ -122,14 +124,14 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
         direction = -hessian.solve(gradient, is_free)
     else:
         direction = _direction(hessian, state.multipliers, gradient, side, is_free)
-    direction = jnp.where(jnp.isfinite(direction).all(), direction, -gradient)
+    direction = xp.where(xp.isfinite(direction).all(), direction, -gradient)
     room = _distance_to_zero(state.multipliers, direction, side)
     change = dual.features.scores(direction)
-    longest = jnp.minimum(room.min(), jnp.where(state.may_extend, _LONGEST, 1))
+    longest = xp.minimum(room.min(), xp.where(state.may_extend, _LONGEST, 1))
     length = _search(dual, state, direction, change, gradient, longest)
 
     shift = state.weights.threshold
-    multipliers = jnp.where(room <= length, 0, state.multipliers + length * direction)
+    multipliers = xp.where(room <= length, 0, state.multipliers + length * direction)
     moved = multipliers, state.scores - shift + length * change, state.offset + shift
     first: Any = 0, dual.first_scores, 0
     multipliers, scores, offset = (
@@ -146,13 +148,15 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     is_done = (error <= tol) & (dual.tol is not None or (error <= tol / 10) | has_slowed)
 
     def disproves(multipliers: Array, scores: Array, threshold: Array) -> Array:
-        margin = jnp.maximum(tol / 2, 4 * eps) * jnp.sum(jnp.abs(multipliers) * spread)
+        margin = xp.maximum(tol / 2, 4 * eps) * xp.sum(xp.abs(multipliers) * spread)
         return dual.shortfall(multipliers, scores, threshold) > margin
 
-    untilted = scores + offset if dual.tilt is None else dual.features.scores(multipliers)
-    is_infeasible = disproves(multipliers, untilted, weights.threshold + offset)
-    is_infeasible |= disproves(direction, change, change.max())
-    is_infeasible &= ~is_done & ~state.must_restart & (not is_plain)
+    is_infeasible: Any = np.False_
+    if not is_plain:
+        untilted = scores + offset if dual.tilt is None else dual.features.scores(multipliers)
+        is_infeasible = disproves(multipliers, untilted, weights.threshold + offset)
+        is_infeasible |= disproves(direction, change, change.max())
+        is_infeasible &= ~is_done & ~state.must_restart
     # Targets that were computed from the features may contradict them by a rounding.
     must_restart = is_infeasible & ~state.is_widened
     # The tolerance of sparse features already covers the rounding of floats.
@@ -181,18 +185,19 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
 
 
 def _first(dual: Dual) -> State:
-    multipliers, scores = jnp.zeros_like(dual.lower), dual.first_scores
+    xp = namespace(dual.lower)
+    multipliers, scores = xp.zeros_like(dual.lower), dual.first_scores
     weights = dual.weights(scores)
     mean, spread = dual.features.mean_and_spread(weights.probs)
     error = _error(dual, multipliers, mean, spread)
-    is_valid = dual.base.is_valid.all() & (tolerance(dual) >= 0)
+    is_valid = dual.is_valid & (tolerance(dual) >= 0)
     status = first_status(
         (~is_valid, Status.INVALID),
         (~dual.has_room, Status.INFEASIBLE),
-        (~jnp.isfinite(spread).all(), Status.INVALID),
+        (~xp.isfinite(spread).all(), Status.INVALID),
         (error <= tolerance(dual) / 10, Status.CONVERGED),
     )
-    offset, no, zero = jnp.zeros_like(error), jnp.bool(False), jnp.int32(0)
+    offset, no, zero = xp.zeros_like(error), xp.bool(False), xp.int32(0)
     point = multipliers, scores, offset, weights, mean, spread, error
     return State(*point, no, ~no, no, no, status=status, num_steps=zero)
 
@@ -200,19 +205,21 @@ def _first(dual: Dual) -> State:
 def tolerance(dual: Dual) -> Array:
     """The relative residual that counts as a match."""
     default = 1e-5 if dual.lower.dtype == jnp.float32 else 1e-11
-    return jnp.asarray(default if dual.tol is None else dual.tol, dual.lower.dtype)
+    tol = default if dual.tol is None else dual.tol
+    return namespace(dual.lower).asarray(tol, dual.lower.dtype)
 
 
 def _error(dual: Dual, multipliers: Array, mean: Array, spread: Array) -> Array:
+    xp = namespace(mean)
     goal = dual.goal(multipliers, mean)
-    miss = jnp.abs(mean - goal)
-    size = spread + dual.stiffness * jnp.abs(multipliers)
-    return jnp.max(jnp.where(miss == 0, 0, miss / size))
+    miss = xp.abs(mean - goal)
+    size = spread + dual.stiffness * xp.abs(multipliers)
+    return xp.max(xp.where(miss == 0, 0, miss / size))
 
 
 def run(dual: Dual, max_steps: int, state: State | None = None, is_plain: bool = False) -> State:
     """The last iterate. It has no derivatives."""
-    dual = lax.stop_gradient(dual).packed()
+    dual = without_gradient(dual).packed()
     return iterate(partial(_step, dual, is_plain=is_plain), state or _first(dual), max_steps)
 
 
@@ -242,28 +249,29 @@ def _search(
     dual: Dual, state: State, direction: Array, change: Array, gradient: Array, longest: Array
 ) -> Array:
     """Where Φ stops falling. It uses slopes, which stay accurate when values no longer differ."""
-    first_slope = jnp.sum(gradient * direction)
-    stiffness = jnp.sum(dual.stiffness * direction**2)
-    log_longest = jnp.log(longest)
+    xp = namespace(gradient)
+    first_slope = xp.sum(gradient * direction)
+    stiffness = xp.sum(dual.stiffness * direction**2)
+    log_longest = xp.log(longest)
 
     def newton_step(log_length: Array) -> tuple[Array, Array]:
-        length = jnp.exp(log_length)
+        length = xp.exp(log_length)
         weights = dual.weights(state.scores - state.weights.threshold + length * change)
-        rise = jnp.sum((weights.probs - state.weights.probs) * change) + length * stiffness
-        curvature = jnp.sum(change * dual.curvature_along(weights.slopes, change)) + stiffness
+        rise = xp.sum((weights.probs - state.weights.probs) * change) + length * stiffness
+        curvature = xp.sum(change * dual.curvature_along(weights.slopes, change)) + stiffness
         share = 1 + rise / first_slope
-        share = jnp.where((share > 0) & (log_length >= log_longest), 0, share)
-        move = jnp.log1p(-share * first_slope / (length * jnp.maximum(curvature, 0)))
+        share = xp.where((share > 0) & (log_length >= log_longest), 0, share)
+        move = xp.log1p(-share * first_slope / (length * xp.maximum(curvature, 0)))
         # Far past the minimum the slope is flat, and Newton's step would lead to behind the start.
-        move = jnp.where(share < 0, jnp.fmax(move, jnp.minimum(-jnp.log1p(-share), -1)), move)
-        move = jnp.where(jnp.abs(share) <= _SLOPE_LEFT, jnp.clip(move, -0.2, 0.2), move)
+        move = xp.where(share < 0, xp.fmax(move, xp.minimum(-xp.log1p(-share), -1)), move)
+        move = xp.where(xp.abs(share) <= _SLOPE_LEFT, xp.clip(move, -0.2, 0.2), move)
         # The search takes the residual's sign for its step, which must not pass the longest.
-        return share, jnp.minimum(move, log_longest - log_length)
+        return share, xp.minimum(move, log_longest - log_length)
 
-    start, shortest = jnp.minimum(0, log_longest), jnp.full_like(longest, _LOG_SHORTEST)
+    start, shortest = xp.minimum(0, log_longest), xp.full_like(longest, _LOG_SHORTEST)
     log_length = find_root(newton_step, start, shortest, log_longest, _SLOPE_LEFT, 40).value
-    length = jnp.where(log_length >= log_longest - 1e-5, longest, jnp.exp(log_length))
-    return jnp.where(first_slope < 0, length, 0)
+    length = xp.where(log_length >= log_longest - 1e-5, longest, xp.exp(log_length))
+    return xp.where(first_slope < 0, length, 0)
 
 
 class Hessian(NamedTuple):
@@ -294,16 +302,16 @@ def damped_hessian(
             Cholesky solution stands as it is.
         may_refine: If not, it always does.
     """
+    xp = namespace(slopes)
     features = dual.features
-    is_formed = not isinstance(features, SparseFeatures) and features.shape[1] <= _LARGEST_HESSIAN
-    if is_formed:
+    if is_formed(features):
         hessian, squares = _dense_hessian(features, slopes, is_hard)
-        hessian += jnp.diag(dual.stiffness)
+        hessian += xp.diag(dual.stiffness)
     else:
-        squares = features.sum(slopes, jnp.square)
-    limits = jnp.finfo(squares.dtype)
-    diagonal = jnp.maximum(squares, gradient**2) + dual.stiffness
-    diagonal = jnp.where(diagonal > limits.tiny**0.75, diagonal, 1)
+        squares = features.sum(slopes, xp.square)
+    limits = np.finfo(squares.dtype)
+    diagonal = xp.maximum(squares, gradient**2) + dual.stiffness
+    diagonal = xp.where(diagonal > limits.tiny**0.75, diagonal, 1)
     # Enough to outweigh the rounding in a Hessian that was formed.
     ridge = damping + 4 * limits.eps * features.shape[1] ** 0.5
 
@@ -311,48 +319,55 @@ def damped_hessian(
         return dual.hessian_times(slopes, v) + damping * diagonal * v
 
     def solve(b: Array, is_free: Array) -> Array:
-        unit = jnp.where(is_free, lax.rsqrt(diagonal), 0)
+        unit = xp.where(is_free, diagonal**-0.5, 0)
 
         def iteratively(max_steps: Any, guess: Callable[[Array], Array]) -> Array:
             def times(v: Array) -> Array:
                 return unit * exactly_times(unit * v)
 
             # The squares of `b` itself may underflow.
-            size = positive_or_one(jnp.abs(unit * b).max())
+            size = positive_or_one(xp.abs(unit * b).max())
             return size * conjugate_gradients(times, unit * b / size, tol, max_steps, guess)
 
-        if not is_formed:
+        if not is_formed(features):
             return unit * iteratively(_MAX_CG_STEPS, identity)
-        matrix = hessian * unit * unit[:, None] + jnp.diag(jnp.where(is_free, ridge, 1))
-        root = triangular.inverse_cholesky(matrix, jnp.full_like(unit, ridge / 2))
+        matrix = hessian * unit * unit[:, None] + xp.diag(xp.where(is_free, ridge, 1))
+        root = triangular.inverse_cholesky(matrix, xp.full_like(unit, ridge / 2))
 
         def directly(v: Array) -> Array:
             return matmul(matmul(root, v), root)
 
         # Forming the Hessian squares the features' condition number; products with them do not.
         # Under vmap both branches run, so the limit on steps also says whether any are wanted.
-        refined = partial(iteratively, jnp.where(is_hard, _MAX_REFINEMENTS, 0), directly)
+        refined = partial(iteratively, is_hard * _MAX_REFINEMENTS, directly)
         return unit * host.cond(may_refine and is_hard, refined, lambda: directly(unit * b))
 
     return Hessian(exactly_times, solve)
 
 
+def is_formed(features: Features) -> bool:
+    """Whether the Hessian is held as a matrix."""
+    return not isinstance(features, SparseFeatures) and features.shape[1] <= _LARGEST_HESSIAN
+
+
 def _dense_hessian(features: Features, slopes: Array, exact: Any) -> tuple[Array, Array]:
+    xp = namespace(slopes)
     def covariance(stride: int) -> tuple[Array, Array]:
         sample, weights = features.every(stride), slopes[::stride]
         total = positive_or_one(weights.sum())
         mean, gram = sample.sum(weights) / total, sample.gram(weights) / total
-        return (gram - jnp.outer(mean, mean)) * slopes.sum(), jnp.diagonal(gram) * slopes.sum()
+        return (gram - xp.outer(mean, mean)) * slopes.sum(), xp.diagonal(gram) * slopes.sum()
 
     stride = features.shape[0] // (_ROWS_PER_FEATURE * features.shape[1])
     if stride < _LEAST_STRIDE or exact is True:
         return covariance(1)
-    return lax.cond(exact, lambda: covariance(1), lambda: covariance(stride))
+    return host.cond(exact, lambda: covariance(1), lambda: covariance(stride))
 
 
 def _distance_to_zero(multipliers: Array, direction: Array, side: Array) -> Array:
     """The step at which each multiplier would leave its ``side``; 0 marks one that has none."""
-    return jnp.where(side * direction < 0, -multipliers / positive_or_one(direction), jnp.inf)
+    xp = namespace(direction)
+    return xp.where(side * direction < 0, -multipliers / positive_or_one(direction), np.inf)
 
 
 def _direction(

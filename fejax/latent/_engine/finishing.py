@@ -103,9 +103,12 @@ def _bic(num_parameters: Array, num_rows: Array, log_likelihood: Array) -> Array
 def conclude(
     name: str, problem: EMProblem, run: EMRun, origin: Any, max_steps: int, tol: Any
 ) -> Fit:
-    """Take a run to its end, and `finish` it."""
-    start = None if run.status.ndim else run.params
-    run = loop.solve(name, problem, run, max_steps, tol)
+    """Take a run to its end, and give its `result`."""
+    return result(problem, loop.solve(name, problem, run, max_steps, tol), origin, tol, run.params)
+
+
+def result(problem: EMProblem, run: EMRun, origin: Any, tol: Any, start: PyTree = None) -> Fit:
+    """`finish`, with as little to compile as the call allows."""
     if is_traced((problem, run)):
         return finish(problem, run, origin, None, start)
     # The loop is compiled already, so it can measure the likelihood sooner than a new kernel.
@@ -122,19 +125,12 @@ def finish(
     measured: EMRun | None = None,
     start: PyTree = None,
 ) -> Fit:
-    """The result of a run, or of the best of stacked runs, with its derivatives.
+    """The result of a run, with its derivatives.
 
     ``measured`` holds the same parameters' free energy at ``T = 1``, if that is known.
     """
-    if run.status.ndim:
-        run, collapsed, measured = _best(problem, run, measured)
-    else:
-        collapsed = problem.collapsed(run.params)
-    xp, value, loss = (
-        namespace(run.history),
-        run.last.free_energy,
-        None if measured is None else measured.last.free_energy,
-    )
+    xp, value, collapsed = namespace(run.history), run.last.free_energy, problem.collapsed(run.params)
+    loss = None if measured is None else measured.last.free_energy
     history = xp.where(xp.arange(len(run.history)) > run.num_steps, value, run.history)
     params, per_row = run.params, (loss, value, history)
     if xp is jnp:
@@ -182,11 +178,6 @@ def _unknown(shape: tuple[int, ...], value: Array) -> Array:
 
 def best(problem: EMProblem, runs: EMRun, handicaps: Any = 0.0) -> EMRun:
     """The run of least free energy among those that collapsed least, as a collapse is no fit."""
-    return _best(problem, runs, None, handicaps)[0]
-
-
-def _best(problem: EMProblem, runs: EMRun, extra: PyTree, handicaps: Any = 0.0) -> tuple:
-    """The best run, and the same member of its collapses and of ``extra``."""
     xp, collapsed = namespace(runs.status), host.each(problem.collapsed, runs.params)
     faults = 0 if collapsed is None else collapsed.sum((1, 2))
     faults = xp.where(has_answer(runs.status), faults, np.iinfo(np.int32).max)
@@ -194,7 +185,7 @@ def _best(problem: EMProblem, runs: EMRun, extra: PyTree, handicaps: Any = 0.0) 
     # The first of those that tie, so that rounding does not pick the order of the components.
     least = values.min()
     index = xp.argmax(values <= least + _TIE * jnp.finfo(runs.history.dtype).eps * abs(least))
-    return jax.tree.map(lambda leaf: leaf[index], (runs, collapsed, extra))
+    return host.rows(runs, index)
 
 
 def nan_unless(is_valid: Array, tree: PyTree) -> PyTree:

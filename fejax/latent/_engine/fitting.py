@@ -98,7 +98,8 @@ def searched(
     max_steps, tol = inputs.as_count("max_steps", max_steps, 0), inputs.as_scalar("tol", tol)
     family, slots = problem.family, k
     is_direct = not is_traced((key, problem, start, tol))
-    if has_spares := is_direct and (least or request.is_padded) and problem.takes_spares():
+    shares_kernel = is_direct and (least or request.is_padded) and not problem.steps_suit_numpy(k)
+    if has_spares := shares_kernel and problem.takes_spares():
         slots = max(k, least)
         if request.is_padded:
             slots = padded_components(family, slots, problem.columns.shape)

@@ -259,7 +259,12 @@ class ModelProblem(EMProblem):
     """The most for which starts are searched for."""
 
     def suits_numpy(self, k: int = 1) -> bool:
-        return suits_numpy(self.family, len(self.columns), self.columns.size * k)
+        is_small = suits_numpy(self.family, len(self.columns), self.columns.size * k)
+        return is_small or self.steps_suit_numpy(k)
+
+    def steps_suit_numpy(self, k: int) -> bool:
+        """Whether a fit of ``k`` components compiles nothing."""
+        return False
 
     def takes_spares(self) -> bool:
         """Whether the model may be padded with components that no row reaches."""
@@ -319,7 +324,7 @@ class ModelProblem(EMProblem):
         """The number of rows that a `sample` needs."""
         raise NotImplementedError
 
-    def sample(self, key: Array, size: int) -> Self:
+    def sample(self, seed: Array, size: int) -> Self:
         """A problem of ``size`` rows that stands for this one."""
         raise NotImplementedError
 

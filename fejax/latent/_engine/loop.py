@@ -24,8 +24,8 @@ from fejax._base.records import Record
 from fejax._base.solver import Solution, Status, first_status, iterate, pursue
 from fejax.core.free_energy import min_free_energy
 
-# Momentum starts after this many plain steps, and progress is judged over as many.
-_WINDOW = 50
+# Momentum starts after this many steps, and progress is judged over this many.
+_PLAIN_STEPS, _WINDOW = 10, 50
 _LONGEST_HISTORY = 10_000
 _MOST_LINEAR_STEPS = 10_000
 # Work in a step for which a CPU takes runs in turn: less is quicker than a call from Python.
@@ -80,6 +80,10 @@ class EMProblem(Record):
     def suits_numpy(self, k: int = 1) -> bool:
         """Whether one-off work, on ``k`` copies of the data, is best done on the host."""
         return False
+
+    def stacked(self, params: PyTree) -> "EMProblem | None":
+        """The form that takes steps of stacked runs on the host, if they are best taken there."""
+        return None
 
     def work(self, params: PyTree) -> int:
         """About how many values a step computes, for one run."""
@@ -155,39 +159,71 @@ def begin(problem: EMProblem, params: PyTree, max_steps: int) -> EMRun:
 
 
 def _step(problem: EMProblem, tol: Array, run: EMRun) -> EMRun:
+    xp = namespace(run.history)
     new, old, count = problem.step(run.trial), run.last, run.num_steps + 1
     # Nesterov's momentum, dropped whenever it raises the free energy.
     is_rejected = (run.streak > 1) & ~(new.free_energy <= old.free_energy)
-    streak = jnp.where((count >= _WINDOW) & (tol > 0) & ~is_rejected, run.streak + 1, 0)
-    params, new = host.where(is_rejected, (run.params, old), (run.trial, new))
+    streak = xp.where((count >= _PLAIN_STEPS) & (tol > 0) & ~is_rejected, run.streak + 1, 0)
+    params, new = _either(is_rejected, lambda: (run.params, old), lambda: (run.trial, new))
     factor = ((streak - 1) / (streak + 2)).astype(new.free_energy.dtype)
-    ahead = problem.extrapolate(new.update, old.update, factor)
-    trial = host.where(streak > 1, ahead, new.update)
+    ahead = partial(problem.extrapolate, new.update, old.update, factor)
+    trial = _either(streak > 1, ahead, lambda: new.update)
 
     value = new.free_energy
-    fall, net_fall = (jnp.where(a == value, 0, a - value) for a in (old.free_energy, run.anchor))
+    fall, net_fall = (xp.where(a == value, 0, a - value) for a in (old.free_energy, run.anchor))
     # Steps resolve far smaller progress than the free energy does, and grow off a saddle.
     is_still = (new.distance * (1 + streak) < tol) & (new.distance <= old.distance) & ~is_rejected
-    is_still &= fall <= jnp.maximum(tol, 8 * jnp.finfo(value.dtype).eps * jnp.abs(value))
+    is_still &= fall <= xp.maximum(tol, 8 * np.finfo(value.dtype).eps * xp.abs(value))
     # Where rounding keeps steps from shrinking, a window with no net progress ends the fit.
-    noise, ends_window = jnp.maximum(run.noise, -fall), (count % _WINDOW == 0) & (count > 0)
-    least_fall = jnp.maximum(noise, _WINDOW * tol * jnp.minimum(1, jnp.abs(value)))
-    is_flat = ends_window & (jnp.abs(net_fall) <= least_fall) & (tol > 0)
+    noise, ends_window = xp.maximum(run.noise, -fall), (count % _WINDOW == 0) & (count > 0)
+    least_fall = xp.maximum(noise, _WINDOW * tol * xp.minimum(1, xp.abs(value)))
+    is_flat = ends_window & (xp.abs(net_fall) <= least_fall) & (tol > 0)
     status = first_status(
-        (~(value < jnp.inf) | jnp.isnan(new.distance), Status.INVALID),
+        (~(value < np.inf) | xp.isnan(new.distance), Status.INVALID),
         (is_still | is_flat, Status.CONVERGED),
     )
+    is_now = xp.arange(run.history.shape[-1]) == count[..., None]
     return EMRun(
         params,
         new,
         trial,
         streak,
-        jnp.where(ends_window, value, run.anchor),
-        jnp.where(ends_window, 0, noise),
-        jnp.where(jnp.arange(len(run.history)) == count, value, run.history),
+        xp.where(ends_window, value, run.anchor),
+        xp.where(ends_window, 0, noise),
+        xp.where(is_now, value[..., None], run.history),
         status=status,
         num_steps=count,
     )
+
+
+def _either(condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`lax.cond`, where runs on the host are stacked and each has its own condition."""
+    if is_traced(condition):
+        return lax.cond(condition, then, otherwise)
+    if condition.all() or not condition.any():
+        return then() if condition.all() else otherwise()
+    return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, then(), otherwise())
+
+
+@np.errstate(all="ignore")
+def _advance_in_numpy(problem: EMProblem, runs: EMRun, max_steps: int, tol: Any) -> EMRun:
+    """`advance`. Runs step together, and each leaves the stack when it ends."""
+    if not runs.status.ndim:
+        return host.rows(_advance_in_numpy(problem, host.rows(runs, None), max_steps, tol), 0)
+
+    def goes_on(runs: EMRun) -> Any:
+        return host.is_running(runs) & (runs.num_steps < max_steps)
+
+    def until_one_ends(runs: EMRun) -> EMRun:
+        index = np.flatnonzero(goes_on(runs))
+        some = host.rows(runs, index)
+        while goes_on(some).all():
+            # Rounding follows the layout, which must not depend on when the bar was drawn.
+            some = jax.tree.map(np.ascontiguousarray, _step(problem, tol, some))
+        return host.with_rows(runs, index, some)
+
+    with host.one_thread():
+        return iterate(until_one_ends, runs, max_steps)
 
 
 @callables.jit
@@ -204,18 +240,16 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
     work = problem.work(run.params)
     # Or a Python float and a NumPy one would each have their own kernel.
     tol = tol if is_traced(tol) else np.asarray(tol, run.history.dtype)
+    is_direct, steps = padding.is_direct(problem, run, tol), advance
     is_in_turn = on_cpu() and (problem.suits_numpy() or work >= _LEAST_IN_TURN)
-    if (
-        run.status.ndim
-        and is_in_turn
-        and work <= _MOST_IN_TURN
-        and padding.is_direct(problem, run, tol)
-    ):
+    if is_direct and (stacked := problem.stacked(run.params)):
+        problem, run, steps = stacked, host.fetched(run), _advance_in_numpy
+    elif is_direct and run.status.ndim and is_in_turn and work <= _MOST_IN_TURN:
         # No run then waits for the slowest, and one kernel serves any number of them.
         problem = jax.device_put(problem)
         return host.each(lambda run: solve(name, problem, run, max_steps, tol), host.fetched(run))
     work *= run.status.size
-    return pursue(name, lambda run, limit: advance(problem, run, limit, tol), run, max_steps, work)
+    return pursue(name, lambda run, limit: steps(problem, run, limit, tol), run, max_steps, work)
 
 
 def while_improving(attempt: Callable[[Any, Any], tuple], state: Any, most: int) -> Any:

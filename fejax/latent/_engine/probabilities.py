@@ -34,7 +34,8 @@ def maximise(counts: Array, old: Array) -> Array:
 
 def distance(new: Array, old: Array) -> Array:
     """``KL(new‖old)`` to second order, which stays finite at zeros."""
-    return 2 * jnp.sum((jnp.sqrt(new) - jnp.sqrt(old)) ** 2, -1)
+    xp = namespace(new, old)
+    return 2 * xp.sum((xp.sqrt(new) - xp.sqrt(old)) ** 2, -1)
 
 
 def extrapolate(new: Array, old: Array, factor: Array) -> Array:

@@ -1,6 +1,7 @@
 """The search over starts: take each some way, and keep the best.
 
-On small data every start runs to the end. On large data they are screened on a sample.
+On small data the best run goes on from where it was. On large data starts are screened on a sample,
+and the best begins again on all the rows.
 """
 
 import math
@@ -13,14 +14,15 @@ import numpy as np
 from jax import Array, lax
 
 from fejax._base import host, kernels, progress
-from fejax._base.numerics import is_traced, without_gradient
+from fejax._base.numerics import is_traced, namespace, without_gradient
 from fejax._base.platform import on_cpu
+from fejax._base.solver import Status
 from fejax.latent._engine import finishing, loop
 from fejax.latent._engine.finishing import Fit
 from fejax.latent._engine.latent_model import LatentModel, ModelProblem
 from fejax.latent._engine.loop import EMRun
 
-# Up to this many values of scratch, every start runs to the end. Beyond, they are screened.
+# Up to this many values of scratch, screening has no step limit and takes no sample.
 _SMALL = 2**15
 SCREENING_STEPS, SCREENING_TOL = 100, 1e-5
 _DRAFT_STEPS, _MOST_ROUNDS = 20, 6
@@ -69,12 +71,44 @@ def from_best(
         is_rescored = is_drafted and sample.weights.size < problem.weights.size
         run = host.run(_begin_at_best, problem.suits_numpy(), problem, runs, max_steps, is_rescored)
     else:
-        run = _begin(key, problem, np.arange(num_starts), slots, sizes)
+        runs = _begin(key, problem, np.arange(num_starts), slots, sizes)
+        run = _raced(name, without_gradient(problem), runs, max_steps, tol)
+        return finishing.result(problem, run, origin, tol)
     return finishing.conclude(name, problem, run, origin, max_steps, tol)
 
 
+def _raced(name: str, problem: ModelProblem, runs: EMRun, max_steps: int, tol: Any) -> EMRun:
+    """The run that leads when all have met the screening tolerance, taken on to its end."""
+
+    def lap(runs: EMRun, stop: Any) -> EMRun:
+        runs = loop.solve(name, problem, runs, max_steps, stop)
+        return host.run(_leader, problem.suits_numpy(), problem, runs, stop > tol)
+
+    rough = host.where((tol > 0) & (tol < SCREENING_TOL), SCREENING_TOL, tol)
+    if not is_traced((problem, runs, tol)):
+        return loop.solve(name, problem, lap(runs, rough), max_steps, tol)
+
+    # Every start becomes a copy of the leader, so that one compiled loop serves both laps.
+    def stacked_lap(runs: EMRun, stop: Array) -> tuple[EMRun, None]:
+        return jax.tree.map(jnp.full_like, runs, lap(runs, stop)), None
+
+    tol = jnp.asarray(without_gradient(tol), runs.history.dtype)
+    return host.rows(lax.scan(stacked_lap, runs, jnp.array([rough, tol], tol.dtype))[0], 0)
+
+
+@kernels.jit
+def _leader(problem: ModelProblem, runs: EMRun, goes_on: Any) -> EMRun:
+    run = finishing.best(problem, runs, _in_order(runs))
+    return host.with_status(run, run.converged & goes_on, Status.RUNNING)
+
+
+def _in_order(runs: EMRun) -> np.ndarray:
+    """Handicaps, by which starts that screening cannot tell apart are taken in order."""
+    return SCREENING_TOL * np.arange(len(runs), dtype=np.float32)
+
+
 def _is_small(problem: ModelProblem, num_rows: int, k: int) -> bool:
-    """Whether it is cheap to fit every start to the end."""
+    """Whether it is cheap to fit every start to all the rows."""
     return num_rows * problem.family.scratch(k, len(problem.columns)) <= _SMALL
 
 
@@ -82,13 +116,16 @@ def sampled(key: Array, problem: Any, num_rows: int, k: int, is_draft: bool = Fa
     """The problem, or its draft, on a sample of its rows if it has many."""
     size = problem.sample_size(k)
     size = None if num_rows <= 2 * size or _is_small(problem, num_rows, k) else size
-    return _sampled(key, problem, size, is_draft) if size or is_draft else problem
+    if not (size or is_draft):
+        return problem
+    return host.run(_sampled, problem.steps_suit_numpy(k), key, problem, size, is_draft)
 
 
 @partial(kernels.jit, static_argnames=("size", "is_draft"))
 def _sampled(key: Array, problem: ModelProblem, size: int | None, is_draft: bool) -> ModelProblem:
-    problem = lax.stop_gradient(problem.draft() if is_draft else problem)
-    return problem.sample(jax.random.fold_in(key, 2**31 - 2), size) if size else problem
+    problem = without_gradient(problem.draft() if is_draft else problem)
+    seed = namespace(problem.weights).asarray(jax.random.key_data(key))
+    return problem.sample(seed, size) if size else problem
 
 
 def require_size(problem: ModelProblem, k: int, num_starts: int, most_components: int) -> None:
@@ -125,7 +162,8 @@ def _screened(name: str, key: Array, problem: ModelProblem, sample: Any, sizes: 
         return screen(groups[0])
     if is_traced((key, problem)):
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), lax.map(screen, groups))
-    return _joined([screen(groups[i.start]) for i in progress.blocks(len(groups), 1, name)])
+    runs = [screen(groups[i.start]) for i in progress.blocks(len(groups), 1, name)]
+    return host.run(_joined, problem.suits_numpy(), runs)
 
 
 def _split_and_merged(
@@ -162,7 +200,7 @@ def _begin_drafts(
     key = jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), count)
     # Even if it collapsed: a state that the data seldom visits does so beside the right others.
     lowest = jnp.nanargmin(runs.last.free_energy)
-    starts = sample.redrafted(key, jax.tree.map(lambda a: a[lowest], runs.params), size, indices)
+    starts = sample.redrafted(key, host.rows(runs.params, lowest), size, indices)
     return jax.vmap(lambda start: loop.begin(draft, start, max_steps))(starts)
 
 
@@ -177,7 +215,7 @@ def _better(sample: ModelProblem, old: EMRun, new: EMRun) -> tuple[EMRun, Array]
 
 @kernels.jit
 def _joined(groups: list[EMRun]) -> EMRun:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *groups)
+    return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *groups)
 
 
 @partial(kernels.jit, static_argnames="max_steps")
@@ -227,6 +265,5 @@ def _begin_at_best(problem: ModelProblem, runs: EMRun, max_steps: int, is_rescor
     if is_rescored:
         values = lax.map(on_all_rows, runs.params)
         runs = runs.replace(last=runs.last._replace(free_energy=values))
-    # Starts that screening cannot tell apart are taken in order.
-    chosen = finishing.best(problem, runs, SCREENING_TOL * np.arange(len(runs), dtype=np.float32))
+    chosen = finishing.best(problem, runs, _in_order(runs))
     return loop.begin(problem, problem.resume(chosen.params), max_steps)

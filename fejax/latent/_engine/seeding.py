@@ -139,13 +139,14 @@ def _merged(centres: Any, totals: Any, count: Any) -> Any:
     return xp.where((slots == i)[..., None], joined, centres)
 
 
-def stratified(key: Array, weights: Array, size: int) -> Array:
+def stratified(seed: Array, weights: Array, size: int) -> Array:
     """``size`` indices, one from each equal share of the weight."""
-    uniforms = (jnp.arange(size) + jax.random.uniform(key, (size,))) / size
-    cumulative = by_shard(jnp.cumsum, weights)
-    ends = jnp.cumsum(cumulative[:, -1])
+    xp = namespace(weights)
+    uniforms = (xp.arange(size) + streams.uniform(seed, (size,), np.float32)) / size
+    cumulative = by_shard(xp.cumsum, weights)
+    ends = xp.cumsum(cumulative[:, -1])
     within = uniforms * ends[-1] - (ends - cumulative[:, -1])[:, None]
-    indices = jax.vmap(partial(jnp.searchsorted, side="right"))(cumulative, within).sum(0)
+    indices = host.each(partial(xp.searchsorted, side="right"), cumulative, within).sum(0)
     # Rounding in the sum can land on a row of no weight, or past the end.
-    indices = jnp.minimum(indices, len(weights) - 1)
-    return jnp.where(weights[indices] > 0, indices, jnp.argmax(weights))
+    indices = xp.minimum(indices, len(weights) - 1)
+    return xp.where(weights[indices] > 0, indices, xp.argmax(weights))

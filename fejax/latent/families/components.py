@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import triangular
-from fejax._base.numerics import einsum, matmul, namespace, two_sum
+from fejax._base.numerics import einsum, matmul, namespace, two_sum, without_gradient
 from fejax._base.platform import products_of_rows
 from fejax._base.results import Result, per_member
 from fejax.core.gaussian import DiagonalGaussian, FullGaussian
@@ -78,8 +78,9 @@ class GaussianComponents(Result):
 
     def whiten(self, data: Array) -> Array:
         """``z``, with shape ``(k, d, rows)``: rows come last so that they fill vector lanes."""
-        product = jnp.multiply if self.whitening.ndim == 2 else matmul
-        return product(jnp.atleast_3d(self.whitening), self.deviation(data))
+        if self.whitening.ndim == 2:
+            return self.whitening[..., None] * self.deviation(data)
+        return matmul(self.whitening, self.deviation(data))
 
     def moments(self, data: Array, shares: Array) -> tuple[Array, Array]:
         """``Σ r·z`` and ``Σ r·zzᵀ``, or its diagonal, for weights ``r`` of shape ``(k, rows)``."""
@@ -125,10 +126,10 @@ class GaussianComponents(Result):
         """``x − μ``, with shape ``(k, d, rows)``."""
         deviation = (data.T - self.means[..., None]) - self.remainder[..., None]
         # A row this far has no share in the component, but 0 times an infinite z would be NaN.
-        slopes = jnp.abs(self.whitening)
+        slopes = abs(self.whitening)
         steepest = slopes if slopes.ndim == 2 else slopes.max(1)
-        farthest = lax.stop_gradient(jnp.finfo(slopes.dtype).max ** 0.75 / steepest)[..., None]
-        return jnp.clip(deviation, -farthest, farthest)
+        farthest = without_gradient(jnp.finfo(slopes.dtype).max ** 0.75 / steepest)[..., None]
+        return deviation.clip(-farthest, farthest)
 
     def _from_centre(self) -> Array:
         return (self.means - self.means.mean(0)) + self.remainder
@@ -153,7 +154,7 @@ class GaussianErrors(Result):
 def moments_of(z: Array, shares: Array, is_matrix: bool) -> tuple[Array, Array]:
     """`GaussianComponents.moments`, from ``z``."""
     weighted = shares[:, None] * z
-    second = products_of_rows(weighted, z) if is_matrix else jnp.sum(weighted * z, -1)
+    second = products_of_rows(weighted, z) if is_matrix else (weighted * z).sum(-1)
     return weighted.sum(-1), second
 
 
@@ -164,7 +165,7 @@ def eye(like: Array) -> Array:
 
 def times(matrices: Array, vectors: Array) -> Array:
     """A product for each component, where matrices of shape ``(k, d)`` are diagonal."""
-    return matrices * vectors if matrices.ndim == 2 else jnp.sum(matrices * vectors[:, None], -1)
+    return matrices * vectors if matrices.ndim == 2 else (matrices * vectors[:, None]).sum(-1)
 
 
 def outer(a: Array, b: Array) -> Array:

@@ -129,8 +129,12 @@ class Gaussian(Family):
         z = params.whiten_jointly(data) if self.is_joint else params.whiten(data)
         # XLA fuses a few additions into their neighbours, but not a reduction.
         square = sum(z[:, j] ** 2 for j in range(z.shape[1])) if z.shape[1] <= 4 else (z**2).sum(1)
+        return (square / 2 + self._least_loss(params)[:, None]).T
+
+    def _least_loss(self, params: GaussianComponents) -> Array:
+        """Each component's loss at its own mean."""
         diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
-        return (square / 2 + jnp.sum(_LOG_2PI / 2 - jnp.log(diagonal), 1, keepdims=True)).T
+        return (_LOG_2PI / 2 - namespace(diagonal).log(diagonal)).sum(1)
 
     def constant(self, num_columns: int) -> Any:
         if not self.is_distortion:
@@ -192,10 +196,11 @@ class Gaussian(Family):
         return (params.are_near(), self.replace(is_joint=True)) if is_worthwhile else None
 
     def maximise(self, params: GaussianComponents, statistics: Any, counts: Array) -> Any:
+        xp = namespace(counts)
         first, second = statistics
         params = self._fixed(params) if self.is_distortion else params
         is_empty = counts < LEAST_COUNT
-        inverse = jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, counts))
+        inverse = xp.where(is_empty, 0, 1 / xp.where(is_empty, 1, counts))
         step = first * inverse[:, None]
         moved = params.moved(times(params.scales, step))
         if self.is_distortion:
@@ -205,13 +210,13 @@ class Gaussian(Family):
             whitening = self._new_matrices(params, second, explained, counts)
             is_kept = is_empty[:, None, None] & (self.covariance != "tied")
         else:
-            second *= inverse[:, None]
+            second = second * inverse[:, None]
             noise = (params.whitening * self.floor) ** 2 + params.whitening**2 * self.ridge
-            ratio = jnp.maximum(second - step**2, 8 * jnp.finfo(step.dtype).eps * second) + noise
+            ratio = xp.maximum(second - step**2, 8 * np.finfo(step.dtype).eps * second) + noise
             if self.covariance == "spherical":
-                ratio = jnp.mean(ratio, 1, keepdims=True)
-            whitening, is_kept = params.whitening / jnp.sqrt(ratio), is_empty[:, None]
-        return moved.replace(whitening=jnp.where(is_kept, params.whitening, whitening))
+                ratio = xp.mean(ratio, 1, keepdims=True)
+            whitening, is_kept = params.whitening / xp.sqrt(ratio), is_empty[:, None]
+        return moved.replace(whitening=xp.where(is_kept, params.whitening, whitening))
 
     def _maximise_holding(self, params: Any, statistics: Any, counts: Array, held: Held) -> Any:
         if held:  # About a mean that stays, the covariance is the whole second moment.
@@ -222,19 +227,20 @@ class Gaussian(Family):
     def _new_matrices(
         self, params: GaussianComponents, second: Array, explained: Array, counts: Array
     ) -> Array:
+        xp = namespace(counts)
         floor = self._whitened_floor(params)
         second += matmul(floor, floor.mT) + matmul(
             params.whitening * self.ridge, params.whitening.mT
         )
         if self.covariance == "tied":
-            shares = (counts / jnp.sum(counts))[:, None, None]
-            second, explained = (jnp.sum(shares * a, 0, keepdims=True) for a in (second, explained))
+            shares = (counts / xp.sum(counts))[:, None, None]
+            second, explained = (xp.sum(shares * a, 0, keepdims=True) for a in (second, explained))
         # Without a margin, rounding could leave a thin covariance indefinite.
-        roundings = 4 * jnp.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
+        roundings = 4 * np.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
         margin = roundings * second.diagonal(0, 1, 2)
         covariance = second - explained + margin[:, None] * eye(second)
         # It is triangular already, but a derivative must not drift toward a rotation of it.
-        return jnp.tril(matmul(triangular.inverse_cholesky(covariance, margin), params.whitening))
+        return xp.tril(matmul(triangular.inverse_cholesky(covariance, margin), params.whitening))
 
     def _whitened_floor(self, params: GaussianComponents) -> Array:
         """``W·diag(floor)``, the noise that keeps a covariance invertible."""
@@ -427,8 +433,8 @@ class Gaussian(Family):
             return jnp.sum(shares[:, None] * (new.means_less(old) / self.spread) ** 2) / 2
         step, change = times(old.whitening, new.means_less(old)), new.whitening - old.whitening
         stretch = matmul(change, old.scales) if self._is_matrix else change / old.whitening
-        sizes = jnp.sum(step**2, 1) / 2 + jnp.sum(stretch.reshape(len(step), -1) ** 2, 1)
-        return jnp.sum(shares * sizes)
+        sizes = (step**2).sum(1) / 2 + (stretch.reshape(len(step), -1) ** 2).sum(1)
+        return (shares * sizes.reshape(shares.shape)).sum(-1)
 
     def extrapolate(self, new: Any, old: Any, factor: Array) -> GaussianComponents:
         whitening = new.whitening + factor * (new.whitening - old.whitening)

@@ -231,12 +231,12 @@ class FamilyHooks(Record):
 
     def _fitted(self, params: PyTree, statistics: PyTree, counts: Array, held: Held) -> PyTree:
         """The M-step. A component that no row visits keeps its parameters."""
-        new = self._maximise_holding(params, statistics, counts, held)
+        xp, new = namespace(counts), self._maximise_holding(params, statistics, counts, held)
 
         def kept(after: Array, before: Array) -> Array:
-            is_empty = (counts < LEAST_COUNT).reshape(-1, *[1] * (jnp.ndim(after) - 1))
+            is_empty = (counts < LEAST_COUNT).reshape(-1, *[1] * (np.ndim(after) - 1))
             is_empty = is_empty if self._is_built_in else is_empty.any()
-            return jnp.where(is_empty & ~jnp.isfinite(after), before, after)
+            return xp.where(is_empty & ~xp.isfinite(after), before, after)
 
         new = jax.tree.map(kept, new, params)
         return self._kept(new, params, held) if held else new

@@ -139,16 +139,15 @@ class ChainProblem(ModelProblem):
     def sample_size(self, k: int) -> int:
         return max(4096, min(k * max(256, 4 * len(self.columns), 16 * k), _LARGEST_SAMPLE // k))
 
-    def sample(self, key: Array, size: int) -> Self:
+    def sample(self, seed: Array, size: int) -> Self:
         # Windows of the lanes joined end to end, each taken as the start of a sequence.
         # An eighth of them favour distant steps, so that a rare, remote state is not missed.
         weights, count = joined(self.weights), size // _WINDOW
         remote = weights * self.family._remoteness(joined(self.columns).T, weights)
-        keys = jax.random.split(key)
         middles = jnp.concatenate(
             [
-                seeding.stratified(keys[0], (weights > 0).astype(int), count - count // 8),
-                seeding.stratified(keys[1], remote, count // 8),
+                seeding.stratified(seed, (weights > 0).astype(int), count - count // 8),
+                seeding.stratified(~seed, remote, count // 8),
             ]
         )
         firsts = jnp.clip(middles - _WINDOW // 2, 0, self.weights.size - _WINDOW)
