@@ -237,7 +237,7 @@ class Gaussian(Family):
             second, explained = (xp.sum(shares * a, 0, keepdims=True) for a in (second, explained))
         # Without a margin, rounding could leave a thin covariance indefinite.
         roundings = 4 * np.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
-        margin = roundings * second.diagonal(0, 1, 2)
+        margin = roundings * (second * eye(second)).sum(-1)  # `diagonal` compiles three kernels.
         covariance = second - explained + margin[:, None] * eye(second)
         # It is triangular already, but a derivative must not drift toward a rotation of it.
         return xp.tril(matmul(triangular.inverse_cholesky(covariance, margin), params.whitening))

@@ -27,7 +27,7 @@ from fejax.latent._engine.probabilities import Factored, Paths, soft_minimum
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
 _HOTTEST = 1e20
-_LONGEST_TIGHT = 2**13
+_LONGEST_TIGHT, _SHORT_SUM = 2**13, 2**11
 # A derivative would otherwise store k² values for each step.
 _thrifty = partial(jax.checkpoint, prevent_cse=False)
 
@@ -363,6 +363,8 @@ def follow(pointers: Array, is_parallel: bool) -> Array:
 
 def _long_sum(terms: Array, is_used: Array) -> Array:
     """The sum along the first axis, taken about the mean so that a running total stays small."""
+    if terms.size <= _SHORT_SUM:
+        return jnp.where(is_used, terms, 0).sum(0)
     count = is_used.sum(0, terms.dtype)
     mean = lax.stop_gradient(jnp.where(is_used, terms, 0).sum(0) / count)
     mean = jnp.where(jnp.isfinite(mean), mean, 0)
