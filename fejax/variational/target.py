@@ -131,7 +131,7 @@ class Target(Record):
         """How many points at once the loss's scratch memory allows."""
         # A batch shares the reading of the data, so its scratch may be about as large as they are.
         data = max(map(np.size, jax.tree.leaves(self.terms)), default=0)
-        least = min(max(data // self.width, _FULL_BATCH // 4), _FULL_BATCH)
+        least = min(max(data // self.width, 2), _FULL_BATCH)
         return 2 * max(block_rows(1) // self.width, least)
 
     def map(self, fn: Callable[[Array], Any], points: Array) -> Any:
