@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 import fejax
 from benchmarks.calls import CALLS, Call
 from fejax import optim
+from fejax.latent import Gaussian, Mixture
+from fejax.pac_bayes.outward import safe_kl
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +68,26 @@ def test_a_sweep_in_an_accelerators_blocks_has_the_right_energy():
     weights = np.exp(-LOSS.astype(float) / TEMPERATURES[:, None])
     energy = fejax.thermodynamics(LOSS, TEMPERATURES).energy
     assert_allclose(energy, weights @ LOSS / weights.sum(-1), atol=3e-6)
+
+
+EVEN, GAPS = np.full(4, 0.25, "f"), np.array([0, 1, 2, -0.5], "f")
+OF_WEIGHTS = {
+    "kl_divergence": lambda q: fejax.kl_divergence(q, EVEN),
+    "renyi_divergence": lambda q: fejax.renyi_divergence(q, EVEN, 0.5),
+    "free_energy": lambda q: fejax.free_energy(q, GAPS, 1.0, EVEN),
+    "prior": lambda q: fejax.min_free_energy(GAPS, 1.0, q, penalty=fejax.Tsallis(1.5)),
+    "gibbs": lambda q: fejax.gibbs(jnp.array([0, 0, 0, 87.0]) * (1 + q[3])) @ np.eye(4)[3] * 1e38,
+    "the KL of a bound": lambda q: safe_kl(q, jnp.asarray(EVEN)),
+    "mixture": lambda q: Mixture(q, Gaussian().components(GAPS)).log_prob(GAPS).sum(),
+}
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="It needs the option xla_cpu_ftz.")
+@pytest.mark.parametrize("name", OF_WEIGHTS)
+def test_a_subnormal_weight_counts_as_zero_where_the_hardware_keeps_it(name):
+    q = np.array([0.5, 0.3, 0.2, 1e-41], "f")
+    lowered = jax.jit(jax.value_and_grad(OF_WEIGHTS[name])).lower(q)
+    value, gradient = lowered.compile({"xla_cpu_ftz": False})(q)
+    expected = lowered.compile()(q.round(1))
+    assert_allclose(value, expected[0], rtol=1e-5, equal_nan=False)
+    assert_allclose(gradient, expected[1], rtol=1e-5, equal_nan=False)

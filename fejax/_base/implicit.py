@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from fejax._base import host
 from fejax._base.derivatives import by_rule_only, sparse_jvp
 from fejax._base.inputs import PyTree, nan_unless
-from fejax._base.numerics import positive_or_one
+from fejax._base.numerics import namespace, positive_or_one
 
 type Linear = Callable[[Any], Any]
 type Equations = Callable[[PyTree, Any, Any], tuple[Callable[[Any], Array], Linear]]
@@ -117,6 +118,7 @@ def solve_positive(
 def conjugate_gradients(
     times: Linear, b: Array, tol: Any, max_steps: Any, guess: Linear = lambda v: v
 ) -> Array:
+    xp = namespace(b)
     """The iterate whose residual is ``tol`` of ``b``, from 0. It has no derivative.
 
     Unlike JAX's, it has each product in one place, which halves the code to compile.
@@ -125,14 +127,14 @@ def conjugate_gradients(
     def step(state: tuple) -> tuple:
         x, residual, direction, last_size, count = state
         guessed = guess(residual)
-        size = jnp.sum(residual * guessed)
+        size = xp.sum(residual * guessed)
         direction = guessed + size / last_size * direction
         product = times(direction)
-        length = size / jnp.sum(direction * product)
+        length = size / xp.sum(direction * product)
         return x + length * direction, residual - length * product, direction, size, count + 1
 
     def is_unfinished(state: tuple) -> Array:
-        return (jnp.sum(state[1] ** 2) > tol**2 * jnp.sum(b**2)) & (state[4] < max_steps)
+        return (xp.sum(state[1] ** 2) > tol**2 * xp.sum(b**2)) & (state[4] < max_steps)
 
-    zeros = jnp.zeros_like(b)
-    return lax.while_loop(is_unfinished, step, (zeros, b, zeros, jnp.ones((), b.dtype), 0))[0]
+    zeros = xp.zeros_like(b)
+    return host.while_loop(is_unfinished, step, (zeros, b, zeros, xp.ones((), b.dtype), 0))[0]

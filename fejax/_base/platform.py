@@ -60,6 +60,13 @@ def in_float64(fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def flushed(x: Array) -> Array:
+    """``x`` with 0 for subnormal numbers, as on a CPU. A GPU keeps them, and ``1/x`` overflows."""
+    if on_cpu() or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return x - lax.stop_gradient(jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, x, 0))
+
+
 def materialised(tree: Any) -> Any:
     """Computed once and stored. Every JAX up to 0.12 would else fuse it into each of its uses."""
     return lax.optimization_barrier(tree)

@@ -97,7 +97,9 @@ def _on_device(data: Array) -> tuple[Array, Array]:
 def remoteness(data: Array, weights: Array) -> Array:
     """Each row's squared distance from the centre, capped so that no outlier hides another."""
     xp = namespace(data)
-    squares = xp.minimum(xp.mean(standardised(data, weights) ** 2, 1), xp.sum(weights > 0, dtype=data.dtype))
+    squares = xp.minimum(
+        xp.mean(standardised(data, weights) ** 2, 1), xp.sum(weights > 0, dtype=data.dtype)
+    )
     return squares / positive_or_one(matmul(squares, weights))
 
 

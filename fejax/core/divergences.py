@@ -12,7 +12,7 @@ from fejax._base.batching import for_all
 from fejax._base.derivatives import clip_rounding, is_perturbed, sparse_jvp
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_ratio, positive_or_one
-from fejax._base.platform import in_even_parts
+from fejax._base.platform import flushed, in_even_parts
 from fejax.core.arguments import Arguments, along, kernel
 from fejax.core.free_energy import min_free_energy
 from fejax.core.penalties import KL
@@ -74,14 +74,14 @@ def _pair(given: Arguments, axis: int) -> tuple[Array, Array, Array, int]:
     axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q, p)
     p, is_valid = normalised(along("p", jnp.asarray(p, dtype), q.shape, axis), axis)
     factor = inputs.nan_unless(is_valid & inputs.is_distribution(q, axis), dtype)
-    return q.astype(dtype), p, factor.squeeze(axis), axis
+    return flushed(q.astype(dtype)), p, factor.squeeze(axis), axis
 
 
 @kernel
 def _entropy(given: Arguments, axis: int) -> Array:
     q = given.loss
     axis, dtype = inputs.states_axis("q", jnp.shape(q), axis), inputs.float_dtype(q)
-    value = 0 - KL().total(q.astype(dtype), None, axis)
+    value = 0 - KL().total(flushed(q.astype(dtype)), None, axis)
     return (value * inputs.nan_unless(inputs.is_distribution(q, axis), dtype)).squeeze(axis)
 
 

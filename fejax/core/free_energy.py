@@ -14,6 +14,7 @@ from fejax._base import inputs
 from fejax._base.derivatives import clip_rounding
 from fejax._base.inputs import ArrayLike
 from fejax._base.numerics import log_or_minus_inf, positive_or_one, weigh
+from fejax._base.platform import flushed
 from fejax.core import duality, softmin
 from fejax.core.arguments import Arguments, along, as_argument, checked, kernel, per_problem, posed
 from fejax.core.penalties import KL, Penalty
@@ -266,7 +267,7 @@ def _posed_with_q(
     penalty, problem = posed(given, penalty, axis)
     q = along("q", jnp.asarray(given.q), problem.loss.shape, problem.axis)
     is_valid = problem.is_valid & inputs.is_distribution(q, problem.axis)
-    return q.astype(problem.loss.dtype), penalty, problem.replace(is_valid=is_valid)
+    return flushed(q.astype(problem.loss.dtype)), penalty, problem.replace(is_valid=is_valid)
 
 
 def _times(temperature: Array, divergence: Array) -> Array:

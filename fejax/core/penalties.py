@@ -22,7 +22,7 @@ from fejax._base.derivatives import (
     with_derivatives_of,
 )
 from fejax._base.numerics import expm1_over, log1p_over, log_ratio, positive_or_one, xlogx
-from fejax._base.platform import in_even_parts
+from fejax._base.platform import flushed, in_even_parts
 from fejax.core import partition
 from fejax.core.duality import DerivedMethods
 from fejax.core.problem import GibbsProblem, Optimum, lowest_score
@@ -127,7 +127,7 @@ class KL(_Uncapped):
         weights = partition.boltzmann(score, None if is_uniform else prior)
         total = jnp.sum(weights, axis, keepdims=True)
         total = total + jnp.finfo(total.dtype).tiny if is_uniform else positive_or_one(total)
-        return weights / total, jnp.log(total) + (jnp.log(prior) if is_uniform else 0)
+        return flushed(weights / total), jnp.log(total) + (jnp.log(prior) if is_uniform else 0)
 
     def optimum(self, problem: GibbsProblem) -> Optimum:
         return partition.optimum(problem)

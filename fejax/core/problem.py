@@ -14,7 +14,7 @@ from jax import Array, lax
 from fejax._base import inputs
 from fejax._base.derivatives import is_perturbed
 from fejax._base.numerics import difference, positive_or_one
-from fejax._base.platform import materialised_before_0_12
+from fejax._base.platform import flushed, materialised_before_0_12
 from fejax._base.records import Record, static, transient
 from fejax.core.laplace import Levels
 
@@ -113,7 +113,7 @@ def normalised(weights: Array, axis: int) -> tuple[Array, Array]:
     valid = (jnp.min(weights, axis, keepdims=True) >= 0) & (total > 0) & (total < jnp.inf)
     # As two factors, since the derivative of `1 / total` leaves float32's range long before it.
     scale = 1 / lax.stop_gradient(total)
-    return weights * scale / (total * scale), valid
+    return flushed(weights * scale / (total * scale)), valid
 
 
 def for_each_problem(values: Array, batch_rank: int, axis: int) -> Array:

@@ -223,7 +223,7 @@ class MixtureProblem(ModelProblem):
     def steps_suit_numpy(self, k: int) -> bool:
         is_own = isinstance(self.columns, np.ndarray) and self.columns.dtype == np.float32
         is_plain = is_own and not self.fixed and self.is_valid and 0 < self.temperature < np.inf
-        return bool(is_plain) and in_numpy.suits(self.family, *self.columns.shape[::-1], k)
+        return bool(is_plain) and in_numpy.suits(self.family, self.columns.T.shape, k)
 
     def stacked(self, params: Mixture) -> loop.EMProblem | None:
         is_suited = self.steps_suit_numpy(params.num_components)
@@ -487,7 +487,7 @@ def _problem(
         )
     is_cheap = bool(size) and suits_numpy(family, data.shape[1], data.size)
     if k and (size or (inputs.on_host(data) and on_cpu())):
-        is_cheap |= in_numpy.suits(family, *data.shape, k)
+        is_cheap |= in_numpy.suits(family, data.shape, k)
     # Weights from a device have not been checked.
     is_cheap &= bool(k) and is_checked
     args = family, data, weights, unit, temperature, k is not None, may_vary

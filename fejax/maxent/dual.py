@@ -143,9 +143,7 @@ class Dual(Record):
         nearest = xp.where(
             mean < self.lower, self.lower, xp.where(mean > self.upper, self.upper, mean)
         )
-        end = xp.where(
-            multipliers > 0, self.lower, xp.where(multipliers < 0, self.upper, nearest)
-        )
+        end = xp.where(multipliers > 0, self.lower, xp.where(multipliers < 0, self.upper, nearest))
         return xp.where(self.lower == self.upper, self.lower, end) - self.stiffness * multipliers
 
     def curvature_along(self, slopes: Array, change: Array) -> Array:

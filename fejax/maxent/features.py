@@ -5,7 +5,7 @@ neither the features' origin nor their units reach the arithmetic.
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Self
 
 import jax
@@ -20,6 +20,7 @@ from fejax._base.inputs import Numbers
 from fejax._base.numerics import matmul, namespace, positive_or_one, without_gradient
 from fejax._base.platform import block_rows, kept_in_loop, on_cpu, transposed, weighted_sum
 from fejax._base.records import Record, static
+from fejax._base.sharding import sum_of_shards
 from fejax._base.standard import middle_row
 
 # A matrix of up to this many entries is worth a centred, transposed copy, which stays in cache.
@@ -209,6 +210,10 @@ class SparseFeatures(Features):
         mean, spread = total - self.centre * probs.sum(), magnitude + jnp.abs(self.centre)
         return [mean * self.scale, spread * self.scale]
 
+    def in_scipy(self) -> Any:
+        """The matrix in float64, without the entries that pad one of JAX's."""
+        return _compressed(self.values, self.rows, self.columns, self.shape)
+
     def _at_entries(self, weights: Array, is_exact: bool = False) -> Array:
         """The weight that each entry bears."""
         return _take(weights, self.rows)
@@ -242,6 +247,12 @@ class Tabulated(SparseFeatures):
             cells=padding.extended(self.cells, length), size=(length, self.shape[1])
         )
 
+    def in_scipy(self) -> Any:
+        (count, width), cells = self.shape, np.stack(self.cells, 1).ravel()
+        states = np.arange(count).repeat(len(self.cells))
+        members = _compressed(np.ones(len(cells)), states, cells, (count, self.num_cells))
+        return members @ _compressed(self.values, self.rows, self.columns, (self.num_cells, width))
+
     def _at_entries(self, weights: Array, is_exact: bool = False) -> Array:
         sums = (_segment_sums(weights, cells, self.num_cells, is_exact)[0] for cells in self.cells)
         return _take(reduce(jnp.add, sums), self.rows)
@@ -262,7 +273,8 @@ def as_features(features: Any) -> tuple[Features, Any]:
     if is_sparse(features):
         entries = features.to_bcoo() if hasattr(features, "to_bcoo") else features
         entries = entries.update_layout(n_batch=0, n_dense=0) if entries.n_sparse < 2 else entries
-        rows, columns = entries.indices.T
+        is_direct = padding.is_direct(entries)
+        rows, columns = (np.asarray(entries.indices) if is_direct else entries.indices).T
         return _sparse(entries.data, rows, columns, entries.shape), None
     # Finiteness is checked by the solver, which reads every value anyway.
     values = inputs.as_columns("features", features, check_finite=False)
@@ -303,15 +315,28 @@ def _sparse(values: Numbers, rows: Any, columns: Any, shape: tuple[int, ...]) ->
     return SparseFeatures(values, rows=rows, columns=columns, size=tuple(shape))
 
 
+def _compressed(values: Any, rows: Any, columns: Any, shape: tuple[int, ...]) -> Any:
+    import scipy.sparse  # Here, since it takes longer than all the rest of `maxent`.
+
+    if not (is_inside := (rows < shape[0]) & (columns < shape[1])).all():
+        values, rows, columns = values[is_inside], rows[is_inside], columns[is_inside]
+    return scipy.sparse.csr_array((values.astype(float), (rows, columns)), shape)
+
+
 def _segment_sums(terms: Array, segments: Array, size: int, is_exact: bool = False) -> list[Array]:
     """The sum in each segment, and if it is to be exact also that of the magnitudes.
 
-    A scatter adds in order, with an error that grows with the number of terms. So it takes a block
-    at a time, and for an exact sum it takes integer multiples of a small unit.
+    A scatter adds in order, with an error that grows with the number of terms. So each run of them
+    goes to its own copy of the sums, and an exact sum takes integer multiples of a small unit.
     """
 
-    def block(terms: Array, segments: Array) -> list[Array]:
-        add = partial(jax.ops.segment_sum, segment_ids=segments, num_segments=size)
+    def of_shard(terms: Array, segments: Array) -> list[Array]:
+        count, places = _in_copies(segments, size)
+        terms = jnp.where(segments < size, terms, 0)  # JAX pads its matrices with such entries.
+
+        def add(terms: Array) -> Array:
+            return jax.ops.segment_sum(terms, places, count * size).reshape(count, size).sum(0)
+
         if not is_exact:
             return [add(terms)]
         magnitude, limits = add(jnp.abs(terms)), jnp.finfo(terms.dtype)
@@ -321,22 +346,22 @@ def _segment_sums(terms: Array, segments: Array, size: int, is_exact: bool = Fal
         total = add(whole.astype(f"int{limits.bits}")).astype(terms.dtype) + add(multiples - whole)
         return [total * unit, magnitude]
 
-    rows = _scattered_at_once(size) if on_cpu() else max(block_rows(_LONGEST_SUM // 4), size)
-    return blocked_sum(block, terms, segments, rows=rows)
+    return sum_of_shards(of_shard, terms, segments)
 
 
-def _scattered_at_once(size: int) -> int:
-    return max(4 * _LONGEST_SUM, 8 * size)
+def _in_copies(indices: Array, size: int) -> tuple[int, Array]:
+    """How many copies of ``size`` values there are, and each index's place among them."""
+    run = max(4 * _LONGEST_SUM, 8 * size)
+    starts = jnp.arange(len(indices)) // run * size
+    return max(-(-len(indices) // run), 1), starts + jnp.clip(indices, 0, size - 1)
 
 
 def _shared(values: Array, indices: Array) -> Array:
     """`_take`, where many indices are alike, so that its gradient is a long scatter."""
 
     def from_copies(values: Array, indices: Array) -> Array:
-        rows = _scattered_at_once(len(values))
-        copies = jnp.tile(values, -(-len(indices) // rows))
-        own = jnp.clip(indices, 0, len(values) - 1)
-        return _take(copies, jnp.arange(len(indices)) // rows * len(values) + own)
+        count, places = _in_copies(indices, len(values))
+        return _take(jnp.tile(values, count), places)
 
     return with_derivatives_of(from_copies, _take(values, indices), values, indices)
 

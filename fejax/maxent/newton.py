@@ -304,7 +304,8 @@ def damped_hessian(
     """
     xp = namespace(slopes)
     features = dual.features
-    if is_formed(features):
+    is_formed = not isinstance(features, SparseFeatures) and features.shape[1] <= _LARGEST_HESSIAN
+    if is_formed:
         hessian, squares = _dense_hessian(features, slopes, is_hard)
         hessian += xp.diag(dual.stiffness)
     else:
@@ -329,7 +330,7 @@ def damped_hessian(
             size = positive_or_one(xp.abs(unit * b).max())
             return size * conjugate_gradients(times, unit * b / size, tol, max_steps, guess)
 
-        if not is_formed(features):
+        if not is_formed:
             return unit * iteratively(_MAX_CG_STEPS, identity)
         matrix = hessian * unit * unit[:, None] + xp.diag(xp.where(is_free, ridge, 1))
         root = triangular.inverse_cholesky(matrix, xp.full_like(unit, ridge / 2))
@@ -345,13 +346,9 @@ def damped_hessian(
     return Hessian(exactly_times, solve)
 
 
-def is_formed(features: Features) -> bool:
-    """Whether the Hessian is held as a matrix."""
-    return not isinstance(features, SparseFeatures) and features.shape[1] <= _LARGEST_HESSIAN
-
-
 def _dense_hessian(features: Features, slopes: Array, exact: Any) -> tuple[Array, Array]:
     xp = namespace(slopes)
+
     def covariance(stride: int) -> tuple[Array, Array]:
         sample, weights = features.every(stride), slopes[::stride]
         total = positive_or_one(weights.sum())

@@ -18,7 +18,7 @@ from jax import Array, lax
 from fejax._base import inputs, kernels, labels
 from fejax._base.derivatives import with_derivatives_of
 from fejax._base.inputs import ArrayLike
-from fejax._base.platform import in_even_parts
+from fejax._base.platform import flushed, in_even_parts
 from fejax.core.divergences import kl_divergence
 from fejax.core.gaussian import DiagonalGaussian
 
@@ -122,6 +122,7 @@ def safe_risk(risk: Array) -> Array:
 
 def safe_kl(posterior: Array, prior: Array) -> Array:
     """``KL(posterior‖prior)``, not below the exact value."""
+    posterior, prior = flushed(posterior), flushed(prior)
     terms = posterior * log_ratio(*jnp.broadcast_arrays(posterior, prior))
     kl = jnp.maximum(jnp.sum(jnp.where(posterior == 0, 0, terms), -1), 0)
     return _rounded_up(with_derivatives_of(kl_divergence, kl, posterior, prior), 1.0)

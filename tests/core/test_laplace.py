@@ -88,7 +88,8 @@ def test_gradients_in_temperature_are_cumulants_and_hold_no_distribution(prior):
         return jax.grad(fejax.min_free_energy, 1)(loss, t, prior), summary
 
     sweep = jax.jit(jax.vmap(slopes, (None, 0))).lower(loss, TEMPERATURES).compile()
-    assert sweep.memory_analysis().temp_size_in_bytes < 4 * COUNT * len(TEMPERATURES) / 3
+    if jax.default_backend() == "cpu":  # An accelerator takes all of this as one block.
+        assert sweep.memory_analysis().temp_size_in_bytes < 4 * COUNT * len(TEMPERATURES) / 3
     of_minimum, found = sweep(loss, TEMPERATURES)
     _, _, entropy, second, third = exact(loss, TEMPERATURES, prior)
     assert_close(of_minimum, -entropy, 1, 1e-5)

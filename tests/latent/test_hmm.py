@@ -252,7 +252,14 @@ def test_named_states_are_matched_by_label():
     ("data", "k", "message"),
     [
         (np.arange(5000.0), 500, "refused above 128"),
-        (np.zeros(2**22, "f"), 100, "steps × states"),
+        pytest.param(
+            np.zeros(2**22, "f"),
+            100,
+            "steps × states",
+            marks=pytest.mark.skipif(
+                jax.default_backend() != "cpu", reason="The limit is a CPU's."
+            ),
+        ),
     ],
 )
 def test_what_would_outgrow_its_data_is_refused(data, k, message):

@@ -94,6 +94,8 @@ def test_networks_with_state_are_evaluated_as_they_were_trained(library):
 
 
 def test_methods_take_rows_that_are_sharded_on_an_explicit_mesh(linear):
+    if jax.device_count() < 2:
+        pytest.skip("It needs two devices.")
     mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
     rows = jax.device_put(np.float32(DATA), jax.NamedSharding(mesh, jax.P("rows")))
     np.testing.assert_allclose(linear.reconstruct(rows), linear.reconstruct(DATA), atol=1e-4)

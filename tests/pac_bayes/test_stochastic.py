@@ -187,7 +187,8 @@ def test_a_sweep_is_certified_and_called_member_by_member(learnt):
         posterior=learnt.posterior.replace(mean=mean), network=learnt.network.replace(params=mean)
     )
     sweep = jax.tree.map(lambda *leaves: jnp.stack(leaves), learnt, opposite)
-    np.testing.assert_allclose(sweep.network(X), [-X @ mean, X @ mean], atol=1e-5)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(sweep.network(X), [-X @ mean, X @ mean], atol=1e-5)
     risks = [pac_bayes.certify(KEY, member, delta=DELTA).risk for member in (learnt, opposite)]
     np.testing.assert_allclose(pac_bayes.certify(KEY, sweep, delta=DELTA).risk, risks)
 

@@ -93,7 +93,8 @@ def test_a_jitted_loss_on_large_data_is_taken_in_batches():
         return variational.fit(KEY, jax.jit(regression), np.zeros(5), args=(x, y))
 
     data = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((500_000, 5), (500_000,)))
-    assert jax.jit(fit).lower(*data).compile().memory_analysis().temp_size_in_bytes < 0.3e9
+    most = 0.3e9 if jax.default_backend() == "cpu" else 0.6e9  # Two blocks of 2²⁶ values.
+    assert jax.jit(fit).lower(*data).compile().memory_analysis().temp_size_in_bytes < most
 
 
 def test_a_step_of_the_particles_holds_no_array_of_all_their_differences():

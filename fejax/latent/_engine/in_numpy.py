@@ -3,7 +3,7 @@
 Python's time goes by the operation, so all starts step together, as one long list of components.
 """
 
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Self
 
 import jax
@@ -26,8 +26,9 @@ _FARTHEST = 1e4
 _BLOCK, _SHORTEST_BLOCK = 2**16, 256
 
 
-def suits(family: Any, num_rows: int, num_columns: int, k: int) -> bool:
-    """Whether components are Gaussians that share nothing, and a step is short."""
+def suits(family: Any, shape: tuple[int, ...], k: int) -> bool:
+    """Whether components are Gaussians that share nothing, and a step on data is short."""
+    num_rows, num_columns = shape
     is_plain = type(family) is Gaussian and family.covariance not in ("tied", "fixed")
     row_work = (num_columns + 1) * (num_columns + 2) // 2 + _SOFTMAX_WORK
     return is_plain and num_rows * row_work * max(k, _FEWEST_COMPONENTS) <= _MOST_WORK
@@ -102,11 +103,15 @@ class StackedProblem(EMProblem):
             q, log_partition = host.softmax(scores.reshape(*weights.shape, -1), 1)
             shares = (q * self.weights[rows]).reshape(len(maps), -1)
             exact = () if far is None else far.moments(data, shares[is_far])
-            return -self.temperature * (log_partition @ self.weights[rows]), shares @ products.T, *exact
+            return (
+                -self.temperature * (log_partition @ self.weights[rows]),
+                shares @ products.T,
+                *exact,
+            )
 
         length = max(_BLOCK // len(maps), _SHORTEST_BLOCK)
         blocks = (block(slice(i, i + length)) for i in range(0, len(self.weights), length))
-        free_energy, sums, *exact = map(sum, zip(*blocks, strict=True))
+        free_energy, sums, *exact = (reduce(np.add, terms) for terms in zip(*blocks, strict=True))
         mixed = maps @ sums[:, self.pairs]
         first = mixed[..., 0]
         second = mixed @ maps.mT if self.family._is_matrix else (mixed * maps).sum(-1)
@@ -115,7 +120,7 @@ class StackedProblem(EMProblem):
         results = free_energy, sums[:, 0], (first, second)
         return jax.tree.map(lambda a: a.astype(weights.dtype), results)
 
-    def _maps(self, components: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _maps(self, components: Any) -> tuple[np.ndarray, Array]:
         """Each ``A``, and which components are so far away that they must go row by row."""
         whitening = components.whitening.astype(float)
         whitening = whitening if self.family._is_matrix else whitening[..., None] * eye(whitening)

@@ -13,7 +13,7 @@ from fejax._base import host, inputs, labels, padding
 from fejax._base.batching import for_all
 from fejax._base.inputs import Numbers, PyTree
 from fejax._base.numerics import is_traced, namespace
-from fejax._base.platform import block_rows
+from fejax._base.platform import block_rows, flushed
 from fejax._base.records import static
 from fejax._base.results import Result, per_member
 from fejax._base.stored import by_name
@@ -392,7 +392,7 @@ def as_probs(name: str, value: Any) -> Numbers:
     """Probabilities along the last axis. On the host, rounded ones are made to sum to 1."""
     probs = inputs.as_distribution(name, value)
     if not inputs.on_host(probs):
-        return probs
+        return flushed(probs) if is_traced(probs) else probs
     total = probs.sum(-1, keepdims=True)
     inputs.require(f"{name}.sum(-1)", total[..., 0], lambda t: t > 0, "is not 1.")
     return probs / total

@@ -246,8 +246,8 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
         problem, run, steps = stacked, host.fetched(run), _advance_in_numpy
     elif is_direct and run.status.ndim and is_in_turn and work <= _MOST_IN_TURN:
         # No run then waits for the slowest, and one kernel serves any number of them.
-        problem = jax.device_put(problem)
-        return host.each(lambda run: solve(name, problem, run, max_steps, tol), host.fetched(run))
+        alone = partial(solve, name, jax.device_put(problem), max_steps=max_steps, tol=tol)
+        return host.each(lambda run: alone(run) if host.is_running(run) else run, host.fetched(run))
     work *= run.status.size
     return pursue(name, lambda run, limit: steps(problem, run, limit, tol), run, max_steps, work)
 

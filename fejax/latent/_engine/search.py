@@ -80,26 +80,24 @@ def from_best(
 def _raced(name: str, problem: ModelProblem, runs: EMRun, max_steps: int, tol: Any) -> EMRun:
     """The run that leads when all have met the screening tolerance, taken on to its end."""
 
-    def lap(runs: EMRun, stop: Any) -> EMRun:
+    def lap(runs: EMRun, stop: Any) -> tuple[EMRun, EMRun]:
         runs = loop.solve(name, problem, runs, max_steps, stop)
         return host.run(_leader, problem.suits_numpy(), problem, runs, stop > tol)
 
     rough = host.where((tol > 0) & (tol < SCREENING_TOL), SCREENING_TOL, tol)
     if not is_traced((problem, runs, tol)):
-        return loop.solve(name, problem, lap(runs, rough), max_steps, tol)
-
-    # Every start becomes a copy of the leader, so that one compiled loop serves both laps.
-    def stacked_lap(runs: EMRun, stop: Array) -> tuple[EMRun, None]:
-        return jax.tree.map(jnp.full_like, runs, lap(runs, stop)), None
-
+        return lap(lap(runs, rough)[0], tol)[1]
     tol = jnp.asarray(without_gradient(tol), runs.history.dtype)
-    return host.rows(lax.scan(stacked_lap, runs, jnp.array([rough, tol], tol.dtype))[0], 0)
+    return host.rows(lax.scan(lap, runs, jnp.array([rough, tol], tol.dtype))[1], -1)
 
 
 @kernels.jit
-def _leader(problem: ModelProblem, runs: EMRun, goes_on: Any) -> EMRun:
-    run = finishing.best(problem, runs, _in_order(runs))
-    return host.with_status(run, run.converged & goes_on, Status.RUNNING)
+def _leader(problem: ModelProblem, runs: EMRun, goes_on: Any) -> tuple[EMRun, EMRun]:
+    """The best run in a stack of the same size, so that one loop serves both laps; and alone."""
+    xp, run = namespace(runs.status), finishing.best(problem, runs, _in_order(runs))
+    run = host.with_status(run, run.converged & goes_on, Status.RUNNING)
+    status = xp.where(np.arange(len(runs)) == 0, run.status, np.int32(Status.INVALID))
+    return jax.tree.map(xp.full_like, runs, run).replace(status=status), run
 
 
 def _in_order(runs: EMRun) -> np.ndarray:
