@@ -97,7 +97,9 @@ class HostDual(Dual):
         targets: dict[str, Any] = {"lower": zeros, "upper": zeros, "rounding": (zeros, zeros)}
         absent: dict[str, Any] = dict.fromkeys(["slack", "base", "is_real"])
         rest: dict[str, Any] = {"tilt": tilt, "has_room": np.True_, "tol": problem.tol}
-        return cls(features, penalty=KL(), has_prior=log_prior is not None, **targets, **absent, **rest)
+        return cls(
+            features, penalty=KL(), has_prior=log_prior is not None, **targets, **absent, **rest
+        )
 
     @property
     def is_valid(self) -> Any:

@@ -102,7 +102,8 @@ def rake(
     published = _reconciled(amounts)
     _require_one_total(names, published)
     sizes = tuple(map(len, amounts))
-    total = jnp.asarray(published.total, inputs.float_dtype(*amounts))
+    xp: Any = jnp if isinstance(published.total, Array) else np  # JAX would compile the cast.
+    total = jax.device_put(xp.asarray(published.total, inputs.float_dtype(*amounts)))
     encode = partial(_encode, dict(zip(names, categories, strict=True)), sizes, total.dtype)
     features = encode(dict(zip(names, columns, strict=True)), index)
     prior = labels.on_rows("prior", prior, index)

@@ -100,9 +100,10 @@ def sums(result, codes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [10**5, pytest.param(10**7, marks=pytest.mark.slow)])
-def test_many_equal_weights_are_summed_without_losing_digits(size):
-    result = maxent.rake(np.arange(size) >= size // 10, [[0.2, 0.8]])
+@pytest.mark.parametrize("size", [10**5, 10**7])
+@pytest.mark.parametrize("called", [lambda fn: fn, jax.jit], ids=["directly", "jitted"])
+def test_many_equal_weights_are_summed_without_losing_digits(size, called):
+    result = called(lambda codes: maxent.rake(codes, [[0.2, 0.8]]))(np.arange(size) >= size // 10)
     assert result.num_steps <= 6
     assert_allclose(result.weights[np.array([0, -1])] * size, [2, 8 / 9], rtol=2e-6)
 
@@ -117,10 +118,11 @@ def test_a_gradient_over_many_rows_keeps_its_digits():
     assert_allclose([slope(share, codes) for share in (0.3, 0.7, 0.8)], 1, rtol=2e-4)
 
 
-def test_a_sparse_matrix_keeps_its_digits_too():
+@pytest.mark.parametrize("called", [lambda fn: fn, jax.jit], ids=["directly", "jitted"])
+def test_a_sparse_matrix_keeps_its_digits_too(called):
     size = 500_000
     entries = np.ones(size), (np.arange(size), 1 * (np.arange(size) >= size // 10))
-    result = maxent.fit(scipy.sparse.coo_array(entries), [0.2, 0.8])
+    result = called(lambda goal: maxent.fit(scipy.sparse.coo_array(entries), goal))(np.r_[0.2, 0.8])
     assert result.num_steps <= 6
     assert_allclose(result.probs[np.array([0, -1])] * size, [2, 8 / 9], rtol=2e-6)
 
@@ -259,6 +261,7 @@ def test_a_large_fit_returns_to_python_between_steps(monkeypatch):
             blocks.append(start)
             yield range(start, start + 1)
 
+    monkeypatch.setattr("fejax.maxent.in_numpy.suits", lambda problem: False)
     monkeypatch.setattr(progress, "paced", one_step_at_a_time)
     monkeypatch.setattr(newton, "_MOST_WORK", 0)
     result = maxent.rake(CODES, MARGINS, DESIGN, tol=1e-6)
