@@ -82,13 +82,17 @@ def lalonde():
             0
         ]
 
-    yield Case(
-        "fit, LaLonde, 15,992 × 8, from NumPy",
-        Contender("fejax", lambda c, t: probs(c, t.mean(0)), (controls, treated)),
-        [Contender("empirical-calibration", calibrate, (controls, treated), jittable=False)],
-        floor=5,
-        check=matches(controls, treated.mean(0), controls.std(0)),
-    )
+    def balance(controls, treated):
+        return probs(controls, treated.mean(0))
+
+    for name, fn in {"from NumPy": balance, "inside jit": jax.jit(balance)}.items():
+        yield Case(
+            f"fit, LaLonde, 15,992 × 8, {name}",
+            Contender("fejax", fn, (controls, treated)),
+            [Contender("empirical-calibration", calibrate, (controls, treated), jittable=False)],
+            floor=5,
+            check=matches(controls, treated.mean(0), controls.std(0)),
+        )
 
 
 def sparse():

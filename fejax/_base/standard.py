@@ -96,10 +96,8 @@ def _on_device(data: Array) -> tuple[Array, Array]:
 
 def remoteness(data: Array, weights: Array) -> Array:
     """Each row's squared distance from the centre, capped so that no outlier hides another."""
-    xp = namespace(data)
-    squares = xp.minimum(
-        xp.mean(standardised(data, weights) ** 2, 1), xp.sum(weights > 0, dtype=data.dtype)
-    )
+    count = (weights > 0).sum(dtype=data.dtype)
+    squares = (standardised(data, weights) ** 2).mean(1).clip(max=count)
     return squares / positive_or_one(matmul(squares, weights))
 
 

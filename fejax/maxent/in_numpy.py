@@ -15,12 +15,12 @@ from fejax._base.platform import on_cpu
 from fejax._base.records import static
 from fejax.core.penalties import KL
 from fejax.maxent.dual import Dual, Problem, Weights
-from fejax.maxent.features import Elementwise, Features, SparseFeatures, identity
+from fejax.maxent.features import Elementwise, Features, SparseFeatures, Tabulated, identity
 
 # Features that are already on a device are taken as a sign of many calls, which repay a kernel.
 _MOST_HOST_VALUES, _MOST_DEVICE_VALUES = 2**18, 2**15
-# On a CPU, SciPy's sparse products are faster than XLA's scatters, but take more memory.
-_MOST_SPARSE_WORK = 2**26
+# SciPy's products are as fast as a CPU's scatters of every entry, but take more memory.
+_MOST_SPARSE_WORK, _MOST_SCATTERED_WORK = 2**22, 2**26
 
 
 def suits(problem: Problem) -> bool:
@@ -28,7 +28,8 @@ def suits(problem: Problem) -> bool:
     features, is_kl = problem.features, type(problem.penalty) is KL
     most = _MOST_HOST_VALUES if inputs.on_host(features.values) else _MOST_DEVICE_VALUES
     if isinstance(features, SparseFeatures):
-        is_small = features.work <= (_MOST_SPARSE_WORK if on_cpu() else _MOST_SPARSE_WORK // 16)
+        is_scattered = on_cpu() and not isinstance(features, Tabulated)
+        is_small = features.work <= (_MOST_SCATTERED_WORK if is_scattered else _MOST_SPARSE_WORK)
     else:
         is_small = features.is_small and features.values.size <= most
     return is_small and is_kl and problem.bounds is None and not problem.is_loose
@@ -108,6 +109,9 @@ class HostDual(Dual):
     def weights(self, scores: Array) -> Weights:
         probs, log_total = host.softmax(scores)
         return Weights(probs, log_total - math.log(len(scores)), probs)
+
+    def shortfall(self, multipliers: Array, scores: Array, threshold: Array) -> Array:
+        return -scores.max(where=np.asarray(self.tilt) > -np.inf, initial=-np.inf)
 
     def minimum(self, scores: Array) -> Array:
         prior = _log_mean_exp(self.tilt) if self.has_prior else -math.log(len(scores))

@@ -96,7 +96,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     """One Newton step, with a search along it.
 
     A plain one compiles nothing for intervals, ill-conditioning or targets that are out of reach.
-    It ends STALLED when it runs out of patience.
+    It ends STALLED when it runs out of patience, or in NumPy as soon as it finds them so.
     """
     xp = namespace(state.mean)
     dual, tol = dual.exact() if is_plain else dual.widened(state.is_widened), tolerance(dual)
@@ -127,7 +127,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     direction = xp.where(xp.isfinite(direction).all(), direction, -gradient)
     room = _distance_to_zero(state.multipliers, direction, side)
     change = dual.features.scores(direction)
-    longest = xp.minimum(room.min(), xp.where(state.may_extend, _LONGEST, 1))
+    longest = xp.minimum(room.min(), xp.where(state.may_extend, _LONGEST, 1)).astype(size.dtype)
     length = _search(dual, state, direction, change, gradient, longest)
 
     shift = state.weights.threshold
@@ -152,7 +152,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
         return dual.shortfall(multipliers, scores, threshold) > margin
 
     is_infeasible: Any = np.False_
-    if not is_plain:
+    if not is_plain or (xp is np and has_slowed):
         untilted = scores + offset if dual.tilt is None else dual.features.scores(multipliers)
         is_infeasible = disproves(multipliers, untilted, weights.threshold + offset)
         is_infeasible |= disproves(direction, change, change.max())
@@ -164,7 +164,7 @@ def _step(dual: Dual, state: State, is_plain: bool = False) -> State:
     status = first_status(
         (is_done, Status.CONVERGED),
         (is_infeasible & state.is_widened, Status.INFEASIBLE),
-        (is_plain and is_overdue, Status.STALLED),
+        (is_plain and is_overdue | is_infeasible, Status.STALLED),
     )
     return State(
         multipliers,

@@ -8,7 +8,8 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 
-from fejax import maxent
+from fejax import Status, maxent
+from fejax.maxent import matching
 
 RNG = np.random.default_rng(0)
 FEATURES = np.float32(RNG.normal(size=(300, 4)) * (RNG.random((300, 4)) < 0.5) * [1, 1e-9, 1e9, 3])
@@ -55,3 +56,19 @@ def test_raking_compiles_nothing(compilations):
 def test_a_bad_prior_from_a_device_is_refused(prior):
     with pytest.raises(ValueError, match="prior"):
         maxent.fit([1, 2, 3], 2.0, jax.numpy.array(prior, float))
+
+
+def test_targets_out_of_reach_go_to_the_full_solver_within_a_few_steps():
+    problem = maxent.pose(scipy.sparse.csr_array(np.eye(4, 5)), np.full(5, 0.2))
+    found = matching._solve_in_numpy(problem, 200)
+    assert found.status == Status.STALLED
+    assert found.num_steps <= 3
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_column_that_is_a_sum_of_others_up_to_rounding_changes_nothing(form):
+    x = np.random.default_rng(8).normal(size=(5000, 2))
+    expected = jax.jit(maxent.fit)(x, np.r_[0.1, 0.2])
+    fit = maxent.fit(form(np.c_[x, x.sum(1)]), [0.1, 0.2, 0.3])
+    assert_allclose(fit.probs, expected.probs, rtol=2e-5)
+    assert abs(fit.multipliers).max() < 1

@@ -129,11 +129,8 @@ def finish(
 
     ``measured`` holds the same parameters' free energy at ``T = 1``, if that is known.
     """
-    xp, value, collapsed = (
-        namespace(run.history),
-        run.last.free_energy,
-        problem.collapsed(run.params),
-    )
+    xp, value = namespace(run.history), run.last.free_energy
+    collapsed = problem.collapsed(run.params)
     loss = None if measured is None else measured.last.free_energy
     history = xp.where(xp.arange(len(run.history)) > run.num_steps, value, run.history)
     params, per_row = run.params, (loss, value, history)

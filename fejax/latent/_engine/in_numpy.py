@@ -18,8 +18,8 @@ from fejax.latent.families.gaussian import Gaussian
 
 # In multiply-adds: a step of about 10 ms, and what a softmax costs for each value.
 _MOST_WORK, _SOFTMAX_WORK = 2**26, 40
-# Fewer components count as this many, which bounds the memory of the products.
-_FEWEST_COMPONENTS = 8
+# These bound the memory of the products. Fewer components count as this many.
+_MOST_COLUMNS, _FEWEST_COMPONENTS = 64, 8
 # Up to this many of its own widths from the centre, a component loses only float64's spare digits.
 _FARTHEST = 1e4
 # Values in a block, which stays in the cache. Longer arrays would get fresh pages at every step.
@@ -31,7 +31,8 @@ def suits(family: Any, shape: tuple[int, ...], k: int) -> bool:
     num_rows, num_columns = shape
     is_plain = type(family) is Gaussian and family.covariance not in ("tied", "fixed")
     row_work = (num_columns + 1) * (num_columns + 2) // 2 + _SOFTMAX_WORK
-    return is_plain and num_rows * row_work * max(k, _FEWEST_COMPONENTS) <= _MOST_WORK
+    work = num_rows * row_work * max(k, _FEWEST_COMPONENTS)
+    return is_plain and num_columns <= _MOST_COLUMNS and work <= _MOST_WORK
 
 
 class _Listed(GaussianComponents):
@@ -50,7 +51,7 @@ class StackedProblem(EMProblem):
 
     Attributes:
         products: One row for each ``i ≤ j``.
-        pairs: For each ``i`` and ``j``, which row that is.
+        pairs: The ``i`` and the ``j`` of each.
     """
 
     family: Gaussian
@@ -58,7 +59,7 @@ class StackedProblem(EMProblem):
     weights: np.ndarray
     centre: np.ndarray
     products: np.ndarray
-    pairs: np.ndarray
+    pairs: tuple[np.ndarray, ...]
 
     @classmethod
     def of(cls, problem: Any) -> Self:
@@ -68,10 +69,10 @@ class StackedProblem(EMProblem):
         centre = standard.middle_row(columns.T).astype(float)
         u = np.vstack([np.ones(len(weights)), columns - centre[:, None]])
         products = np.concatenate([u[i] * u[i:] for i in range(len(u))])
-        upper, pairs = np.triu_indices(len(u)), np.empty((len(u), len(u)), int)
-        pairs[upper] = pairs.T[upper] = np.arange(len(products))
         shared = problem.temperature, problem.total, problem.is_valid, problem.family
-        return cls(*shared, columns, weights.astype(float), centre, products, pairs)
+        return cls(
+            *shared, columns, weights.astype(float), centre, products, np.triu_indices(len(u))
+        )
 
     def step(self, params: Any) -> EMStep:
         shape = params.weights.shape
@@ -89,8 +90,7 @@ class StackedProblem(EMProblem):
         """Each start's free energy, and each component's count and `GaussianComponents.moments`."""
         maps, is_far = self._maps(components)
         far = host.rows(components, is_far) if is_far.any() else None
-        is_pair = self.pairs.reshape(-1, 1) == np.arange(len(self.products))
-        coefficients = (maps.mT @ maps).reshape(len(maps), -1) @ is_pair
+        coefficients = (maps.mT @ maps)[:, *self.pairs] * np.where(np.equal(*self.pairs), 1, 2)
         least = self.family._least_loss(components) - np.log(weights).ravel()
 
         def block(rows: slice) -> tuple:
@@ -112,7 +112,9 @@ class StackedProblem(EMProblem):
         length = max(_BLOCK // len(maps), _SHORTEST_BLOCK)
         blocks = (block(slice(i, i + length)) for i in range(0, len(self.weights), length))
         free_energy, sums, *exact = (reduce(np.add, terms) for terms in zip(*blocks, strict=True))
-        mixed = maps @ sums[:, self.pairs]
+        square = np.empty((len(maps), *maps.shape[-1:] * 2))
+        square[:, *self.pairs] = square.mT[:, *self.pairs] = sums
+        mixed = maps @ square
         first = mixed[..., 0]
         second = mixed @ maps.mT if self.family._is_matrix else (mixed * maps).sum(-1)
         if exact:
