@@ -60,7 +60,8 @@ class _Compressed(SparseFeatures):
 
     def sum(self, weights: Array, fn: Elementwise = identity) -> Array:
         matrix = self.values if fn is identity else self.squares
-        return self._sum(matrix, fn(-self.centre.astype(float)), weights, fn(self.scale))
+        at_zero, unit = (fn(a.astype(float)) for a in (-self.centre, self.scale))
+        return self._sum(matrix, at_zero, weights, unit)
 
     def mean_and_spread(self, probs: Array) -> list[Array]:
         return [self.sum(probs), self._sum(self.magnitudes, abs(self.centre), probs, self.scale)]
@@ -91,16 +92,16 @@ class HostDual(Dual):
             # NumPy is slow along short rows.
             values = np.asarray(problem.features.values, dtype, order="F")
             features = Features(values).centred_on(centre)
-        log_prior = problem.log_prior if problem.prior is None else np.log(problem.prior)
+        log_prior = (
+            problem.log_prior if problem.prior is None else np.log(problem.prior, dtype=float)
+        )
         if log_prior is not None:
             log_prior = np.asarray(log_prior, float)
             tilt += log_prior - _log_mean_exp(log_prior)
-        targets: dict[str, Any] = {"lower": zeros, "upper": zeros, "rounding": (zeros, zeros)}
-        absent: dict[str, Any] = dict.fromkeys(["slack", "base", "is_real"])
-        rest: dict[str, Any] = {"tilt": tilt, "has_room": np.True_, "tol": problem.tol}
-        return cls(
-            features, penalty=KL(), has_prior=log_prior is not None, **targets, **absent, **rest
-        )
+        filled: dict[str, Any] = {"lower": zeros, "upper": zeros, "rounding": (zeros, zeros)}
+        filled |= {"tilt": tilt, "has_room": np.True_, "tol": problem.tol, "penalty": KL()}
+        filled |= dict.fromkeys(["slack", "base", "is_real"])
+        return cls(features, has_prior=log_prior is not None, **filled)
 
     @property
     def is_valid(self) -> Any:

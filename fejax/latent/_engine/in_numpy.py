@@ -70,9 +70,8 @@ class StackedProblem(EMProblem):
         u = np.vstack([np.ones(len(weights)), columns - centre[:, None]])
         products = np.concatenate([u[i] * u[i:] for i in range(len(u))])
         shared = problem.temperature, problem.total, problem.is_valid, problem.family
-        return cls(
-            *shared, columns, weights.astype(float), centre, products, np.triu_indices(len(u))
-        )
+        pairs = np.triu_indices(len(u))
+        return cls(*shared, columns, weights.astype(float), centre, products, pairs)
 
     def step(self, params: Any) -> EMStep:
         shape = params.weights.shape
@@ -90,7 +89,8 @@ class StackedProblem(EMProblem):
         """Each start's free energy, and each component's count and `GaussianComponents.moments`."""
         maps, is_far = self._maps(components)
         far = host.rows(components, is_far) if is_far.any() else None
-        coefficients = (maps.mT @ maps)[:, *self.pairs] * np.where(np.equal(*self.pairs), 1, 2)
+        i, j = self.pairs
+        coefficients = (maps.mT @ maps)[:, i, j] * np.where(i == j, 1, 2)
         least = self.family._least_loss(components) - np.log(weights).ravel()
 
         def block(rows: slice) -> tuple:
@@ -103,17 +103,14 @@ class StackedProblem(EMProblem):
             q, log_partition = host.softmax(scores.reshape(*weights.shape, -1), 1)
             shares = (q * self.weights[rows]).reshape(len(maps), -1)
             exact = () if far is None else far.moments(data, shares[is_far])
-            return (
-                -self.temperature * (log_partition @ self.weights[rows]),
-                shares @ products.T,
-                *exact,
-            )
+            free_energy = -self.temperature * (log_partition @ self.weights[rows])
+            return free_energy, shares @ products.T, *exact
 
         length = max(_BLOCK // len(maps), _SHORTEST_BLOCK)
-        blocks = (block(slice(i, i + length)) for i in range(0, len(self.weights), length))
+        blocks = (block(slice(at, at + length)) for at in range(0, len(self.weights), length))
         free_energy, sums, *exact = (reduce(np.add, terms) for terms in zip(*blocks, strict=True))
         square = np.empty((len(maps), *maps.shape[-1:] * 2))
-        square[:, *self.pairs] = square.mT[:, *self.pairs] = sums
+        square[:, i, j] = square[:, j, i] = sums
         mixed = maps @ square
         first = mixed[..., 0]
         second = mixed @ maps.mT if self.family._is_matrix else (mixed * maps).sum(-1)
