@@ -11,10 +11,12 @@ from jax import Array
 # float32 products default to TF32 on recent GPUs, and to bfloat16 on TPUs.
 einsum = partial(jnp.einsum, precision="highest")
 
+_HOST_TYPES = frozenset([np.ndarray, np.float32, np.float64, np.int32, np.bool])
+
 
 def namespace(*trees: Any) -> Any:
     """NumPy, which compiles nothing, if there are arrays and all are its own; else `jax.numpy`."""
-    if {*map(type, trees)} == {np.ndarray}:
+    if trees and _HOST_TYPES.issuperset(map(type, trees)):
         return np  # The usual case on the host, where flattening would cost more than the work.
     arrays = [leaf for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
     is_own = arrays and all(isinstance(a, (np.ndarray, np.generic)) for a in arrays)
@@ -28,7 +30,8 @@ def matmul(a: Any, b: Any) -> Array:
 
 def is_traced(tree: Any) -> bool:
     """Whether any leaf belongs to a JAX transformation, and so cannot be read."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    leaves = () if type(tree) in _HOST_TYPES else jax.tree.leaves(tree)
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
 def without_gradient[Tree](tree: Tree) -> Tree:

@@ -332,7 +332,7 @@ def select(
     max_steps: int = 1000,
     tol: ArrayLike = 1e-9,
 ) -> Selection:
-    """`fit` each number of components in ``candidates``, in one compilation, and compare by BIC.
+    """`fit` each number of components in ``candidates``, sharing any kernel, and compare by BIC.
 
     Example:
         >>> data = np.random.default_rng(0).normal(size=300) + np.repeat([0, 8], 150)
