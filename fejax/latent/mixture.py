@@ -226,8 +226,9 @@ class MixtureProblem(ModelProblem):
         return bool(is_plain) and in_numpy.suits(self.family, self.columns.T.shape, k)
 
     def stacked(self, params: Mixture) -> loop.EMProblem | None:
-        is_suited = self.steps_suit_numpy(params.num_components)
-        return in_numpy.StackedProblem.of(host.fetched(self)) if is_suited else None
+        k = params.num_components
+        is_suited = self.steps_suit_numpy(k)
+        return in_numpy.StackedProblem.of(host.fetched(self), k) if is_suited else None
 
     def differentiable(self, params: Mixture) -> Self:
         if self.given is None:

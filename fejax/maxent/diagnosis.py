@@ -15,7 +15,7 @@ from fejax.maxent.dual import Dual, Problem
 from fejax.maxent.features import SparseFeatures
 
 _MAX_STEPS = 200
-# A conflict among more targets than this is not pruned one by one, nor listed in full.
+# A conflict among more targets than this is not listed in full, nor sought beyond a few times more.
 _LONGEST_LIST = 12
 
 NO_ROOM = (
@@ -30,6 +30,8 @@ OTHER_ARGUMENTS = (
 
 def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
     """A few groups of features whose targets cannot all be met; none if the bounds are at fault.
+
+    If no few are enough, it gives them all, with the most suspect first.
 
     Args:
         problem: An infeasible problem.
@@ -54,8 +56,10 @@ def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
     count = 0
     while count < len(suspects) and not is_infeasible(suspects[:count]):
         count = max(1, 2 * count)
+        if count > 4 * _LONGEST_LIST:
+            return list(map(int, suspects))
     suspects = suspects[:count]
-    for suspect in suspects[::-1] if len(suspects) <= 4 * _LONGEST_LIST else []:
+    for suspect in suspects[::-1]:
         others = [other for other in suspects if other != suspect]
         suspects = others if is_infeasible(others) else suspects
     return sorted(map(int, suspects))

@@ -19,9 +19,9 @@ def clusters(count, d=3, k=3, separation=3):
     return means[rng.integers(k, size=count)] + rng.normal(size=(count, d)) * (1 + np.arange(d))
 
 
-@pytest.mark.parametrize("count", [50, 3000, 20_000])
-def test_nothing_compiles(count, compilations):
-    before, family = compilations(), Gaussian("diagonal")
+@pytest.mark.parametrize(("count", "kind"), [(50, "tied"), (3000, "full"), (20_000, "diagonal")])
+def test_nothing_compiles(count, kind, compilations):
+    before, family = compilations(), Gaussian(kind)
     fit = mixture.fit(KEY, clusters(count), 3, family=family)
     assert compilations() == before
     assert fit.converged
@@ -43,6 +43,16 @@ def test_steps_are_those_of_float64_however_far_a_cluster_lies(kind, offset):
     assert_allclose(fit.params.components.means, peer.means_, rtol=1e-7, atol=2e-5)
     assert_allclose(fit.params.weights, peer.weights_, rtol=1e-5)
     assert_allclose(fit.log_likelihood, peer.score(np.float64(data)) * len(data), rtol=2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fejax.ConvergenceWarning")
+def test_each_start_pools_a_tied_covariance_by_itself():
+    def fit(data):
+        return mixture.fit(KEY, data, 4, family=Gaussian("tied"), max_steps=5, tol=0)
+
+    data = np.float32(clusters(400, separation=1))
+    chex.assert_trees_all_close(fit(data), jax.jit(fit)(data), rtol=2e-4, atol=2e-4)
 
 
 def test_a_fit_does_not_depend_on_when_its_bar_is_drawn(monkeypatch):

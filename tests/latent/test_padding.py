@@ -74,7 +74,9 @@ def test_sequences_of_any_length_and_number_share_their_kernels(compilations):
         assert compilations() - before <= 2
 
 
-@pytest.mark.parametrize("kind", ["poisson", "bernoulli", "student", "masked"])
+@pytest.mark.parametrize(
+    "kind", ["poisson", "bernoulli", "student", "masked", "regression", "labels"]
+)
 def test_a_small_fit_compiles_only_its_loop(kind, compilations):
     data, options = table(kind, 200)
     before = compilations()

@@ -66,3 +66,10 @@ def test_sparse_matrices_of_like_sizes_compile_once(compilations):
         return compilations()
 
     assert fitted(800) == fitted(950)
+
+
+@pytest.mark.slow
+def test_a_conflict_among_many_targets_names_the_most_suspect_first():
+    targets = np.where(np.arange(100) == 70, 0.5, 0.01)
+    with pytest.raises(ValueError, match=r"match features\[:, 70\], .* and 88 more"):
+        maxent.fit(np.eye(100), targets)

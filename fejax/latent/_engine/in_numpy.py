@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from fejax._base import host, standard
+from fejax._base.records import static
 from fejax.latent._engine import probabilities
 from fejax.latent._engine.loop import EMProblem, EMStep
 from fejax.latent.families.components import GaussianComponents, eye, times
@@ -27,9 +28,9 @@ _BLOCK, _SHORTEST_BLOCK = 2**16, 256
 
 
 def suits(family: Any, shape: tuple[int, ...], k: int) -> bool:
-    """Whether components are Gaussians that share nothing, and a step on data is short."""
+    """Whether components are Gaussians with learnt covariances, and a step on data is short."""
     num_rows, num_columns = shape
-    is_plain = type(family) is Gaussian and family.covariance not in ("tied", "fixed")
+    is_plain = type(family) is Gaussian and not family.is_distortion
     row_work = (num_columns + 1) * (num_columns + 2) // 2 + _SOFTMAX_WORK
     work = num_rows * row_work * max(k, _FEWEST_COMPONENTS)
     return is_plain and num_columns <= _MOST_COLUMNS and work <= _MOST_WORK
@@ -41,6 +42,16 @@ class _Listed(GaussianComponents):
     @cached_property
     def scales(self) -> Array:
         return super().scales
+
+
+class _ListedFamily(Gaussian):
+    """Their family, in which tied covariances are shared only by each ``k`` neighbours."""
+
+    k: int = static(default=1, kw_only=True)
+
+    def _pooled(self, matrices: Array, counts: Array) -> Array:
+        starts = matrices.reshape(-1, self.k, *matrices.shape[1:]), counts.reshape(-1, self.k)
+        return host.each(super()._pooled, *starts)[:, 0].repeat(self.k, 0)
 
 
 class StackedProblem(EMProblem):
@@ -62,14 +73,15 @@ class StackedProblem(EMProblem):
     pairs: tuple[np.ndarray, ...]
 
     @classmethod
-    def of(cls, problem: Any) -> Self:
-        """A mixture's problem without its rows of no weight."""
+    def of(cls, problem: Any, k: int) -> Self:
+        """A problem of ``k`` components, without its rows of no weight."""
         is_used = problem.weights > 0
         columns, weights = problem.columns.compress(is_used, 1), problem.weights[is_used]
         centre = standard.middle_row(columns.T).astype(float)
         u = np.vstack([np.ones(len(weights)), columns - centre[:, None]])
         products = np.concatenate([u[i] * u[i:] for i in range(len(u))])
-        shared = problem.temperature, problem.total, problem.is_valid, problem.family
+        family = _ListedFamily(**vars(problem.family), k=k)
+        shared = problem.temperature, problem.total, problem.is_valid, family
         pairs = np.triu_indices(len(u))
         return cls(*shared, columns, weights.astype(float), centre, products, pairs)
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import host
 from fejax._base.inputs import PyTree
@@ -58,10 +58,6 @@ class PartlyKnown(Record):
         if self.num_active is None or xp is np:
             return params
         return jax.tree.map(lambda leaf: jnp.where(is_active, leaf.T, leaf[:1].T).T, params)
-
-    @property
-    def _suits_numpy(self) -> bool:
-        return self.family._suits_numpy and not self.has_labels
 
     def prepare(self, data: Array, weights: Array) -> Self:
         filled = self._filled(data, weights[:, None])
@@ -180,13 +176,14 @@ def plain(tree: Any) -> Any:
 
 def _labelled(shares: Array, label: Array) -> Array:
     """Clusters renumbered to agree with the labels, greedily, and those rows put in their own."""
-    k = shares.shape[1]
-    known = (label[:, None] == jnp.arange(k)).astype(shares.dtype)
+    xp, slots = namespace(shares), np.arange(shares.shape[1])
+    known = (label[:, None] == slots).astype(shares.dtype)
 
     def match(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         overlap, order = carry
-        own, cluster = jnp.divmod(jnp.argmax(overlap), k)
-        return overlap.at[own].set(-1).at[:, cluster].set(-1), order.at[own].set(cluster)
+        own, cluster = divmod(overlap.argmax(), len(slots))
+        is_taken = (slots == own)[:, None] | (slots == cluster)
+        return xp.where(is_taken, -1, overlap), xp.where(slots == own, cluster, order)
 
-    _, order = lax.fori_loop(0, k, match, (matmul(known.T, shares), jnp.arange(k)))
-    return jnp.where(label[:, None] >= 0, known * shares.sum(1, keepdims=True), shares[:, order])
+    _, order = host.repeat(len(slots), match, (matmul(known.T, shares), xp.arange(len(slots))))
+    return xp.where(label[:, None] >= 0, known * shares.sum(1, keepdims=True), shares[:, order])

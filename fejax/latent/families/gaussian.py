@@ -159,7 +159,7 @@ class Gaussian(Family):
         params = self._fixed(params) if self.is_distortion else params
         if observed is None:
             diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
-            return params.whiten(data), -jnp.log(diagonal).sum(1, keepdims=True)
+            return params.whiten(data), -namespace(diagonal).log(diagonal).sum(1, keepdims=True)
         deviation, log_det = conditioning.completed(params, data, observed)
         product = matmul if self._is_matrix else jnp.multiply
         return product(jnp.atleast_3d(params.whitening), deviation), log_det
@@ -233,14 +233,17 @@ class Gaussian(Family):
             params.whitening * self.ridge, params.whitening.mT
         )
         if self.covariance == "tied":
-            shares = (counts / xp.sum(counts))[:, None, None]
-            second, explained = (xp.sum(shares * a, 0, keepdims=True) for a in (second, explained))
+            second, explained = (self._pooled(a, counts) for a in (second, explained))
         # Without a margin, rounding could leave a thin covariance indefinite.
         roundings = 4 * np.finfo(second.dtype).eps * math.sqrt(second.shape[-1])
         margin = roundings * (second * eye(second)).sum(-1)  # `diagonal` compiles three kernels.
         covariance = second - explained + margin[:, None] * eye(second)
         # It is triangular already, but a derivative must not drift toward a rotation of it.
         return xp.tril(matmul(triangular.inverse_cholesky(covariance, margin), params.whitening))
+
+    def _pooled(self, matrices: Array, counts: Array) -> Array:
+        """The mean over components, weighted by their counts."""
+        return ((counts / counts.sum())[:, None, None] * matrices).sum(0, keepdims=True)
 
     def _whitened_floor(self, params: GaussianComponents) -> Array:
         """``W·diag(floor)``, the noise that keeps a covariance invertible."""

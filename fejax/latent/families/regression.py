@@ -9,11 +9,18 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from fejax._base import inputs, labels, standard, triangular
 from fejax._base.inputs import ArrayLike, Numbers
-from fejax._base.numerics import einsum, matmul, positive_or_one, two_sum
+from fejax._base.numerics import (
+    einsum,
+    matmul,
+    namespace,
+    positive_or_one,
+    two_sum,
+    without_gradient,
+)
 from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax.latent._engine import charts
@@ -91,11 +98,12 @@ class Regression(Gaussian):
     def statistics(
         self, params: Any, data: Array, responsibilities: Array, observed: Array | None = None
     ) -> Any:
+        xp = namespace(data)
         observed = self._of_responses(observed)
         _, second = super().statistics(params, data, responsibilities, observed)
         z, _ = self._whitened(params, data, observed)
         x = (data[:, z.shape[1] :].T - params.centre[..., None]) / self._each(self.units)[:, None]
-        design = jnp.concatenate([jnp.ones_like(z[:, :1]), x], 1)
+        design = xp.concatenate([xp.ones_like(z[:, :1]), x], 1)
         weighted = responsibilities.T[:, None] * design
         return matmul(z, weighted.mT), second, matmul(design, weighted.mT)
 
@@ -106,12 +114,13 @@ class Regression(Gaussian):
         return self._maximise_holding(params, statistics, counts, {})
 
     def _maximise_holding(self, params: Any, statistics: Any, counts: Array, held: Held) -> Any:
+        xp = namespace(counts)
         cross, second, gram = statistics
         step = _least_squares(gram, cross, self._is_free(params, held))
-        explained = matmul(step, cross.mT) if self._is_matrix else jnp.sum(step * cross, -1)
+        explained = matmul(step, cross.mT) if self._is_matrix else xp.sum(step * cross, -1)
         # Short of the whole, so that rounding cannot leave a perfect fit a negative variance.
-        second -= (1 - jnp.finfo(step.dtype).eps ** 0.5) * explained
-        new = super().maximise(params, (jnp.zeros_like(params.means), second), counts)
+        second = second - (1 - np.finfo(step.dtype).eps ** 0.5) * explained
+        new = super().maximise(params, (xp.zeros_like(params.means), second), counts)
         return self._stepped(new, _coloured(params, step))
 
     def _stepped(self, params: Any, step: Array) -> Any:
@@ -158,37 +167,41 @@ class Regression(Gaussian):
         return self.sample(key, params, labels) + effects
 
     def init(self, key: Array, data: Array, responsibilities: Array) -> RegressionComponents:
+        xp = namespace(data)
         shares = responsibilities + _START_BLUR * shared_evenly(responsibilities)
         level = super().init(key, self._of_responses(data), shares)
         if not self.intercept:
             level = level.replace(means=0 * level.means, remainder=0 * level.means)
-        centre = jnp.tile(self._each(self.centre), (len(level.means), 1))
-        slopes = jnp.zeros((*level.means.shape, self.num_covariates), centre.dtype)
+        centre = xp.tile(self._each(self.centre), (len(level.means), 1))
+        slopes = xp.zeros((*level.means.shape, self.num_covariates), centre.dtype)
         start = RegressionComponents(**vars(level), coefficients=slopes, centre=centre)
         start = self.maximise(start, self.statistics(start, data, shares), shares.sum(0))
-        own = start.deviation(data)[shares.argmax(1), :, jnp.arange(len(data))]
+        own = start.deviation(data)[shares.argmax(1), :, xp.arange(len(data))]
         return start.replace(whitening=super().init(key, own, responsibilities).whitening)
 
     def features(self, data: Array, weights: Array) -> Array:
         # The scores of one regression on all rows: its residuals, and those times the covariates.
+        xp = namespace(data)
         y = super().features(self._of_responses(data), weights)
         x = standard.in_units(data[:, y.shape[1] :] - self.centre, self.units)
-        design = jnp.concatenate([jnp.ones_like(y[:, :1]), x], 1)
+        design = xp.concatenate([xp.ones_like(y[:, :1]), x], 1)
         gram, cross = (matmul(a.T * weights, design)[None] for a in (design, y))
-        slopes = _least_squares(gram, cross, jnp.append(1, self._each(self.is_used))[None] > 0)[0]
+        is_free = xp.concatenate([xp.ones(1, bool), self._each(self.is_used) > 0])[None]
+        slopes = _least_squares(gram, cross, is_free)[0]
         residuals = standard.standardised(y - matmul(design, slopes.T), weights)
-        signs = jnp.tanh(x) / max(self.num_covariates, 1) ** 0.25
-        return jnp.concatenate([residuals, *(e[:, None] * signs for e in residuals.T), y / 2], 1)
+        signs = xp.tanh(x) / max(self.num_covariates, 1) ** 0.25
+        return xp.concatenate([residuals, *(e[:, None] * signs for e in residuals.T), y / 2], 1)
 
     def prepare(self, data: Array, weights: Array) -> Self:
+        xp = namespace(data)
         family = super().prepare(self._of_responses(data), weights)
         if not self.num_covariates:
             return family
-        x = lax.stop_gradient(data[:, -self.num_covariates :])
+        x = without_gradient(data[:, -self.num_covariates :])
         centre, spread = standard.centre_and_spread(x, weights)
         centre, spread = (centre, spread) if self.intercept else (0 * centre, spread + abs(centre))
-        design = jnp.column_stack(
-            [jnp.full_like(weights, self.intercept), standard.in_units(x - centre, spread)]
+        design = xp.column_stack(
+            [xp.full_like(weights, self.intercept), standard.in_units(x - centre, spread)]
         )
         is_redundant = triangular.is_dependent(design.T * (weights > 0))[1:]
         is_used = (~is_redundant).astype(x.dtype)
@@ -196,7 +209,7 @@ class Regression(Gaussian):
 
     def _admissible(self, params: Any) -> Any:
         # A user's start is centred at 0, where the normal equations may be ill-conditioned.
-        centre = jnp.broadcast_to(self.centre, params.centre.shape)
+        centre = namespace(params).broadcast_to(self.centre, params.centre.shape)
         offset = params.effects(centre[:1])[..., 0]
         return params.moved(offset).replace(centre=centre)
 
@@ -249,11 +262,7 @@ class Regression(Gaussian):
         return None if cells is None else cells[:, : cells.shape[1] - self.num_covariates]
 
     def _each(self, value: Any) -> Array:
-        return jnp.broadcast_to(value, self.num_covariates)
-
-    @property
-    def _suits_numpy(self) -> bool:
-        return False
+        return namespace(value).broadcast_to(value, self.num_covariates)
 
     @property
     def _components_type(self) -> type:
@@ -282,20 +291,22 @@ class Regression(Gaussian):
 
 def _least_squares(gram: Array, cross: Array, is_free: Array) -> Array:
     """``cross·gram⁻¹`` over the free columns, and 0 in the rest."""
-    sizes = lax.stop_gradient(gram.diagonal(0, 1, 2))
-    is_free &= sizes > jnp.finfo(gram.dtype).tiny ** 0.5
-    inverse = jnp.where(is_free, lax.rsqrt(positive_or_one(sizes)), 0)[:, None]
+    xp = namespace(gram)
+    sizes = without_gradient(gram.diagonal(0, 1, 2))
+    is_free = is_free & (sizes > np.finfo(gram.dtype).tiny ** 0.5)
+    inverse = xp.where(is_free, positive_or_one(sizes) ** -0.5, 0)[:, None]
     # The damping changes no fixed point, and keeps collinear covariates solvable.
-    damping = 8 * jnp.finfo(gram.dtype).eps * gram.shape[-1]
-    unit = inverse * gram * inverse.mT + eye(gram) * (~is_free[:, None] + damping)
-    root = triangular.inverse_cholesky(unit, jnp.full_like(sizes, damping)) * inverse
+    damping = 8 * np.finfo(gram.dtype).eps * gram.shape[-1]
+    unit = (
+        inverse * gram * inverse.mT + eye(gram) * xp.where(is_free, damping, 1 + damping)[:, None]
+    )
+    root = triangular.inverse_cholesky(unit, xp.full_like(sizes, damping)) * inverse
     return matmul(matmul(cross, root.mT), root)
 
 
 def _whitened(params: Any, columns: Array) -> Array:
-    return (matmul if params.whitening.ndim == 3 else jnp.multiply)(
-        jnp.atleast_3d(params.whitening), columns
-    )
+    whitening = params.whitening
+    return matmul(whitening, columns) if whitening.ndim == 3 else whitening[..., None] * columns
 
 
 def _coloured(params: Any, columns: Array) -> Array:
