@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import jax
@@ -30,6 +30,9 @@ _SUMMED_PRODUCT = 2**13
 
 # A fused softmax of shorter rows is slower, and so is a sum in place of a product of more rows.
 _FUSED_ROW, _FEW_ROWS = 32, 3
+
+# A product of more terms than this is faster as one call of a library.
+_FEW_TERMS = 6
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
@@ -120,6 +123,14 @@ def products_of_rows(a: Array, b: Array) -> Array:
     if namespace(a) is np or _BEFORE_0_12 or not on_cpu() or b.shape[-2] > _FEW_ROWS:
         return matmul(a, b.mT)
     return jnp.sum(a[..., None, :] * b[..., None, :, :], -1)
+
+
+def small_matrix_times(matrix: Array, array: Array) -> Array:
+    """The product along the array's first axis. A CPU fuses a few sums into what comes next."""
+    if len(array) > _FEW_TERMS or not on_cpu():
+        return matmul(matrix, array.reshape(len(array), -1)).reshape(-1, *array.shape[1:])
+    columns = jnp.expand_dims(matrix.T, range(2, array.ndim + 1))
+    return reduce(jnp.add, (columns[i] * array[i, None] for i in range(len(array))))
 
 
 def fuses_softmax(rows: Array) -> bool:

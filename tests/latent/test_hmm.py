@@ -280,3 +280,15 @@ def test_memory_grows_as_steps_times_states(name):
     }[name]
     compiled = jax.jit(fn).lower(np.zeros(time, "f")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 32 * time * k
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("time", "k"), [(513, 5), (1090, 7)])
+def test_chunks_that_are_all_padding_change_nothing(time, k):
+    rng = np.random.default_rng(time)
+    chain = rng.dirichlet(np.ones(k)), rng.dirichlet(np.ones(k), k), rng.normal(size=(time, k))
+    for query in (hmm.smooth, hmm.viterbi):
+        chunked = jax.jit(query)(*chain)
+        whole = query(*chain, parallel=False)
+        for ours, expected in zip(*map(jax.tree.leaves, (chunked, whole)), strict=True):
+            assert_allclose(ours, expected, rtol=2e-5, atol=1e-6)

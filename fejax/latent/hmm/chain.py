@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from fejax._base.batching import for_all
 from fejax._base.numerics import einsum, log_or_minus_inf, matmul, positive_or_one, two_sum
-from fejax._base.platform import materialised, on_cpu
+from fejax._base.platform import materialised, on_cpu, small_matrix_times
 from fejax._base.records import Record
 from fejax.core.free_energy import gibbs
 from fejax.core.problem import score
@@ -27,7 +27,7 @@ from fejax.latent._engine.probabilities import Factored, Paths, soft_minimum
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
 _HOTTEST = 1e20
-_LONGEST_TIGHT, _SHORT_SUM = 2**13, 2**11
+_LONGEST_TIGHT, _SHORT_SUM, _VECTOR = 2**13, 2**11, 32
 # A derivative would otherwise store k² values for each step.
 _thrifty = partial(jax.checkpoint, prevent_cse=False)
 
@@ -78,7 +78,10 @@ class Layout(NamedTuple):
         elif parallel is None and time >= 512 and lanes * k**2 <= 1024:
             # Outside `vmap`, XLA makes one tight loop of a narrow pass, which compiles sooner.
             is_tight = is_direct and lanes == 1 and k <= 4 and time <= _LONGEST_TIGHT
-            length = time if is_tight else math.isqrt(time)
+            # A scalar loop over the lanes that fill no vector would take a quarter of the time.
+            multiple = _VECTOR // math.gcd(_VECTOR, lanes)
+            pieces = -(-math.isqrt(time) // multiple) * multiple
+            return cls(time, lanes, 1 if is_tight else pieces, is_parallel)
         return cls(time, lanes, -(-time // length), is_parallel)
 
     def fold(self, steps: Array, padding: Any = None) -> Array:
@@ -290,7 +293,7 @@ class ScaledMessages(Messages):
         def step(carry: tuple, item: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
             (future, after, pairs, lost), (evidence, is_cut, before) = carry, item
             ratios = future * evidence
-            earlier = matmul(factors, ratios)
+            earlier = small_matrix_times(factors, ratios)
             cut = is_cut.astype(ratios.dtype)
             scale = (1 - cut) / positive_or_one(jnp.sum(before * earlier, 0))
             pairs, lost = two_sum(pairs, matmul(before, (ratios * scale).T) + lost)
@@ -426,6 +429,6 @@ def _with_total(matrix: Array) -> Array:
 
 def _predicted(matrix: Array, joint: Array, is_cut: Array) -> tuple[Array, Array]:
     """``matrix·joint`` for the normalised ``joint``, whose states are its first axis; its sum."""
-    product = matmul(matrix, joint.reshape(len(joint), -1)).reshape(-1, *joint.shape[1:])
+    product = small_matrix_times(matrix, joint)
     cut, total = is_cut.astype(joint.dtype), product[-1]
     return product[:-1] * ((1 - cut) / positive_or_one(total)) + cut, total
