@@ -240,16 +240,20 @@ def solve(name: str, problem: EMProblem, run: EMRun, max_steps: int, tol: Any) -
     work = problem.work(run.params)
     # Or a Python float and a NumPy one would each have their own kernel.
     tol = tol if is_traced(tol) else np.asarray(tol, run.history.dtype)
-    is_direct, steps = padding.is_direct(problem, run, tol), advance
-    is_in_turn = on_cpu() and (problem.suits_numpy() or work >= _LEAST_IN_TURN)
+
+    def paced(steps: Callable[..., EMRun], problem: EMProblem, run: EMRun) -> EMRun:
+        go_on = partial(steps, problem, tol=tol)
+        return pursue(name, go_on, run, max_steps, work * run.status.size)
+
+    is_direct = padding.is_direct(problem, run, tol)
     if is_direct and (stacked := problem.stacked(run.params)):
-        problem, run, steps = stacked, host.fetched(run), _advance_in_numpy
-    elif is_direct and run.status.ndim and is_in_turn and work <= _MOST_IN_TURN:
+        return paced(_advance_in_numpy, stacked, host.fetched(run))
+    is_in_turn = on_cpu() and (problem.suits_numpy() or work >= _LEAST_IN_TURN)
+    if is_direct and run.status.ndim and is_in_turn and work <= _MOST_IN_TURN:
         # No run then waits for the slowest, and one kernel serves any number of them.
-        alone = partial(solve, name, jax.device_put(problem), max_steps=max_steps, tol=tol)
+        alone = partial(paced, advance, jax.device_put(problem))
         return host.each(lambda run: alone(run) if host.is_running(run) else run, host.fetched(run))
-    work *= run.status.size
-    return pursue(name, lambda run, limit: steps(problem, run, limit, tol), run, max_steps, work)
+    return paced(advance, problem, run)
 
 
 def while_improving(attempt: Callable[[Any, Any], tuple], state: Any, most: int) -> Any:

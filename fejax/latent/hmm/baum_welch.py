@@ -67,7 +67,7 @@ class ChainProblem(ModelProblem):
         return super().takes_spares() and self.initial is None and self.transitions is None
 
     def suits_numpy(self, k: int = 1) -> bool:
-        return super().suits_numpy(k) and not self.is_constrained
+        return super().suits_numpy(k) and not (self.starts_stationary or self.is_constrained)
 
     def expect(self, model: HMM) -> tuple[Array, Statistics]:
         return self._sum_over_lanes(partial(self._expect, model), model)
