@@ -56,7 +56,7 @@ def conflict(problem: Problem, groups: np.ndarray) -> list[int]:
     count = 0
     while count < len(suspects) and not is_infeasible(suspects[:count]):
         count = max(1, 2 * count)
-        if count > 4 * _LONGEST_LIST:
+        if min(count, len(suspects)) > 4 * _LONGEST_LIST:
             return list(map(int, suspects))
     suspects = suspects[:count]
     for suspect in suspects[::-1]:
