@@ -118,11 +118,11 @@ def solve_positive(
 def conjugate_gradients(
     times: Linear, b: Array, tol: Any, max_steps: Any, guess: Linear = lambda v: v
 ) -> Array:
-    xp = namespace(b)
     """The iterate whose residual is ``tol`` of ``b``, from 0. It has no derivative.
 
     Unlike JAX's, it has each product in one place, which halves the code to compile.
     """
+    xp = namespace(b)
 
     def step(state: tuple) -> tuple:
         x, residual, direction, last_size, count = state

@@ -486,11 +486,11 @@ def _problem(
         weights = padding.extended(
             np.ones(len(table.values)) if weights is None else weights, size, 0
         )
-    is_cheap = bool(size) and suits_numpy(family, data.shape[1], data.size)
-    if k and (size or (inputs.on_host(data) and on_cpu())):
-        is_cheap |= in_numpy.suits(family, data.shape, k)
+    is_small = bool(size) and suits_numpy(family, data.shape[1], data.size)
+    is_at_hand = bool(size) or (inputs.on_host(data) and on_cpu())
+    has_numpy_steps = k is not None and is_at_hand and in_numpy.suits(family, data.shape, k)
     # Weights from a device have not been checked.
-    is_cheap &= bool(k) and is_checked
+    is_cheap = k is not None and is_checked and (is_small or has_numpy_steps)
     args = family, data, weights, unit, temperature, k is not None, may_vary
     return host.run(_prepared, is_cheap, *args), bool(size)
 

@@ -78,9 +78,7 @@ class GaussianComponents(Result):
 
     def whiten(self, data: Array) -> Array:
         """``z``, with shape ``(k, d, rows)``: rows come last so that they fill vector lanes."""
-        if self.whitening.ndim == 2:
-            return self.whitening[..., None] * self.deviation(data)
-        return matmul(self.whitening, self.deviation(data))
+        return times_columns(self.whitening, self.deviation(data))
 
     def moments(self, data: Array, shares: Array) -> tuple[Array, Array]:
         """``Σ r·z`` and ``Σ r·zzᵀ``, or its diagonal, for weights ``r`` of shape ``(k, rows)``."""
@@ -166,6 +164,11 @@ def eye(like: Array) -> Array:
 def times(matrices: Array, vectors: Array) -> Array:
     """A product for each component, where matrices of shape ``(k, d)`` are diagonal."""
     return matrices * vectors if matrices.ndim == 2 else (matrices * vectors[:, None]).sum(-1)
+
+
+def times_columns(matrices: Array, columns: Array) -> Array:
+    """`times` for several vectors of each component, shape ``(k, d, n)``."""
+    return matrices[..., None] * columns if matrices.ndim == 2 else matmul(matrices, columns)
 
 
 def outer(a: Array, b: Array) -> Array:

@@ -24,6 +24,7 @@ from fejax.latent.families.components import (
     moments_of,
     outer,
     times,
+    times_columns,
 )
 from fejax.latent.families.family import Family, columns_differ
 
@@ -161,8 +162,7 @@ class Gaussian(Family):
             diagonal = params.whitening.diagonal(0, 1, 2) if self._is_matrix else params.whitening
             return params.whiten(data), -namespace(diagonal).log(diagonal).sum(1, keepdims=True)
         deviation, log_det = conditioning.completed(params, data, observed)
-        product = matmul if self._is_matrix else jnp.multiply
-        return product(jnp.atleast_3d(params.whitening), deviation), log_det
+        return times_columns(params.whitening, deviation), log_det
 
     def _for_block(self, params: Any, data: Array, observed: Array | None) -> Self:
         if observed is None:

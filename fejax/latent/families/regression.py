@@ -25,7 +25,13 @@ from fejax._base.records import static
 from fejax._base.results import per_member
 from fejax.latent._engine import charts
 from fejax.latent._engine.charts import Chart, Held
-from fejax.latent.families.components import GaussianComponents, GaussianErrors, eye, times
+from fejax.latent.families.components import (
+    GaussianComponents,
+    GaussianErrors,
+    eye,
+    times,
+    times_columns,
+)
 from fejax.latent.families.family import shared_evenly
 from fejax.latent.families.gaussian import Gaussian
 
@@ -121,7 +127,7 @@ class Regression(Gaussian):
         # Short of the whole, so that rounding cannot leave a perfect fit a negative variance.
         second = second - (1 - np.finfo(step.dtype).eps ** 0.5) * explained
         new = super().maximise(params, (xp.zeros_like(params.means), second), counts)
-        return self._stepped(new, _coloured(params, step))
+        return self._stepped(new, times_columns(params.scales, step))
 
     def _stepped(self, params: Any, step: Array) -> Any:
         """Add ``(k, responses, 1 + covariates)`` to the means and the standardised slopes."""
@@ -221,7 +227,7 @@ class Regression(Gaussian):
         return moved.replace(centre=centre)
 
     def distance(self, new: Any, old: Any, shares: Array) -> Array:
-        slopes = _whitened(old, self._change(new, old)[..., 1:])
+        slopes = times_columns(old.whitening, self._change(new, old)[..., 1:])
         return super().distance(new, old, shares) + jnp.sum(shares[:, None, None] * slopes**2) / 2
 
     def extrapolate(self, new: Any, old: Any, factor: Array) -> Any:
@@ -230,13 +236,13 @@ class Regression(Gaussian):
 
     def recentre(self, statistics: Any, counts: Array, old: Any, new: Any) -> Any:
         cross, second, gram = statistics
-        step = _whitened(old, self._change(new, old))
+        step = times_columns(old.whitening, self._change(new, old))
         left = cross - matmul(step, gram)
         removed = matmul(step, cross.mT) + matmul(left, step.mT)
         second -= removed if self._is_matrix else removed.diagonal(0, 1, 2)
         rescaled = old.replace(whitening=new.whitening)
         _, second = old.moments_about(rescaled, (left[..., 0], second), counts)
-        return _whitened(new, _coloured(old, left)), second, gram
+        return times_columns(new.whitening, times_columns(old.scales, left)), second, gram
 
     def shortcut(self, params: Any) -> None:
         return None
@@ -281,7 +287,7 @@ class Regression(Gaussian):
         kinds = jnp.where(self._is_free(params, held), charts.FREE, is_left_out * charts.STUCK)
         return Chart(
             (noise.kinds, jnp.repeat(kinds[:, None], params.means.shape[1], 1)),
-            lambda u: self._stepped(noise.at(u[0]), _coloured(params, u[1])),
+            lambda u: self._stepped(noise.at(u[0]), times_columns(params.scales, u[1])),
         )
 
     def _reported(self, params: Any) -> GaussianErrors:
@@ -302,12 +308,3 @@ def _least_squares(gram: Array, cross: Array, is_free: Array) -> Array:
     )
     root = triangular.inverse_cholesky(unit, xp.full_like(sizes, damping)) * inverse
     return matmul(matmul(cross, root.mT), root)
-
-
-def _whitened(params: Any, columns: Array) -> Array:
-    whitening = params.whitening
-    return matmul(whitening, columns) if whitening.ndim == 3 else whitening[..., None] * columns
-
-
-def _coloured(params: Any, columns: Array) -> Array:
-    return _whitened(params.replace(whitening=params.scales), columns)

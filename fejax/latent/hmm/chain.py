@@ -27,7 +27,11 @@ from fejax.latent._engine.probabilities import Factored, Paths, soft_minimum
 
 # A temperature at which distributions have reached their limits, and sums over time stay finite.
 _HOTTEST = 1e20
-_LONGEST_TIGHT, _SHORT_SUM, _VECTOR = 2**13, 2**11, 32
+_LONGEST_TIGHT = 2**13
+# A plain sum of so few terms is accurate enough, and compiles sooner.
+_SHORT_SUM = 2**11
+# The lanes that a CPU's vectorised loop takes at once.
+_VECTOR = 32
 # A derivative would otherwise store k² values for each step.
 _thrifty = partial(jax.checkpoint, prevent_cse=False)
 
