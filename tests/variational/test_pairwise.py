@@ -119,8 +119,8 @@ def test_sites_edges_and_states_are_matched_by_label():
     table = pd.DataFrame(model.pairwise[0], names, names).loc[list("cab"), list("bca")]
     labelled = PairwiseModel(pd.DataFrame(model.unary, columns=names)[::-1], EDGES, table)
     expected = mean_field(KEY, model.replace(pairwise=model.pairwise[0]))
-    # A GPU scatters in no fixed order.
-    np.testing.assert_allclose(mean_field(KEY, labelled).q, expected.q, atol=1e-6)
+    rounding = 0 if jax.default_backend() == "cpu" else 1e-6  # A GPU scatters in no fixed order.
+    np.testing.assert_allclose(mean_field(KEY, labelled).q, expected.q, rtol=0, atol=rounding)
 
 
 def test_potts_rewards_agreement():
